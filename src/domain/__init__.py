@@ -1,0 +1,71 @@
+"""Pure rules and values: no tensors, I/O, environment, clock or logging."""
+
+from .budget import Budget, Footprint, estimate_graph_pool
+from .cache import CachePlane, CacheSpec, dense_cache
+from .decision import Decision
+from .dtypes import DType, KVDType, Layout
+from .errors import HexinferError, RequestError, UnavailableError
+from .footprint import StepLimits
+from .json_fields import Fields
+from .kv_dtype import choose_kv_dtype, kv_dtype_refusal
+from .kv_layout import choose_layout
+from .model import AttentionKind, AttentionSpec, LinearSpec, ModelSpec
+from .options import EngineOptions
+from .outputs import CompletionOutput, Logprob, OutputDelta, RequestOutput
+from .plan import Plan, make_plan
+from .platform import (
+    REFERENCE_BACKEND,
+    AttentionBackendSpec,
+    DeviceFacts,
+    LinearBackendSpec,
+    Op,
+    Platform,
+    Profile,
+)
+from .quantization import Quantization, rotation_block
+from .routing import AttentionRequest, route_attention
+from .sampling import SamplingParams
+
+__all__ = [
+    "REFERENCE_BACKEND",
+    "AttentionBackendSpec",
+    "AttentionKind",
+    "AttentionRequest",
+    "AttentionSpec",
+    "Budget",
+    "CachePlane",
+    "CacheSpec",
+    "CompletionOutput",
+    "DType",
+    "Decision",
+    "DeviceFacts",
+    "EngineOptions",
+    "Fields",
+    "Footprint",
+    "HexinferError",
+    "KVDType",
+    "Layout",
+    "LinearBackendSpec",
+    "LinearSpec",
+    "Logprob",
+    "ModelSpec",
+    "Op",
+    "OutputDelta",
+    "Plan",
+    "Platform",
+    "Profile",
+    "Quantization",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StepLimits",
+    "UnavailableError",
+    "choose_kv_dtype",
+    "choose_layout",
+    "dense_cache",
+    "estimate_graph_pool",
+    "kv_dtype_refusal",
+    "make_plan",
+    "rotation_block",
+    "route_attention",
+]

@@ -1,0 +1,73 @@
+"""Blocks of the KV cache: who holds each, and which prefixes they can serve again."""
+
+import itertools
+from collections import OrderedDict
+from typing import NamedTuple
+
+ROOT = 0
+"""The prefix that comes before a sequence's first block."""
+
+_Content = tuple[int, tuple[int, ...]]
+
+
+class CachedBlock(NamedTuple):
+    block: int
+    prefix: int
+    """Stands for every token up to this block's end. It is never reused, so nothing collides."""
+
+
+class BlockPool:
+    """Counts references to blocks. A freed block keeps its contents until its space is needed."""
+
+    def __init__(self, blocks: int) -> None:
+        self.total = blocks
+        self._references: dict[int, int] = {}
+        self._untouched = 0
+        self._empty: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._by_content: dict[_Content, CachedBlock] = {}
+        self._contents: dict[int, _Content] = {}
+        self._prefixes = itertools.count(ROOT + 1)
+
+    @property
+    def free(self) -> int:
+        return self.total - len(self._references)
+
+    def references(self, block: int) -> int:
+        return self._references.get(block, 0)
+
+    def allocate(self) -> int:
+        """Takes a free block: an empty one if there is any, else the longest unused."""
+        if self._empty:
+            block = self._empty.pop()
+        elif self._untouched < self.total:
+            block, self._untouched = self._untouched, self._untouched + 1
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._by_content[self._contents.pop(block)]
+        self._references[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        self._evictable.pop(block, None)
+        self._references[block] = self.references(block) + 1
+
+    def release(self, block: int) -> None:
+        self._references[block] -= 1
+        if self._references[block] == 0:
+            del self._references[block]
+            if block in self._contents:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
+
+    def find(self, prefix: int, tokens: tuple[int, ...]) -> CachedBlock | None:
+        return self._by_content.get((prefix, tokens))
+
+    def publish(self, block: int, prefix: int, tokens: tuple[int, ...]) -> int:
+        """Offers a full block for reuse, and returns the prefix that ends with it."""
+        content = (prefix, tokens)
+        if content not in self._by_content:
+            self._by_content[content] = CachedBlock(block, next(self._prefixes))
+            self._contents[block] = content
+        return self._by_content[content].prefix

@@ -1,0 +1,271 @@
+"""Every decision for one model on one device, made before any weight is read."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from .budget import Budget, CacheDemand, Footprint, share_memory
+from .cache import CacheSpec
+from .checks import one_of
+from .decision import Decision
+from .dtypes import DType, KVDType, Layout
+from .errors import HexinferError
+from .footprint import StepLimits, estimate_footprint, weight_bytes
+from .kv_dtype import choose_dtype, choose_kv_dtype
+from .kv_layout import choose_layout
+from .model import ModelSpec
+from .options import EngineOptions
+from .platform import AttentionBackendSpec, DeviceFacts, LinearBackendSpec, Op, Platform
+from .quantization import AT_LOAD, MAX_INT8_INPUTS, UNQUANTIZED, Quantization
+from .routing import AttentionRequest, route_attention
+
+MEMORY_TERMS = ("weights", "activations", "overhead", "graphs")
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """The engine starts from this. `decisions` has the reason for each choice."""
+
+    model: ModelSpec = attrs.field(repr=False)
+    platform: Platform = attrs.field(repr=False)
+    options: EngineOptions = attrs.field(repr=False)
+    device: DeviceFacts
+    dtype: DType
+    activation_dtype: DType
+    quantization: Quantization
+    kv_cache_dtype: KVDType
+    kv_cache_layout: Layout
+    attention_backend: str
+    linear_backend: str
+    graphs: bool
+    threads: int
+    limits: StepLimits
+    cache_specs: tuple[CacheSpec, ...] = attrs.field(repr=False)
+    memory: Budget
+    decisions: Mapping[str, Decision[str]] = attrs.field(repr=False)
+
+    @property
+    def block_size(self) -> int:
+        return self.options.block_size
+
+    @property
+    def max_model_len(self) -> int:
+        return self.memory.max_model_len.value
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return sum(spec.bytes_per_token for spec in self.cache_specs)
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.memory.blocks * self.block_size
+
+    @property
+    def full_sequences(self) -> int:
+        return self.memory.blocks // -(-self.max_model_len // self.block_size)
+
+    @property
+    def counts_graph_memory(self) -> bool:
+        return self.graphs and self.device.measures_graph_memory
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        made = (*self.decisions.values(), self.memory.requested, self.memory.max_model_len)
+        return tuple(warning for decision in made for warning in decision.warnings)
+
+    def as_json(self) -> dict[str, object]:
+        memory, footprint = self.memory, self.memory.footprint
+        return {
+            "version": 1,
+            "architecture": self.model.architecture,
+            "device": self.device.name,
+            **{name: decision.value for name, decision in self.decisions.items()},
+            "graphs": self.graphs,
+            "block_size": self.block_size,
+            "max_model_len": self.max_model_len,
+            "max_num_seqs": self.limits.sequences,
+            "max_num_batched_tokens": self.limits.tokens,
+            "kv_bytes_per_token": self.kv_bytes_per_token,
+            "kv_tokens": self.kv_tokens,
+            "full_sequences": self.full_sequences,
+            "memory": {
+                "total": memory.total,
+                "requested": memory.requested.value,
+                **{term: getattr(footprint, term) for term in MEMORY_TERMS},
+                "kv_cache": memory.kv_cache,
+            },
+            "measured": sorted(footprint.measured),
+            "reasons": {
+                **{name: decision.reason for name, decision in self.decisions.items()},
+                "requested": memory.requested.reason,
+                "max_model_len": memory.max_model_len.reason,
+            },
+            "notes": list(self.notes),
+        }
+
+
+def make_plan(
+    model: ModelSpec,
+    platform: Platform,
+    device: DeviceFacts,
+    options: EngineOptions,
+    *,
+    environment: Mapping[str, str] | None = None,
+    adapter: Decision[str] | None = None,
+    measured: Footprint | None = None,
+) -> Plan:
+    """Decides everything, or refuses. After loading it is called again with `measured`."""
+    environment = environment or {}
+    dtype = choose_dtype(options.dtype, model, device)
+    quantization = _choose_quantization(model, options)
+    kv_dtype = choose_kv_dtype(options.kv_cache_dtype, model, dtype.value, device)
+    backend = _route(model, platform, options, dtype.value, kv_dtype.value)
+    layout = choose_layout(backend.value, options.kv_cache_layout, environment)
+    linear = _choose_linear_backend(platform, options)
+    graphs = _choose_graphs(platform, options, environment)
+    cache_specs = tuple(
+        backend.value.cache_spec(model, layer, kv_dtype.value)
+        for layer in range(len(model.attention))
+    )
+    tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
+    limits = StepLimits(
+        tokens=tokens, sequences=min(options.max_num_seqs or platform.max_num_seqs, tokens)
+    )
+    demand = _demand(model, options, cache_specs, limits)
+    activation_dtype = DType.FLOAT32 if platform.float32_activations else dtype.value
+    count_graphs = graphs.value and device.measures_graph_memory
+    footprint = measured or estimate_footprint(
+        model,
+        platform,
+        limits,
+        weights=weight_bytes(model, dtype.value, quantization.value, linear.value),
+        activation_dtype=activation_dtype,
+        context=demand.context,
+        block_size=options.block_size,
+        count_graphs=count_graphs,
+    )
+    if not count_graphs:
+        footprint = attrs.evolve(footprint, graphs=0)
+    return Plan(
+        model=model,
+        platform=platform,
+        options=options,
+        device=device,
+        dtype=dtype.value,
+        activation_dtype=activation_dtype,
+        quantization=quantization.value,
+        kv_cache_dtype=kv_dtype.value,
+        kv_cache_layout=layout.value,
+        attention_backend=backend.value.name,
+        linear_backend=linear.value.name,
+        graphs=graphs.value,
+        threads=options.threads or device.cores,
+        limits=limits,
+        cache_specs=cache_specs,
+        memory=share_memory(device, footprint, demand, host_memory=platform.host_memory),
+        decisions={
+            "adapter": adapter or Decision(platform.name, "as requested"),
+            "reference_ops": _borrowed_ops(platform),
+            "dtype": _named(dtype, dtype.value.value),
+            "quantization": _named(quantization, quantization.value.name),
+            "linear_backend": _named(linear, linear.value.name),
+            "kv_cache_dtype": _named(kv_dtype, kv_dtype.value.value),
+            "attention_backend": _named(backend, backend.value.name),
+            "kv_cache_layout": _named(layout, layout.value.value),
+            "graphs": _named(graphs, "on" if graphs.value else "off"),
+        },
+    )
+
+
+def _named(decision: Decision[object], name: str) -> Decision[str]:
+    return Decision(name, decision.reason, decision.warnings)
+
+
+def _borrowed_ops(platform: Platform) -> Decision[str]:
+    borrowed = ", ".join(op for op in Op if op not in platform.ops)
+    if borrowed:
+        return Decision(borrowed, f"{platform.name} does not implement them")
+    return Decision("none", f"{platform.name} implements every op")
+
+
+def _choose_quantization(model: ModelSpec, options: EngineOptions) -> Decision[Quantization]:
+    if model.quantization != UNQUANTIZED:
+        chosen, reason = model.quantization, "the checkpoint's own int8 weights and scales"
+    elif options.quantization == "w8a8":
+        chosen, reason = AT_LOAD, "rotated and quantised at load"
+    elif options.quantization is None:
+        chosen, reason = UNQUANTIZED, "a float checkpoint; --quantization w8a8 makes it int8"
+    else:
+        raise HexinferError(
+            f"The checkpoint is not {options.quantization}. "
+            "Run with --quantization w8a8 to quantise it at load."
+        )
+    if options.quantize_lm_head and chosen.scheme(model.head.name) is None:
+        chosen = attrs.evolve(chosen, at_load=(model.head.name,))
+        reason += "; the output head is quantised at load"
+    for layer in (*model.linears, model.head):
+        if layer.inputs > MAX_INT8_INPUTS and chosen.scheme(layer.name):
+            raise HexinferError(
+                f"{layer.name} has {layer.inputs} inputs, and int8 sums are exact only up to "
+                f"{MAX_INT8_INPUTS}. Run the float model."
+            )
+    return Decision(chosen, reason)
+
+
+def _route(
+    model: ModelSpec, platform: Platform, options: EngineOptions, dtype: DType, kv_dtype: KVDType
+) -> Decision[AttentionBackendSpec]:
+    request = AttentionRequest(
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        head_size=max(layer.head_size for layer in model.attention),
+        kind=model.kind,
+        prefix_lm=model.prefix_lm,
+    )
+    chosen = options.attention_backend
+    return route_attention(platform, request, None if chosen == "auto" else chosen)
+
+
+def _choose_linear_backend(
+    platform: Platform, options: EngineOptions
+) -> Decision[LinearBackendSpec]:
+    backends = {backend.name: backend for backend in platform.linear_backends}
+    flag = f"--linear-backend on {platform.name}"
+    name = one_of(flag, options.linear_backend, ("auto", *backends))
+    if name == "auto":
+        return Decision(platform.linear_backends[0], "the fastest exact one")
+    widened = "; it keeps float weights as float32" if backends[name].widens_floats else ""
+    return Decision(backends[name], f"as requested{widened}")
+
+
+def _choose_graphs(
+    platform: Platform, options: EngineOptions, environment: Mapping[str, str]
+) -> Decision[bool]:
+    if options.enforce_eager:
+        return Decision(False, "--enforce-eager")
+    for name in platform.graph_switches:
+        if environment.get(name):
+            value = one_of(name, environment[name], ("0", "1", "false", "true"))
+            return Decision(value in ("1", "true"), f"set by {name}")
+    if platform.graph_switches and not platform.graphs_by_default:
+        return Decision(False, f"{platform.graph_switches[0]}=1 turns them on")
+    return Decision(platform.graphs_by_default, f"the default on {platform.name}")
+
+
+def _demand(
+    model: ModelSpec, options: EngineOptions, specs: tuple[CacheSpec, ...], limits: StepLimits
+) -> CacheDemand:
+    if (options.max_model_len or 0) > model.max_positions:
+        raise HexinferError(
+            f"max_model_len is {options.max_model_len}, and the model was made for "
+            f"{model.max_positions} positions. Run with --max-model-len {model.max_positions}."
+        )
+    return CacheDemand(
+        bytes_per_token=sum(spec.bytes_per_token for spec in specs),
+        block_size=options.block_size,
+        max_num_seqs=limits.sequences,
+        model_positions=model.max_positions,
+        max_model_len=options.max_model_len,
+        utilization=options.gpu_memory_utilization,
+        cache_bytes=options.kv_cache_memory_bytes,
+    )

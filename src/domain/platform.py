@@ -1,0 +1,104 @@
+"""The facts that an adapter declares. An ability that is not declared is absent."""
+
+from collections.abc import Callable
+from enum import StrEnum
+
+import attrs
+
+from .cache import CacheSpec, dense_cache
+from .dtypes import DENSE_KV_DTYPES, MODEL_DTYPES, DType, KVDType, Layout
+from .model import AttentionKind, ModelSpec
+
+
+class Op(StrEnum):
+    """The kernel ports besides attention."""
+
+    EMBED = "embed"
+    LINEAR = "linear"
+    GATED_LINEAR = "gated_linear"
+    SAMPLE = "sample"
+
+
+@attrs.frozen(kw_only=True)
+class AttentionBackendSpec:
+    """What one attention backend serves."""
+
+    name: str
+    kv_dtypes: tuple[KVDType, ...]
+    layouts: tuple[Layout, ...]
+    """The one it prefers comes first."""
+    dtypes: tuple[DType, ...] = MODEL_DTYPES
+    kind: AttentionKind = AttentionKind.DENSE
+    prefix_lm: bool = False
+    max_head_size: int | None = None
+    cache_spec: Callable[[ModelSpec, int, KVDType], CacheSpec] = dense_cache
+
+
+# Plain torch runs on any device, so any platform may list this backend.
+REFERENCE_BACKEND = AttentionBackendSpec(
+    name="reference", kv_dtypes=DENSE_KV_DTYPES, layouts=(Layout.NHD, Layout.HND)
+)
+
+
+@attrs.frozen(kw_only=True)
+class LinearBackendSpec:
+    """One implementation of the linear ops."""
+
+    name: str
+    widens_floats: bool = False
+    """It keeps 16-bit weights as float32."""
+    shares_tied_weights: bool = True
+    """The embed op can read its packed output head, so that tied weights are stored once."""
+
+
+@attrs.frozen(kw_only=True)
+class DeviceFacts:
+    """One device, probed or read from a profile."""
+
+    name: str
+    total_memory: int
+    free_memory: int | None = None
+    """What the device reports. The budget copes with nonsense."""
+    free_memory_error: str | None = None
+    """Why the device could not report it."""
+    cuda_capability: tuple[int, int] | None = None
+    """NVIDIA's compute capability. No other vendor's number belongs here."""
+    measures_graph_memory: bool = False
+    isa: str | None = None
+    cores: int = 1
+
+
+@attrs.frozen(kw_only=True)
+class Profile:
+    """A device to plan for without having it."""
+
+    name: str
+    adapter: str
+    device: DeviceFacts
+
+
+@attrs.frozen(kw_only=True)
+class Platform:
+    """An adapter's declaration. It holds whether or not the hardware is present."""
+
+    name: str
+    backends: tuple[AttentionBackendSpec, ...] = (REFERENCE_BACKEND,)
+    """In order of preference."""
+    ops: frozenset[Op] = frozenset()
+    """The ops that it implements. The others come from the reference adapter."""
+    linear_backends: tuple[LinearBackendSpec, ...] = (LinearBackendSpec(name="native"),)
+    """`auto` takes the first, which must be exact."""
+    priority: int = 0
+    """`device="auto"` takes the usable adapter with the highest."""
+    host_memory: bool = False
+    """It computes on the CPU, in the machine's own memory."""
+    float32_activations: bool = True
+    """Buffers between ops are float32, and not the model's dtype."""
+    graphs_by_default: bool = False
+    graph_switches: tuple[str, ...] = ()
+    """Environment variables that turn graphs on or off. The first one set wins."""
+    overhead: int = 0
+    """Bytes that its runtime and scratch space take besides the engine's buffers."""
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    profiles: tuple[Profile, ...] = ()

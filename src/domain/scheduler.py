@@ -1,0 +1,170 @@
+"""Continuous batching: which tokens of which sequences run in the next step."""
+
+from collections import OrderedDict
+from typing import Generic, NamedTuple, TypeVar
+
+import attrs
+
+from .block_pool import ROOT, BlockPool, CachedBlock
+from .footprint import StepLimits
+
+
+@attrs.define(eq=False)
+class TokenSequence:
+    """A prompt and its answer so far, and how much of them the cache holds."""
+
+    tokens: list[int]
+    max_length: int
+    reusable: int | None = None
+    """The most tokens that may come from the prefix cache. Scoring a prompt has to run it."""
+    in_flight: int = 0
+    """Tokens that a launched step is still sampling."""
+    computed: int = 0
+    blocks: list[int] = attrs.Factory(list)
+    published: int = 0
+    prefix: int = ROOT
+    cache_hits: int | None = None
+    """Tokens that the prefix cache supplied when it was first admitted."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.in_flight
+
+
+S = TypeVar("S", bound=TokenSequence)
+
+
+class Chunk(NamedTuple, Generic[S]):
+    """Positions `start` to `end` of a sequence. If it `samples`, the last gives a new token."""
+
+    sequence: S
+    start: int
+    end: int
+    samples: bool
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. When blocks run out the newest sequence gives its own up.
+
+    The oldest is never preempted and any one sequence fits the pool, so none starves.
+    """
+
+    def __init__(
+        self, blocks: int, block_size: int, limits: StepLimits, *, prefix_caching: bool = True
+    ) -> None:
+        self.pool = BlockPool(blocks)
+        self.running: dict[S, None] = {}
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.preemptions = 0
+        self.prefix_queries = 0
+        self.prefix_hits = 0
+        self._block_size = block_size
+        self._limits = limits
+        self._prefix_caching = prefix_caching
+
+    def add(self, sequence: S) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: S) -> None:
+        self.waiting.pop(sequence, None)
+        self.running.pop(sequence, None)
+        self._release(sequence)
+
+    def schedule(self) -> list[Chunk[S]]:
+        """The next step. Its tokens count as computed: call `reset` if it does not run."""
+        chunks: list[Chunk[S]] = []
+        room = self._limits.tokens
+        preemptions = self.preemptions
+        for sequence in list(self.running):
+            wants_more = sequence.length < sequence.max_length
+            if room and wants_more and sequence in self.running and self._grow(sequence):
+                chunks.append(self._take(sequence, room))
+                room -= chunks[-1].end - chunks[-1].start
+        while room and self.preemptions == preemptions and (admitted := self._admit()):
+            chunks.append(self._take(admitted, room))
+            room -= chunks[-1].end - chunks[-1].start
+        return chunks
+
+    def reset(self) -> None:
+        """Forgets every sequence and everything cached."""
+        self.pool = BlockPool(self.pool.total)
+        self.running.clear()
+        self.waiting.clear()
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
+
+    def _grow(self, sequence: S) -> bool:
+        while len(sequence.blocks) < self._blocks_for(sequence.length):
+            if self.pool.free:
+                sequence.blocks.append(self.pool.allocate())
+            elif self._preempt_newest() is sequence:
+                return False
+        return True
+
+    def _preempt_newest(self) -> S:
+        victim, _ = self.running.popitem()
+        self._release(victim)
+        self.waiting[victim] = None
+        self.waiting.move_to_end(victim, last=False)
+        self.preemptions += 1
+        return victim
+
+    def _release(self, sequence: S) -> None:
+        # Last block first, so that a prefix outlives what follows it.
+        for block in reversed(sequence.blocks):
+            self.pool.release(block)
+        sequence.blocks = []
+        sequence.computed, sequence.published, sequence.prefix = 0, 0, ROOT
+
+    def _admit(self) -> S | None:
+        if not self.waiting or len(self.running) >= self._limits.sequences:
+            return None
+        sequence = next(iter(self.waiting))
+        hits = self._cached_prefix(sequence)
+        # Room for the whole prompt is taken at once: half a prefill would only be thrown away.
+        needed = self._blocks_for(sequence.length)
+        if needed - sum(self.pool.references(hit.block) > 0 for hit in hits) > self.pool.free:
+            return None
+        for hit in hits:
+            self.pool.share(hit.block)
+        sequence.blocks = [hit.block for hit in hits]
+        sequence.blocks += [self.pool.allocate() for _ in range(needed - len(hits))]
+        sequence.computed = len(hits) * self._block_size
+        sequence.published, sequence.prefix = len(hits), hits[-1].prefix if hits else ROOT
+        if sequence.cache_hits is None:
+            sequence.cache_hits = sequence.computed
+            self.prefix_queries += sequence.length
+            self.prefix_hits += sequence.computed
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        return sequence
+
+    def _cached_prefix(self, sequence: S) -> list[CachedBlock]:
+        # The last token always runs: its logits are not in the cache.
+        limit = len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable
+        hits: list[CachedBlock] = []
+        for index in range(limit // self._block_size):
+            prefix = hits[-1].prefix if hits else ROOT
+            hit = self.pool.find(prefix, self._block_tokens(sequence, index))
+            if hit is None:
+                break
+            hits.append(hit)
+        return hits
+
+    def _take(self, sequence: S, room: int) -> Chunk[S]:
+        start = sequence.computed
+        sequence.computed = end = min(sequence.length, start + room)
+        samples = end == sequence.length
+        sequence.in_flight += samples
+        # A layer stores the whole step before it attends, so this very step may share the blocks.
+        full = min(end, len(sequence.tokens)) // self._block_size
+        while self._prefix_caching and sequence.published < full:
+            index = sequence.published
+            tokens = self._block_tokens(sequence, index)
+            sequence.prefix = self.pool.publish(sequence.blocks[index], sequence.prefix, tokens)
+            sequence.published += 1
+        return Chunk(sequence, start, end, samples)
+
+    def _block_tokens(self, sequence: S, index: int) -> tuple[int, ...]:
+        return tuple(sequence.tokens[index * self._block_size : (index + 1) * self._block_size])
