@@ -1,0 +1,60 @@
+"""The interfaces between the core and its adapters. Importing them needs no torch."""
+
+from .adapter import PORTS_VERSION, Adapter, Kernels, KernelSettings, Runtime, hookimpl
+from .attention import AttentionBackend, AttentionBatch, LayerCache
+from .checks import (
+    check_attend,
+    check_embed,
+    check_linear,
+    check_sample,
+    check_store,
+    check_weights,
+)
+from .device import Device, GraphMeter, HostArray, Mirror
+from .files import Checkpoint, Message, ModelSource, Progress, Tokenizer
+from .linear import EmbedOp, GatedLinearOp, InputQuantization, LinearOp, Norm, PackedWeight, Weight
+from .program import Command, Program, StepShape
+from .sample import NO_TOKEN, SampleOp, SampleResults, SampleSettings
+from .tensors import allocate_planes
+
+__all__ = [
+    "NO_TOKEN",
+    "PORTS_VERSION",
+    "Adapter",
+    "AttentionBackend",
+    "AttentionBatch",
+    "Checkpoint",
+    "Command",
+    "Device",
+    "EmbedOp",
+    "GatedLinearOp",
+    "GraphMeter",
+    "HostArray",
+    "InputQuantization",
+    "KernelSettings",
+    "Kernels",
+    "LayerCache",
+    "LinearOp",
+    "Message",
+    "Mirror",
+    "ModelSource",
+    "Norm",
+    "PackedWeight",
+    "Program",
+    "Progress",
+    "Runtime",
+    "SampleOp",
+    "SampleResults",
+    "SampleSettings",
+    "StepShape",
+    "Tokenizer",
+    "Weight",
+    "allocate_planes",
+    "check_attend",
+    "check_embed",
+    "check_linear",
+    "check_sample",
+    "check_store",
+    "check_weights",
+    "hookimpl",
+]

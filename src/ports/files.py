@@ -1,0 +1,71 @@
+"""Ports for what comes with a model: its settings, tensors and tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+from ..domain.dtypes import DType
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Message = Mapping[str, object]
+
+
+class Checkpoint(Protocol):
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        """A host tensor, as stored. `shape` and `dtype` say what the caller hopes for."""
+
+
+class Tokenizer(Protocol):
+    """Every method may be called from any thread."""
+
+    @property
+    def vocabulary(self) -> int:
+        """One more than its highest id."""
+
+    @property
+    def special_ids(self) -> Collection[int]: ...
+
+    @property
+    def end_id(self) -> int | None:
+        """Its end-of-sequence token. The model's generation config may name more."""
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Never truncates or pads, and adds no special token that the text already has."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Keeps special tokens. An incomplete character becomes U+FFFD."""
+
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        template: str | None,
+        variables: Mapping[str, object],
+    ) -> str:
+        """The prompt for a conversation, special tokens included."""
+
+
+@runtime_checkable
+class ModelSource(Protocol):
+    """A model's files. Nothing is fetched before it is asked for."""
+
+    def config(self) -> Mapping[str, object]: ...
+
+    def generation_config(self) -> Mapping[str, object]: ...
+
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a model that has none. It then takes and gives only token ids."""
+
+    def checkpoint(self) -> Checkpoint: ...
+
+
+class Progress(Protocol):
+    def __call__(self, label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        """Shows one task. The function that it yields advances it."""
