@@ -1,0 +1,184 @@
+"""Reading a checkpoint's tensors, checking them, and handing them to the kernels one at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..domain.dtypes import MODEL_DTYPES, DType
+from ..domain.errors import HexinferError
+from ..domain.model import LinearSpec
+from ..domain.plan import Plan
+from ..domain.quantization import W8A8
+from ..ports import Checkpoint, InputQuantization, Norm, PackedWeight, Runtime, Weight
+from ..ports.tensors import dtype_name, torch_dtype
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_KV_SCALE_NAMES = (
+    "{}_scale",
+    "{0}_proj.{0}_scale",
+    "qkv_proj.{}_scale",
+    "attn.{}_scale",
+    "kv_scale",
+)
+# Old checkpoints store these, and they follow from the config.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+
+class WeightLoader:
+    """Loads layers by their checkpoint names, in the dtype and scheme that the plan chose."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        runtime: Runtime,
+        plan: Plan,
+        advance: Callable[[int], None] = lambda parameters: None,
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._runtime = runtime
+        self._plan = plan
+        self._advance = advance
+        self._linears = {layer.name: layer for layer in plan.model.linears}
+        self._unread = {name for name in checkpoint.names if not name.endswith(_DERIVED)}
+        self.nbytes = 0
+
+    @property
+    def unused(self) -> list[str]:
+        """The checkpoint's tensors that nothing has read."""
+        return sorted(self._unread)
+
+    def linear(self, *names: str) -> PackedWeight:
+        """One layer, or several that share an input."""
+        parts = [self._weight(self._linears[name]) for name in names]
+        return self._counted(self._runtime.linear.pack(parts))
+
+    def gated_linear(self, gate: str, up: str) -> PackedWeight:
+        parts = [self._weight(self._linears[name]) for name in (gate, up)]
+        return self._counted(self._runtime.gated_linear.pack(*parts))
+
+    def norm(self, name: str, width: int, eps: float) -> Norm:
+        return Norm(self._own(self._read(f"{name}.weight", (width,)), DType.FLOAT32), eps)
+
+    def embedding_and_head(self, embedding: str) -> tuple[Tensor | PackedWeight, PackedWeight]:
+        """The input table and the output head. Tied ones share storage where the kernels can."""
+        model = self._plan.model
+        shape = (model.vocab_size, model.hidden_size)
+        table_name, head_name = f"{embedding}.weight", f"{model.head.name}.weight"
+        stored = [name for name in (table_name, head_name) if name in self._checkpoint.names]
+        # As in transformers, a stored head that differs from the table overrules the config.
+        tied = model.tied_embeddings and (
+            len(stored) < 2
+            or (
+                model.quantization.scheme(model.head.name) is None
+                and self._read(table_name, shape).equal(self._read(head_name, shape))
+            )
+        )
+        if tied:
+            table_name = head_name = stored[0] if stored else table_name
+        head = self._counted(self._runtime.linear.pack([self._weight(model.head, head_name)]))
+        if tied and self._runtime.embed.reads(head):
+            return head, head
+        return self._own(self._read(table_name, shape), self._plan.dtype), head
+
+    def kv_scales(self, attention: str) -> tuple[float, float]:
+        """The fp8 cache's key and value scales, under any name that checkpoints use."""
+        scales = []
+        for kind in "kv":
+            names = (f"{attention}.{pattern.format(kind)}" for pattern in _KV_SCALE_NAMES)
+            found = [self._scale(name) for name in names if name in self._checkpoint.names]
+            self._expect_zeros(f"{attention}.{kind}_zero_point")
+            scales.append(found[0] if found and self._plan.kv_cache_dtype.uses_fp8 else 1.0)
+        return scales[0], scales[1]
+
+    def _weight(self, layer: LinearSpec, tensor_name: str | None = None) -> Weight:
+        name, shape = tensor_name or f"{layer.name}.weight", (layer.outputs, layer.inputs)
+        bias = self._read(f"{layer.name}.bias", shape[:1]).float() if layer.bias else None
+        scheme = self._plan.quantization.scheme(layer.name)
+        self._advance(layer.outputs * layer.inputs)
+        if scheme is None:
+            return Weight(
+                values=self._read(name, shape).to(torch_dtype(self._plan.dtype)), bias=bias
+            )
+        if scheme.at_load:
+            return Weight(values=self._read(name, shape), bias=bias, quantize=True)
+        self._expect_zeros(f"{layer.name}.weight_zero_point")
+        return Weight(
+            values=self._read(name, shape, DType.INT8),
+            bias=bias,
+            scale=self._channel_scales(f"{layer.name}.weight_scale", layer.outputs),
+            inputs=self._input_quantization(layer.name, scheme),
+        )
+
+    def _input_quantization(self, layer: str, scheme: W8A8) -> InputQuantization:
+        if scheme.dynamic:
+            return InputQuantization(symmetric=scheme.symmetric)
+        zero_point = 0
+        if scheme.symmetric:
+            self._expect_zeros(f"{layer}.input_zero_point")
+        else:
+            zero_point = int(self._number(f"{layer}.input_zero_point", DType.INT8))
+        scale = self._scale(f"{layer}.input_scale")
+        return InputQuantization(scale=scale, zero_point=zero_point, symmetric=scheme.symmetric)
+
+    def _channel_scales(self, name: str, outputs: int) -> Tensor:
+        stored = self._fetch(name, (outputs, 1), DType.FLOAT32)
+        if stored.numel() != 1 and tuple(stored.shape) not in ((outputs,), (outputs, 1)):
+            raise _misshapen(name, stored, (outputs, 1))
+        scales = stored.float().reshape(-1).expand(outputs).contiguous()
+        if not scales.isfinite().all():
+            raise HexinferError(f"The tensor {name} is not finite. Quantise the model again.")
+        return scales
+
+    def _scale(self, name: str) -> float:
+        scale = self._number(name, DType.FLOAT32)
+        if not 0 < scale < math.inf:
+            raise HexinferError(f"The scale {name} is {scale}. Calibrate the model again.")
+        return scale
+
+    def _number(self, name: str, dtype: DType) -> float:
+        stored = self._fetch(name, (1,), dtype)
+        if stored.numel() != 1:
+            raise _misshapen(name, stored, (1,))
+        return float(stored.float().item())
+
+    def _expect_zeros(self, name: str) -> None:
+        if name in self._checkpoint.names and self._fetch(name, (1,), DType.INT8).float().any():
+            raise HexinferError(
+                f"The tensor {name} is not zero, and config.json declares a symmetric scheme. "
+                "Quantise the model again."
+            )
+
+    def _read(self, name: str, shape: tuple[int, ...], dtype: DType | None = None) -> Tensor:
+        tensor = self._fetch(name, shape, dtype or self._plan.dtype)
+        if tuple(tensor.shape) != shape:
+            raise _misshapen(name, tensor, shape)
+        if dtype_name(tensor) not in ((dtype,) if dtype else MODEL_DTYPES):
+            raise HexinferError(
+                f"The tensor {name} is {dtype_name(tensor)}, and config.json implies "
+                f"{dtype or 'a float type'}. Check its quantization_config."
+            )
+        return tensor
+
+    def _fetch(self, name: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        self._unread.discard(name)
+        return self._checkpoint.read(name, shape, dtype)
+
+    def _own(self, tensor: Tensor, dtype: DType) -> Tensor:
+        owned = self._runtime.device.zeros(tensor.shape, dtype).copy_(tensor)
+        self.nbytes += owned.nbytes
+        return owned
+
+    def _counted(self, weight: PackedWeight) -> PackedWeight:
+        self.nbytes += weight.nbytes
+        return weight
+
+
+def _misshapen(name: str, tensor: Tensor, shape: tuple[int, ...]) -> HexinferError:
+    return HexinferError(
+        f"The tensor {name} has shape {list(tensor.shape)}, and config.json implies {list(shape)}. "
+        "Use the config that belongs to these weights."
+    )
