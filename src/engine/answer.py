@@ -1,0 +1,93 @@
+"""One of a request's answers: its tokens so far, its text, and the rules that end it."""
+
+from collections.abc import Collection
+
+from ..domain.outputs import OutputDelta, TokenLogprobs
+from ..domain.scheduler import TokenSequence
+from ..domain.stop import StopScanner
+from ..ports import NO_TOKEN, Tokenizer
+from .detokenizer import Detokenizer
+from .logit_edits import LogitEdits
+from .requests import Request
+
+_NO_TOKEN_REASON = (
+    "No token could be chosen: the model's logits are not finite, or every token is ruled out. "
+    "Check the weights, or try dtype float32."
+)
+
+
+class Answer(TokenSequence):
+    def __init__(
+        self,
+        request_id: str,
+        index: int,
+        request: Request,
+        *,
+        seed: int,
+        max_model_len: int,
+        end_ids: Collection[int],
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        params, prompt = request.params, request.token_ids
+        room = min(max_model_len, len(prompt) + (params.max_tokens or max_model_len))
+        super().__init__(list(prompt), room)
+        self.request_id = request_id
+        self.index = index
+        self.params = params
+        self.seed = seed
+        self.prompt_length = len(prompt)
+        self.finished = False
+        self.prompt_logprobs: list[TokenLogprobs | None] | None = None
+        if params.prompt_logprobs is not None and index == 0:
+            self.prompt_logprobs, self.reusable = [None], 0
+        self._ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_ids)}
+        self.edits = LogitEdits(params, prompt, self._ends)
+        self._stops = StopScanner(params.stop or (), include_stop=params.include_stop_str_in_output)
+        self._text: Detokenizer | None = None
+        if tokenizer is not None:
+            self._text = Detokenizer(tokenizer, prompt, skip_special=params.skip_special_tokens)
+
+    def accept(self, token: int, logprobs: TokenLogprobs | None) -> OutputDelta:
+        """Takes the token that a step sampled."""
+        self.in_flight -= 1
+        delta = OutputDelta(
+            request_id=self.request_id,
+            index=self.index,
+            text="",
+            token_ids=[],
+            logprobs=None if self.params.logprobs is None else [],
+            prompt_logprobs=self.prompt_logprobs,
+            num_cached_tokens=self.cache_hits or 0,
+        )
+        self.prompt_logprobs = None
+        if token == NO_TOKEN:
+            delta.finish_reason, delta.stop_reason = "error", _NO_TOKEN_REASON
+        else:
+            self._extend(token, delta)
+            if logprobs is not None:
+                delta.logprobs = [logprobs]
+        self.finished = delta.finish_reason is not None
+        return delta
+
+    def _extend(self, token: int, delta: OutputDelta) -> None:
+        params = self.params
+        self.tokens.append(token)
+        self.edits.count(token)
+        delta.token_ids.append(token)
+        if token in self._ends:
+            delta.finish_reason = "stop"
+            delta.stop_reason = token if token in (params.stop_token_ids or ()) else None
+        elif len(self.tokens) >= self.max_length:
+            delta.finish_reason = "length"
+        if self._text is None:
+            return
+        shown = delta.finish_reason != "stop" or params.include_stop_str_in_output
+        text = self._text.push(token) if shown else ""
+        if delta.finish_reason:
+            text += self._text.flush()
+        may_stop = len(self.tokens) - self.prompt_length > params.min_tokens
+        delta.text = self._stops.feed(text, may_stop=may_stop)
+        if self._stops.matched is not None:
+            delta.finish_reason, delta.stop_reason = "stop", self._stops.matched
+        elif delta.finish_reason:
+            delta.text += self._stops.flush()

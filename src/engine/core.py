@@ -1,0 +1,220 @@
+"""The engine: add requests, step, and read what each step produced."""
+
+import itertools
+import random
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from types import TracebackType
+from typing import Self
+
+import attrs
+
+from ..domain.errors import HexinferError, RequestError
+from ..domain.outputs import OutputDelta
+from ..domain.plan import Plan
+from ..domain.sampling import SamplingParams
+from ..domain.scheduler import Scheduler
+from ..ports import NO_TOKEN, Message, Tokenizer
+from .answer import Answer
+from .requests import Prompt, Request, RequestReader
+from .runner import LaunchedStep, Runner
+
+
+@attrs.frozen(kw_only=True)
+class EngineStats:
+    """Sequences and blocks now; the other three count from the start."""
+
+    running: int
+    waiting: int
+    used_blocks: int
+    total_blocks: int
+    preemptions: int
+    prefix_queries: int
+    prefix_hits: int
+
+
+class Engine:
+    """Built by `hexinfer.wiring.build_engine`.
+
+    Any thread may call any method. `prepare` and `prepare_chat` never wait; the others wait for a
+    step that is under way. A step's deltas go to whoever called it, so let one thread step.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        runner: Runner,
+        tokenizer: Tokenizer | None,
+        *,
+        end_ids: Collection[int],
+        default_params: SamplingParams,
+    ) -> None:
+        self.plan = plan
+        self.tokenizer = tokenizer
+        self.default_params = default_params
+        """The sampling settings that the model's `generation_config.json` suggests."""
+        self._runner: Runner | None = runner
+        self._end_ids = end_ids
+        self._reader = RequestReader(
+            tokenizer=tokenizer, vocab_size=plan.model.vocab_size, max_model_len=plan.max_model_len
+        )
+        self._scheduler: Scheduler[Answer] = Scheduler(
+            plan.memory.blocks,
+            plan.block_size,
+            plan.limits,
+            prefix_caching=plan.options.enable_prefix_caching,
+        )
+        self._requests: dict[str, set[Answer]] = {}
+        self._launched: LaunchedStep | None = None
+        self._numbers = itertools.count()
+        self._seeds = random.Random(plan.options.seed)
+        self._lock = threading.RLock()
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
+        """Tokenises and checks a prompt, or raises `RequestError`."""
+        params = self.default_params if params is None else params
+        return self._reader.read(prompt, params, add_special_tokens=True)
+
+    def prepare_chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, object]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> Request:
+        variables = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            **(chat_template_kwargs or {}),
+        }
+        text = self._reader.render_chat(messages, chat_template, variables)
+        params = self.default_params if params is None else params
+        # The template has written the special tokens already.
+        return self._reader.read(text, params, add_special_tokens=False)
+
+    def add(self, request: Request, request_id: str | None = None) -> str:
+        """Queues a prepared request, and returns its id."""
+        with self._lock:
+            self._open_runner()
+            if request_id is None:
+                request_id = next(n for n in map(str, self._numbers) if n not in self._requests)
+            if request_id in self._requests:
+                raise RequestError(f"The request id {request_id} is in use. Choose another.")
+            seed = (
+                self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
+            )
+            answers = self._requests[request_id] = set()
+            for index in range(request.params.n):
+                answer = Answer(
+                    request_id,
+                    index,
+                    request,
+                    seed=seed,
+                    max_model_len=self.plan.max_model_len,
+                    end_ids=self._end_ids,
+                    tokenizer=self.tokenizer,
+                )
+                answers.add(answer)
+                self._scheduler.add(answer)
+            return request_id
+
+    def abort(self, request_id: str) -> None:
+        """Frees a request's blocks at once. It yields nothing more. An unknown id is ignored."""
+        with self._lock:
+            for answer in self._requests.pop(request_id, ()):
+                answer.finished = True
+                self._scheduler.remove(answer)
+
+    @property
+    def unfinished(self) -> int:
+        """The number of requests that are queued or running."""
+        return len(self._requests)
+
+    def step(self) -> list[OutputDelta]:
+        """Runs one batch. If it raises, every request is dropped and the engine can start anew."""
+        with self._lock:
+            runner = self._open_runner()
+            try:
+                return self._step(runner)
+            except BaseException:
+                self._drop_everything()
+                raise
+
+    def stats(self) -> EngineStats:
+        with self._lock:
+            scheduler, pool = self._scheduler, self._scheduler.pool
+            return EngineStats(
+                running=len(scheduler.running),
+                waiting=len(scheduler.waiting),
+                used_blocks=pool.total - pool.free,
+                total_blocks=pool.total,
+                preemptions=scheduler.preemptions,
+                prefix_queries=scheduler.prefix_queries,
+                prefix_hits=scheduler.prefix_hits,
+            )
+
+    def close(self) -> None:
+        """Drops every request, and releases the weights and the cache."""
+        with self._lock:
+            self._drop_everything()
+            self._runner = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _open_runner(self) -> Runner:
+        if self._runner is None:
+            raise HexinferError("The engine is closed. Build a new one.")
+        return self._runner
+
+    def _drop_everything(self) -> None:
+        self._requests.clear()
+        self._scheduler.reset()
+        self._launched = None
+
+    def _step(self, runner: Runner) -> list[OutputDelta]:
+        before, self._launched = self._launched, None
+        chunks = self._scheduler.schedule()
+        launched = runner.launch(chunks, before) if chunks else None
+        deltas = self._collect(before) if before else []
+        if launched and launched.sample_rows is None:
+            return deltas + self._collect(launched)
+        self._launched = launched
+        return deltas
+
+    def _collect(self, step: LaunchedStep) -> list[OutputDelta]:
+        deltas = []
+        for wait in step.results:
+            for row, token, logprobs in wait():
+                answer = row.answer
+                if answer.finished:
+                    continue
+                if row.target == NO_TOKEN or token == NO_TOKEN:
+                    deltas.append(answer.accept(token, logprobs))
+                    if answer.finished:
+                        deltas[-1].finished = self._retire(answer)
+                elif answer.prompt_logprobs is not None:
+                    answer.prompt_logprobs.append(logprobs)
+        return deltas
+
+    def _retire(self, answer: Answer) -> bool:
+        """Returns whether it was its request's last."""
+        self._scheduler.remove(answer)
+        siblings = self._requests[answer.request_id]
+        siblings.remove(answer)
+        if not siblings:
+            del self._requests[answer.request_id]
+        return not siblings

@@ -1,0 +1,111 @@
+"""From a plan and opened ports to a running engine."""
+
+import logging
+from collections.abc import Callable
+
+import attrs
+
+from ..domain.budget import Footprint
+from ..domain.errors import HexinferError
+from ..domain.json_fields import Fields
+from ..domain.plan import Plan
+from ..domain.sampling import SamplingParams
+from ..domain.units import format_bytes
+from ..models import Architecture, Model, WeightLoader
+from ..ports import Checkpoint, GraphMeter, ModelSource, Progress, Runtime
+from .core import Engine
+from .runner import BoundModel, Runner
+
+_log = logging.getLogger("hexinfer")
+_SUGGESTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_NAMES_SHOWN = 12
+
+
+def start_engine(
+    architecture: Architecture,
+    source: ModelSource,
+    runtime: Runtime,
+    plan: Plan,
+    *,
+    checkpoint: Callable[[], Checkpoint],
+    replan: Callable[[Footprint], Plan],
+    progress: Progress,
+) -> Engine:
+    """Loads the weights, plans again with what they really took, and allocates the cache."""
+    tokenizer = source.tokenizer()
+    config = Fields(source.config(), "config.json")
+    generation = Fields(source.generation_config(), "generation_config.json")
+    end_ids = generation.counts("eos_token_id") or config.counts("eos_token_id")
+    if tokenizer is not None and tokenizer.end_id is not None:
+        end_ids += (tokenizer.end_id,)
+    default_params = _suggested_params(generation)
+    try:
+        model, weights = _load(architecture, checkpoint(), runtime, plan, progress)
+        measured = attrs.evolve(
+            plan.memory.footprint, weights=weights, measured=frozenset({"weights"})
+        )
+        if plan.counts_graph_memory and isinstance(runtime.device, GraphMeter):
+            graphs = runtime.device.measure_graphs(
+                BoundModel(model, runtime, plan, tokenizer, blocks=1).step_commands
+            )
+            measured = attrs.evolve(
+                measured, graphs=graphs, measured=measured.measured | {"graphs"}
+            )
+        estimated, plan = plan, replan(measured)
+        for note in plan.notes:
+            if note not in estimated.notes:
+                _log.warning(note)
+        runner = Runner(BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks))
+    except MemoryError as error:
+        raise _out_of_memory(plan) from error
+    return Engine(
+        plan,
+        runner,
+        tokenizer,
+        end_ids={token for token in end_ids if token < plan.model.vocab_size},
+        default_params=default_params,
+    )
+
+
+def _load(
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    runtime: Runtime,
+    plan: Plan,
+    progress: Progress,
+) -> tuple[Model, int]:
+    layers = (*plan.model.linears, plan.model.head)
+    with progress("Loading", sum(layer.outputs * layer.inputs for layer in layers)) as advance:
+        weights = WeightLoader(checkpoint, runtime, plan, advance)
+        model = architecture.load(weights)
+    if unused := weights.unused:
+        more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
+        _log.warning(
+            "The checkpoint has tensors that %s does not use: %s%s. Check its config.json.",
+            plan.model.architecture,
+            ", ".join(unused[:_NAMES_SHOWN]),
+            more,
+        )
+    return model, weights.nbytes
+
+
+def _suggested_params(generation: Fields) -> SamplingParams:
+    suggested = {name: generation[name] for name in _SUGGESTED if generation.has(name)}
+    if not generation.flag("do_sample", True):
+        suggested["temperature"] = 0
+    try:
+        return SamplingParams.from_keywords(suggested)
+    except HexinferError as error:
+        _log.warning("Ignoring the sampling settings in %s: %s", generation.source, error)
+        return SamplingParams()
+
+
+def _out_of_memory(plan: Plan) -> HexinferError:
+    memory, footprint = plan.memory, plan.memory.footprint
+    return HexinferError(
+        f"{plan.device.name} ran out of memory at start-up. The budget was "
+        f"{format_bytes(memory.requested.value)}: {format_bytes(footprint.weights)} of weights, "
+        f"{format_bytes(footprint.total - footprint.weights)} of working memory and "
+        f"{format_bytes(memory.kv_cache)} of KV cache. "
+        f"Run with --kv-cache-memory-bytes {memory.kv_cache // 2}."
+    )

@@ -1,0 +1,112 @@
+"""Turning what a caller hands in into a checked request. All of it is safe on any thread."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import attrs
+
+from ..domain.checks import brief, whole_number
+from ..domain.errors import RequestError
+from ..domain.sampling import SamplingParams
+from ..ports import Message, Tokenizer
+
+Prompt = str | Mapping[str, object]
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+
+_PIECE = 1 << 15
+# Cutting text into pieces changes a few tokens at each cut.
+_TOKENS_PER_CUT = 32
+
+
+@attrs.frozen
+class Request:
+    """A prompt and its settings, known to be fit for the engine that prepared them."""
+
+    text: str | None
+    token_ids: tuple[int, ...]
+    params: SamplingParams
+
+
+@attrs.frozen(kw_only=True)
+class RequestReader:
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    max_model_len: int
+
+    def read(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool) -> Request:
+        self._check_params(params)
+        if isinstance(prompt, Mapping) and set(prompt) - {"prompt"} == {"prompt_token_ids"}:
+            return Request(None, self._checked_ids(prompt["prompt_token_ids"]), params)
+        text = prompt.get("prompt") if isinstance(prompt, Mapping) and len(prompt) == 1 else prompt
+        if not isinstance(text, str):
+            raise RequestError(
+                f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}.'
+            )
+        return Request(text, self._checked_ids(self._encode(text, add_special_tokens)), params)
+
+    def render_chat(
+        self, messages: Sequence[Message], template: str | None, variables: Mapping[str, object]
+    ) -> str:
+        return self._need_tokenizer("Chat").render_chat(
+            messages, template=template, variables=variables
+        )
+
+    def _need_tokenizer(self, feature: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(
+                f"{feature} needs a tokenizer, and the model has no tokenizer.json. Save one "
+                "beside its config.json, or use token ids."
+            )
+        return self.tokenizer
+
+    def _check_params(self, params: object) -> None:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"Sampling settings must be a SamplingParams, not {brief(params)}.")
+        if params.stop:
+            self._need_tokenizer("A stop string")
+        for token in params.stop_token_ids or ():
+            self._check_id("A stop token id", token)
+        for token in params.logit_bias or ():
+            self._check_id("A logit_bias token id", token)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizer = self._need_tokenizer("A text prompt")
+        if not text:
+            return []
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The prompt has a lone surrogate at character {error.start}, which is not valid "
+                "Unicode. Remove it, or decode the text with the right encoding."
+            ) from None
+        # Count a huge prompt in pieces, so that refusing it costs no more than the longest valid.
+        at_least = 0
+        for start in range(0, len(text) - _PIECE, _PIECE):
+            piece = tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)
+            at_least += len(piece) - _TOKENS_PER_CUT
+            if at_least >= self.max_model_len:
+                raise self._too_long(f"more than {at_least}")
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _checked_ids(self, ids: object) -> tuple[int, ...]:
+        if hasattr(ids, "tolist"):
+            ids = ids.tolist()
+        if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
+            raise RequestError(f"prompt_token_ids must be a list of integers, not {brief(ids)}.")
+        tokens = tuple(ids)
+        if not tokens:
+            raise RequestError("The prompt is empty. Give at least one token.")
+        if len(tokens) >= self.max_model_len:
+            raise self._too_long(str(len(tokens)))
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < self.vocab_size:
+            return tokens
+        return tuple(self._check_id("A prompt token id", token) for token in tokens)
+
+    def _check_id(self, name: str, token: object) -> int:
+        return whole_number(name, token, 0, self.vocab_size - 1, RequestError)
+
+    def _too_long(self, count: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {count} tokens, and max_model_len is {self.max_model_len}, answer "
+            "included. Shorten it, or raise --max-model-len if the model allows."
+        )

@@ -1,0 +1,105 @@
+"""A model bound to its cache and buffers: launches a scheduled step, and collects its tokens."""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from ..domain.plan import Plan
+from ..domain.scheduler import Chunk
+from ..models import Binding, Model
+from ..ports import Command, Runtime, StepShape, Tokenizer, allocate_planes
+from .answer import Answer
+from .sampler import Sampled, Sampler, SampleRow
+from .step_inputs import StepInputs
+
+
+@attrs.frozen
+class LaunchedStep:
+    results: list[Callable[[], list[Sampled]]]
+    sample_rows: dict[Answer, int] | None
+    """Where each new token will be on the device. None if the next step must wait for the host."""
+
+
+class BoundModel:
+    """Allocates the cache and every buffer, and binds the commands of one step to them."""
+
+    def __init__(
+        self, model: Model, runtime: Runtime, plan: Plan, tokenizer: Tokenizer | None, blocks: int
+    ) -> None:
+        self.device = device = runtime.device
+        self.inputs = StepInputs(device, plan)
+        self.sampler = sampler = Sampler(device, plan, tokenizer)
+        self.cache_planes = [
+            allocate_planes(device, spec, plan.kv_cache_layout, blocks, plan.block_size)
+            for spec in plan.cache_specs
+        ]
+        body, head = model.bind(
+            Binding(
+                plan=plan,
+                runtime=runtime,
+                tokens=self.inputs.tokens,
+                batch=self.inputs.batch,
+                cache_planes=self.cache_planes,
+                sample_rows=sampler.rows,
+                logits=sampler.logits,
+            )
+        )
+        sample = runtime.sample.bind(
+            sampler.logits, sampler.settings, sampler.results, vocabulary=sampler.vocabulary
+        )
+        self.head_commands: list[Command] = [*head, sample]
+        self.step_commands: list[Command] = [*body, *self.head_commands]
+
+
+class Runner:
+    def __init__(self, bound: BoundModel) -> None:
+        self._inputs, self._sampler = bound.inputs, bound.sampler
+        self._asynchronous = bound.device.asynchronous
+        self._step = bound.device.compile(bound.step_commands)
+        self._head_commands = bound.head_commands
+
+    def launch(self, chunks: Sequence[Chunk[Answer]], before: LaunchedStep | None) -> LaunchedStep:
+        """`before` is the step launched earlier, if it is not yet collected."""
+        sampler = self._sampler
+        in_flight = (before and before.sample_rows) or {}
+        tokens = self._inputs.write(chunks, in_flight, sampler.results.tokens)
+        rows = _sample_rows(chunks)
+        results: list[Callable[[], list[Sampled]]] = []
+        for group in sampler.slices(rows):
+            sampler.write(group)
+            shape = StepShape(tokens, len(chunks), len(group))
+            if results:
+                for command in self._head_commands:
+                    command.run(shape)
+            else:
+                self._step.run(shape)
+            results.append(sampler.read(group))
+        # A penalty depends on the token that was just sampled, so the host has to see that first.
+        ahead = self._asynchronous and len(results) == 1
+        if ahead and not any(row.answer.params.has_penalties for row in rows):
+            return LaunchedStep(results, {row.answer: index for index, row in enumerate(rows)})
+        return LaunchedStep(results, None)
+
+
+def _sample_rows(chunks: Sequence[Chunk[Answer]]) -> list[SampleRow]:
+    rows, first_row = [], 0
+    for answer, start, end, samples in chunks:
+        params = answer.params
+        if answer.reusable is not None:
+            last = min(end, answer.prompt_length - 1)
+            rows += [
+                SampleRow(
+                    answer,
+                    first_row + at - start,
+                    at + 1,
+                    params.prompt_logprobs,
+                    answer.tokens[at + 1],
+                )
+                for at in range(max(start, answer.reusable), last)
+            ]
+            scored = max(answer.reusable, last)
+            answer.reusable = None if scored == answer.prompt_length - 1 else scored
+        first_row += end - start
+        if samples:
+            rows.append(SampleRow(answer, first_row - 1, end, params.logprobs))
+    return rows
