@@ -1,0 +1,76 @@
+set(destination hexinfer/adapters/native)
+
+add_library(cpu_options INTERFACE)
+target_include_directories(cpu_options INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_compile_features(cpu_options INTERFACE cxx_std_20)
+# No fused multiply-add that the source does not spell out: every ISA must round alike.
+target_compile_options(cpu_options INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(HEXINFER_WERROR)
+  target_compile_options(cpu_options INTERFACE -Werror)
+endif()
+if(HEXINFER_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(cpu_options INTERFACE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  target_link_options(cpu_options INTERFACE ${sanitizers})
+endif()
+
+# torch's Linux wheels bring GCC's OpenMP runtime, and its other builds each bring their own. A
+# second runtime in one process fights it or aborts, so elsewhere the kernels keep their own pool.
+if(HEXINFER_OPENMP AND CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+
+pybind11_add_module(_kernels NO_EXTRAS
+  module.cpp
+  ops/attention.cpp ops/linear.cpp ops/sample.cpp ops/tensor.cpp ops/weights.cpp
+  runtime/dispatch.cpp runtime/executor.cpp runtime/team.cpp)
+find_package(Threads REQUIRED)
+target_link_libraries(_kernels PRIVATE cpu_options Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+install(TARGETS _kernels LIBRARY DESTINATION ${destination})
+
+# The same kernels again, over one ISA's vector types. The remaining arguments are its flags.
+function(add_isa name header)
+  add_library(isa_${name} OBJECT kernels/kernels.cpp)
+  set_target_properties(isa_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_link_libraries(isa_${name} PRIVATE cpu_options)
+  target_compile_options(isa_${name} PRIVATE ${ARGN})
+  target_compile_definitions(isa_${name} PRIVATE
+    HEXINFER_ISA_HEADER="isa/${header}" HEXINFER_ISA_NAME="${name}" HEXINFER_ISA_TABLE=${name}_kernels)
+  target_link_libraries(_kernels PRIVATE isa_${name})
+  set_property(SOURCE runtime/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS HEXINFER_HAS_${name})
+endfunction()
+
+add_isa(portable portable.h)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx2 avx2.h ${avx2})
+  add_isa(avx512_vnni avx512.h ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavxvnni compiler_has_avx_vnni)
+  if(compiler_has_avx_vnni)
+    add_isa(avx_vnni avx2.h ${avx2} -mavxvnni)
+  endif()
+endif()
+
+if(HEXINFER_ONEDNN)
+  # Intel's wheels put oneDNN under the prefix of whichever environment is building us.
+  if(NOT CMAKE_CROSSCOMPILING)
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" -c
+        "import importlib.metadata as m; print(m.distribution('onednn-devel-cpu-gomp').locate_file('../../..').resolve())"
+      OUTPUT_VARIABLE wheel_prefix OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  endif()
+  # oneDNN 2 has another interface, and lacks this header.
+  find_path(onednn_include oneapi/dnnl/dnnl_common.hpp HINTS "${wheel_prefix}/include" NO_CACHE)
+  find_library(onednn_library dnnl HINTS "${wheel_prefix}/lib" NO_CACHE)
+  if(onednn_include AND onednn_library)
+    pybind11_add_module(_onednn NO_EXTRAS onednn/module.cpp onednn/product.cpp)
+    target_include_directories(_onednn SYSTEM PRIVATE "${onednn_include}")
+    target_link_libraries(_onednn PRIVATE cpu_options "${onednn_library}" $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+    install(TARGETS _onednn LIBRARY DESTINATION ${destination})
+  elseif(HEXINFER_ONEDNN STREQUAL "AUTO")
+    message(STATUS "oneDNN 3 was not found, so --linear-backend onednn is left out.")
+  else()
+    message(FATAL_ERROR "oneDNN 3 was not found. Install it, or set HEXINFER_ONEDNN=OFF.")
+  endif()
+endif()

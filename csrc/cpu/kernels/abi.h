@@ -1,0 +1,158 @@
+// What the baseline code and each ISA's kernels agree on. Plain data only: an inline function here
+// would be compiled once for each ISA, and the linker could keep a copy that this CPU cannot run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace hexinfer {
+
+using Index = std::int64_t;
+
+enum class Type { f32, f16, bf16, e4m3, e5m2, i8, u8, i32 };
+
+constexpr Index kLanes = 16;     // of FP32Vec16; a layer's inputs are padded to a multiple of this
+constexpr Index kPanel = 32;     // output channels that are packed together
+constexpr Index kSegment = 128;  // positions that share one softmax pass
+
+// A panel holds its channels' weights as [inputs / group][kPanel][group], in the order they are
+// read. The group is 1 for floats, and the ISA's own for int8.
+struct Panels {
+  std::byte* values;
+  Index stride;  // bytes from one panel to the next
+  Type type;
+  float* scales;  // int8 only; like the next two, padded to whole panels
+  std::int32_t* sums;
+  const float* bias;  // or null
+};
+
+struct PackArgs {
+  const std::byte* rows;  // [outputs, inputs]
+  Index row_stride;
+  Type row_type;
+  Index outputs, inputs;
+  Index rotation;  // the Hadamard block, for float rows that become int8
+  bool plain;      // keep a panel as [kPanel][inputs], for a library to pack
+  Panels panels;
+};
+
+enum class RowFormat {
+  floats,
+  int8,          // as the ISA's micro-kernel wants it
+  biased_bytes,  // plus 128, as libraries want it
+};
+
+struct InputScheme {
+  RowFormat format;
+  Index rotation;
+  bool dynamic, symmetric;
+  float scale;
+  std::int32_t zero_point;
+};
+
+struct Norm {
+  const float* weight;  // or null
+  float eps;
+};
+
+// A stored value stands for scale * (value - offset).
+struct RowScale {
+  float scale;
+  std::int32_t offset;
+};
+
+// One layer's weights and its prepared input.
+struct Factor {
+  Panels panels;
+  const std::byte* rows;
+  Index row_stride;
+  const RowScale* row_scales;
+  const std::byte* products;  // the sums [rows, padded outputs], if a library has made them
+  Index product_stride;
+};
+
+struct LinearArgs {
+  Factor main, up;
+  bool gated;
+  Index padded_inputs, outputs;
+  float* out;
+  const float* residual;  // or null
+  Index out_stride, residual_stride;
+};
+
+struct Plane {
+  std::byte* data;
+  Index block, token, head;  // strides, in bytes
+};
+
+struct CacheSide {
+  Plane values, scales;  // scales for int8 only
+  float scale;           // for fp8 only
+};
+
+struct Attention {
+  Index heads, kv_heads, size;
+  Index window;
+  float scale;
+  Type type;
+  CacheSide key, value;
+  Index blocks, block_size;
+};
+
+struct StoreArgs {
+  float* qkv;
+  const float* angles;
+  Index slot;
+  Norm query_norm, key_norm;
+};
+
+// Consecutive tokens of one sequence, with the query heads of one KV head.
+struct AttendTile {
+  const float* queries;
+  float* out;
+  Index query_stride, out_stride;
+  const std::int32_t* table;
+  Index kv_head, first_position, tokens;
+  Index first_segment, end_segment;
+  float* partials;  // if set, one token's results go here, a record for each segment and head
+};
+
+struct SampleArgs {
+  const float* logits;
+  Index width, vocabulary;
+  float temperature, top_p, min_p, uniform;
+  Index top_k, listed, target;
+  const std::int32_t* mask;  // or null
+  Index edits;
+  const std::int32_t* edit_tokens;
+  const float *edit_penalties, *edit_biases;
+  std::int32_t *token, *rank, *top_tokens;
+  float *logprob, *top_logprobs;
+};
+
+// `work` is private scratch space of the size noted.
+struct Kernels {
+  const char* name;
+  Index tile_rows;
+  Index int8_input_bytes;
+
+  // work: 2 x padded inputs
+  void (*pack)(const PackArgs&, Index panel, float* work);
+  void (*widen)(const std::byte* values, Type, Index count, Index step, float* out);
+  // work: padded inputs
+  void (*prepare)(const float* x, Index inputs, const Norm&, const InputScheme&, float* work,
+                  std::byte* out, RowScale*);
+  void (*linear)(const LinearArgs&, Index panel, Index first_row, Index end_row);
+
+  void (*store)(const Attention&, const StoreArgs&);
+  Index (*attend_work)(const Attention&, Index tokens);
+  Index (*partial_size)(const Attention&);
+  // False if the table names a block that the cache does not have.
+  bool (*attend)(const Attention&, const AttendTile&, float* work);
+  void (*merge)(const Attention&, const AttendTile&, float* work);
+
+  Index (*sample_work)(Index width);
+  void (*sample)(const SampleArgs&, float* work);
+};
+
+}  // namespace hexinfer

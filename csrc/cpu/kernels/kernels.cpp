@@ -1,0 +1,27 @@
+// Compiled once for each ISA, with its flags and its header. Only the table is visible outside.
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+#include "kernels/pack.h"
+#include "kernels/sample.h"
+
+namespace hexinfer {
+
+extern const Kernels HEXINFER_ISA_TABLE;
+constinit const Kernels HEXINFER_ISA_TABLE = {
+    .name = HEXINFER_ISA_NAME,
+    .tile_rows = kTileRows,
+    .int8_input_bytes = sizeof(Int8Input),
+    .pack = pack,
+    .widen = widen,
+    .prepare = prepare,
+    .linear = linear,
+    .store = store_token,
+    .attend_work = attend_work,
+    .partial_size = partial_size,
+    .attend = attend,
+    .merge = merge,
+    .sample_work = sample_work,
+    .sample = sample,
+};
+
+}  // namespace hexinfer

@@ -1,0 +1,159 @@
+// Linear layers: rows[M][K] x panels[N / 32][K][32].
+//
+// One call takes one panel through a block of rows, a register tile at a time. The panel stays in
+// the near caches meanwhile, and each tile fetches its share of the next one from memory.
+#pragma once
+
+#include "kernels/float_tile.h"
+#include "kernels/quantize.h"
+
+namespace hexinfer {
+namespace {
+
+template <typename T>
+void quantize_input(const float* row, Index count, std::byte* out, RowScale& scale) {
+  quantize(row, count, scale, reinterpret_cast<T*>(out));
+  if constexpr (T(-1) > 0) scale.offset += 128;
+}
+
+// Norms one input row, and writes it in the scheme's format, padded to whole vectors.
+void prepare(const float* x, Index inputs, const Norm& norm, const InputScheme& scheme, float* work,
+             std::byte* out, RowScale* scale) {
+  const Index count = padded(inputs, kLanes);
+  float* row = scheme.format == RowFormat::floats ? reinterpret_cast<float*>(out) : work;
+  all(0).store(row + count - kLanes);
+  if (norm.weight)
+    rms_norm(x, inputs, norm, row);
+  else
+    __builtin_memcpy(row, x, std::size_t(inputs) * sizeof(float));
+  if (scheme.format == RowFormat::floats) return;
+  rotate(row, count, scheme.rotation);
+  *scale = choose_scale(row, count, scheme);
+  if (scheme.format == RowFormat::int8)
+    quantize_input<Int8Input>(row, count, out, *scale);
+  else
+    quantize_input<std::uint8_t>(row, count, out, *scale);
+}
+
+// Where one register tile lies, and which of its panel's tiles it is.
+struct Tile {
+  Index panel, first_row, rows;
+  Index number, tiles;
+};
+
+constexpr Index kReadAhead = 4096;
+
+// Each tile of a panel fetches its share of the next one. A lone tile is bound by memory, and does
+// better fetching just ahead of itself.
+HEXINFER_INLINE Prefetcher prefetcher(const Panels& panels, Index inputs, Index weight_size,
+                                      const Tile& tile) {
+  const Index chunk_lines = kLanes * kPanel * weight_size / 64;
+  const Index lines = (chunk_lines + tile.tiles - 1) / tile.tiles;
+  if (tile.number * lines >= chunk_lines) return {};
+  const Index share = panels.stride + tile.number * lines * 64 * (inputs / kLanes);
+  const Index offset = tile.panel * panels.stride + (tile.tiles == 1 ? kReadAhead : share);
+  return {reinterpret_cast<std::uintptr_t>(panels.values) + std::uintptr_t(offset), lines};
+}
+
+inline void int8_values(const Factor& factor, Index inputs, const Tile& tile, float* values) {
+  const Panels& panels = factor.panels;
+  const Index channel = tile.panel * kPanel;
+  alignas(64) std::int32_t own[kTileRows * kPanel];
+  const std::int32_t* sums = own;
+  Index stride = kPanel;
+  if (factor.products) {
+    stride = factor.product_stride;
+    sums =
+        reinterpret_cast<const std::int32_t*>(factor.products) + tile.first_row * stride + channel;
+  } else {
+    const auto* rows =
+        reinterpret_cast<const Int8Input*>(factor.rows + tile.first_row * factor.row_stride);
+    const auto* panel =
+        reinterpret_cast<const std::int8_t*>(panels.values + tile.panel * panels.stride);
+    with_count<kTileRows>(tile.rows, [&](auto height) {
+      int8_tile<height.value>(rows, factor.row_stride / Index{sizeof(Int8Input)}, panel, inputs,
+                              own, prefetcher(panels, inputs, 1, tile));
+    });
+  }
+  for (Index row = 0; row < tile.rows; ++row) {
+    const RowScale input = factor.row_scales[tile.first_row + row];
+    for (Index first = 0; first < kPanel; first += kLanes) {
+      // Unsigned, because only the difference is sure to fit.
+      alignas(64) std::int32_t exact[kLanes];
+      HEXINFER_ROLLED
+      for (Index i = 0; i < kLanes; ++i) {
+        const auto shift =
+            std::uint32_t(input.offset) * std::uint32_t(panels.sums[channel + first + i]);
+        exact[i] = std::int32_t(std::uint32_t(sums[row * stride + first + i]) - shift);
+      }
+      const FP32Vec16 scale = all(input.scale) * FP32Vec16::load(panels.scales + channel + first);
+      (FP32Vec16::load(exact) * scale).store(values + row * kPanel + first);
+    }
+  }
+}
+
+inline void float_values(const Factor& factor, Index inputs, const Tile& tile, float* values) {
+  const Panels& panels = factor.panels;
+  if (factor.products) {
+    const float* sums = reinterpret_cast<const float*>(factor.products) + tile.panel * kPanel;
+    for (Index row = 0; row < tile.rows; ++row)
+      __builtin_memcpy(values + row * kPanel, sums + (tile.first_row + row) * factor.product_stride,
+                       kPanel * sizeof(float));
+    return;
+  }
+  with_float_type(panels.type, [&]<typename W>(W) {
+    const auto* rows =
+        reinterpret_cast<const float*>(factor.rows + tile.first_row * factor.row_stride);
+    const auto* panel = reinterpret_cast<const W*>(panels.values + tile.panel * panels.stride);
+    float_product(tile.rows, rows, factor.row_stride / Index{sizeof(float)}, panel, inputs, values,
+                  kPanel, prefetcher(panels, inputs, sizeof(W), tile));
+  });
+}
+
+// values[rows][kPanel] = one layer's output.
+inline void layer_values(const Factor& factor, Index inputs, const Tile& tile, float* values) {
+  const Panels& panels = factor.panels;
+  if (panels.type == Type::i8) {
+    for (Index first = tile.panel * kPanel; first < (tile.panel + 1) * kPanel; first += kLanes) {
+      __builtin_prefetch(panels.scales + first);
+      __builtin_prefetch(panels.sums + first);
+    }
+    int8_values(factor, inputs, tile, values);
+  } else {
+    float_values(factor, inputs, tile, values);
+  }
+  for (Index i = 0; panels.bias && i < tile.rows * kPanel; i += kLanes) {
+    const FP32Vec16 bias = FP32Vec16::load(panels.bias + tile.panel * kPanel + i % kPanel);
+    (FP32Vec16::load(values + i) + bias).store(values + i);
+  }
+}
+
+void linear(const LinearArgs& args, Index panel, Index first_row, Index end_row) {
+  const Index first_column = panel * kPanel,
+              end_column = least(args.outputs, first_column + kPanel);
+  Tile tile = {panel, first_row, 0, 0, (end_row - first_row + kTileRows - 1) / kTileRows};
+  for (; tile.first_row < end_row; tile.first_row += kTileRows, ++tile.number) {
+    tile.rows = least(kTileRows, end_row - tile.first_row);
+    for (Index row = tile.first_row; row < tile.first_row + tile.rows; ++row)
+      for (Index column = first_column; column < end_column; column += kLanes)
+        __builtin_prefetch(args.out + row * args.out_stride + column, 1);
+
+    alignas(64) float values[kTileRows * kPanel], up[kTileRows * kPanel];
+    layer_values(args.main, args.padded_inputs, tile, values);
+    if (args.gated) layer_values(args.up, args.padded_inputs, tile, up);
+
+    for (Index i = 0; i < tile.rows; ++i) {
+      for (Index column = first_column; column < end_column; column += kLanes) {
+        const Index row = tile.first_row + i, place = i * kPanel + column - first_column;
+        FP32Vec16 y = FP32Vec16::load(values + place);
+        if (args.gated) y = y / (all(1) + exp(all(0) - y)) * FP32Vec16::load(up + place);
+        if (args.residual)
+          y = y + load(args.residual + row * args.residual_stride + column, end_column - column);
+        store(y, args.out + row * args.out_stride + column, end_column - column);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace hexinfer

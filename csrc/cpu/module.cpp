@@ -1,0 +1,204 @@
+// The Python module. Tensors cross as pointer, shape and stride, so it does not link libtorch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "ops/ops.h"
+#include "runtime/dispatch.h"
+#include "runtime/executor.h"
+
+namespace py = pybind11;
+using namespace hexinfer;
+
+namespace {
+
+std::shared_ptr<void> keep(py::object object) {
+  return std::make_shared<py::object>(std::move(object));
+}
+
+Type type_of(py::handle tensor) {
+  static const std::map<std::string, Type> types = {
+      {"torch.float32", Type::f32},      {"torch.float16", Type::f16},
+      {"torch.bfloat16", Type::bf16},    {"torch.float8_e4m3fn", Type::e4m3},
+      {"torch.float8_e5m2", Type::e5m2}, {"torch.int8", Type::i8},
+      {"torch.uint8", Type::u8},         {"torch.int32", Type::i32}};
+  const std::string name = py::str(tensor.attr("dtype"));
+  require(types.contains(name), "The native kernels take no tensor of ", name, ".");
+  return types.at(name);
+}
+
+Tensor tensor_from(py::handle object) {
+  require(py::hasattr(object, "untyped_storage") && object.attr("is_cpu").cast<bool>(),
+          "The native kernels take only torch tensors on the CPU.");
+  py::object storage = object.attr("untyped_storage")();
+  const auto address = object.attr("data_ptr")().cast<std::uintptr_t>();
+  Tensor tensor = {reinterpret_cast<std::byte*>(address), type_of(object),
+                   object.attr("shape").cast<std::vector<Index>>(),
+                   object.attr("stride")().cast<std::vector<Index>>(), nullptr};
+  Index last = object.attr("storage_offset")().cast<Index>();
+  bool empty = false;
+  for (std::size_t i = 0; i < tensor.shape.size(); ++i) {
+    last += (tensor.shape[i] - 1) * tensor.strides.at(i);
+    empty |= tensor.shape[i] == 0;
+  }
+  const Index size = size_of(tensor.type);
+  require(empty || (last + 1) * size <= storage.attr("nbytes")().cast<Index>(),
+          "A tensor reaches past its storage.");
+  require(address % std::uintptr_t(size) == 0,
+          "A tensor is not aligned for its dtype; copy it first.");
+  tensor.owner = keep(std::move(storage));
+  return tensor;
+}
+
+std::optional<Tensor> optional_tensor(py::handle object) {
+  return object.is_none() ? std::nullopt : std::optional(tensor_from(object));
+}
+
+NamedTensors named_tensors(const py::dict& tensors) {
+  NamedTensors result;
+  for (const auto& [name, tensor] : tensors) result.emplace(py::str(name), tensor_from(tensor));
+  return result;
+}
+
+std::optional<NormTensor> norm_from(py::handle norm) {
+  if (norm.is_none()) return std::nullopt;
+  return NormTensor{tensor_from(norm.attr("weight")), norm.attr("eps").cast<float>()};
+}
+
+std::shared_ptr<const LibraryProduct> product_from(const py::object& capsule) {
+  if (capsule.is_none()) return nullptr;
+  require(PyCapsule_IsValid(capsule.ptr(), kProductCapsule),
+          "A layer's product must be a capsule of ", kProductCapsule, ".");
+  return {keep(capsule),
+          static_cast<const LibraryProduct*>(PyCapsule_GetPointer(capsule.ptr(), kProductCapsule))};
+}
+
+Layer layer_from(py::handle layer) {
+  const py::object scheme = layer.attr("scheme");
+  return {
+      .outputs = layer.attr("outputs").cast<Index>(),
+      .inputs = layer.attr("inputs").cast<Index>(),
+      .panels = optional_tensor(layer.attr("panels")),
+      .product = product_from(layer.attr("product")),
+      .scales = optional_tensor(layer.attr("scales")),
+      .sums = optional_tensor(layer.attr("sums")),
+      .bias = optional_tensor(layer.attr("bias")),
+      .rotation = layer.attr("rotation").cast<Index>(),
+      .input_scale = scheme.attr("scale").cast<std::optional<float>>(),
+      .zero_point = scheme.attr("zero_point").cast<int>(),
+      .symmetric = scheme.attr("symmetric").cast<bool>(),
+  };
+}
+
+AttentionLayer attention_from(py::handle spec, py::handle cache) {
+  return {
+      .heads = spec.attr("heads").cast<Index>(),
+      .kv_heads = spec.attr("kv_heads").cast<Index>(),
+      .size = spec.attr("head_size").cast<Index>(),
+      .window = spec.attr("window").cast<std::optional<Index>>(),
+      .scale = spec.attr("scale").cast<float>(),
+      .planes = named_tensors(py::dict(cache.attr("planes"))),
+      .key_scale = cache.attr("key_scale").cast<float>(),
+      .value_scale = cache.attr("value_scale").cast<float>(),
+  };
+}
+
+using ExecutorPointer = std::shared_ptr<Executor>;
+
+// One bound op or several. An op keeps state during a run, so it stays with its executor.
+struct Program {
+  ExecutorPointer executor;
+  std::vector<std::shared_ptr<Op>> ops;
+
+  void run(const std::tuple<Index, Index, Index>& shape, bool interruptible) const {
+    const std::function<void()> check_signals = [] {
+      const py::gil_scoped_acquire gil;
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    };
+    const py::gil_scoped_release released;
+    executor->run(ops, std::make_from_tuple<StepShape>(shape),
+                  interruptible ? check_signals : nullptr);
+  }
+};
+
+const Kernels& kernels_named(const std::string& isa) {
+  for (const Kernels* kernels : usable_kernels())
+    if (isa == kernels->name) return *kernels;
+  refuse("This processor cannot run the ", isa, " kernels.");
+}
+
+void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
+  executor.def("pack", [](const ExecutorPointer& self, py::handle rows, py::handle into,
+                          bool plain) {
+    return Program{self, {bind_pack(self->kernels, tensor_from(rows), layer_from(into), plain)}};
+  });
+  executor.def("embed", [](const ExecutorPointer& self, py::handle tokens, py::handle table,
+                           py::handle out) {
+    return Program{
+        self,
+        {bind_embed(self->kernels, tensor_from(tokens), tensor_from(table), tensor_from(out))}};
+  });
+  executor.def("embed_packed", [](const ExecutorPointer& self, py::handle tokens, py::handle table,
+                                  py::handle out) {
+    return Program{self,
+                   {bind_embed_packed(self->kernels, tensor_from(tokens), layer_from(table),
+                                      tensor_from(out))}};
+  });
+  executor.def(
+      "linear", [](const ExecutorPointer& self, const py::sequence& parts, bool gated, py::handle x,
+                   py::handle out, py::handle norm, py::handle residual, py::handle rows) {
+        std::vector<Layer> layers;
+        for (const auto& part : parts) layers.push_back(layer_from(part));
+        const LinearTensors tensors = {tensor_from(x), tensor_from(out), norm_from(norm),
+                                       optional_tensor(residual), optional_tensor(rows)};
+        return Program{self, {bind_linear(self->kernels, std::move(layers), gated, tensors)}};
+      });
+  executor.def("store", [](const ExecutorPointer& self, py::handle spec, py::handle cache,
+                           const py::dict& batch, py::handle qkv, py::handle rope,
+                           py::handle query_norm, py::handle key_norm) {
+    return Program{self,
+                   {bind_store(self->kernels, attention_from(spec, cache), named_tensors(batch),
+                               tensor_from(qkv), tensor_from(rope), norm_from(query_norm),
+                               norm_from(key_norm))}};
+  });
+  executor.def("attend", [](const ExecutorPointer& self, py::handle spec, py::handle cache,
+                            const py::dict& batch, py::handle queries, py::handle out) {
+    return Program{self,
+                   {bind_attend(self->kernels, attention_from(spec, cache), named_tensors(batch),
+                                tensor_from(queries), tensor_from(out))}};
+  });
+  executor.def("sample", [](const ExecutorPointer& self, py::handle logits,
+                            const py::dict& settings, const py::dict& results, Index vocabulary) {
+    return Program{self,
+                   {bind_sample(self->kernels, tensor_from(logits), named_tensors(settings),
+                                named_tensors(results), vocabulary)}};
+  });
+  executor.def("join", [](const ExecutorPointer& self, const std::vector<Program>& programs) {
+    Program joined = {self, {}};
+    for (const Program& program : programs) {
+      require(program.executor == self, "Only one executor's commands can be joined.");
+      joined.ops.insert(joined.ops.end(), program.ops.begin(), program.ops.end());
+    }
+    return joined;
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_kernels, module) {
+  const py::object base = py::module_::import("hexinfer.domain.errors").attr("HexinferError");
+  py::register_local_exception<Refusal>(module, "Refusal", base);
+  module.attr("LANES") = kLanes;
+  module.attr("PANEL") = kPanel;
+  module.def("usable_isas", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+
+  py::class_<Program>(module, "Program").def("run", &Program::run);
+  py::class_<Executor, ExecutorPointer> executor(module, "Executor");
+  executor.def(py::init([](const std::string& isa, int threads) {
+    return std::make_shared<Executor>(kernels_named(isa), threads);
+  }));
+  define_ops(executor);
+}

@@ -1,0 +1,215 @@
+// The store and attend ops. A task attends for one KV head and a tile of one sequence's tokens.
+#include <cmath>
+
+#include "ops/ops.h"
+
+namespace hexinfer {
+namespace {
+
+using Integers = Vector<std::int32_t>;
+
+// Enough query rows to repay widening a segment, and few enough to stay in L2.
+constexpr Index kQueryRows = 192;
+// With fewer tasks than this for each thread, a decoding token's segments are shared out as well.
+constexpr Index kTasksPerThread = 4;
+constexpr Index kMostPartialBytes = 32 << 20;
+constexpr Index kNoWindow = Index{1} << 40, kMostHeads = 1 << 16;
+
+// Keeps the planes alive.
+struct CheckedAttention : Attention {
+  NamedTensors planes;
+
+  explicit CheckedAttention(const AttentionLayer& layer) : Attention{}, planes(layer.planes) {
+    heads = layer.heads, kv_heads = layer.kv_heads, size = layer.size, scale = layer.scale;
+    window = std::min(layer.window.value_or(kNoWindow), kNoWindow);
+    require(std::min({heads, kv_heads, size, window}) > 0 && std::max(heads, size) <= kMostHeads &&
+                heads % kv_heads == 0 && size % 2 == 0,
+            "KV heads must divide the heads, the head size be even, and a window positive.");
+    const Tensor& keys = named(planes, "key");
+    keys.expect("The key plane", {kAnySize, kAnySize, kv_heads, size},
+                {Type::f32, Type::f16, Type::bf16, Type::e4m3, Type::e5m2, Type::i8});
+    type = keys.type, blocks = keys.shape[0], block_size = keys.shape[1];
+    require(block_size > 0, "A block must hold at least one token.");
+    key = side("key", "key_scale", layer.key_scale);
+    value = side("value", "value_scale", layer.value_scale);
+  }
+
+ private:
+  Plane plane(const char* name, Index width, Type element) const {
+    const Tensor& tensor = named(planes, name);
+    tensor.expect(name, {blocks, block_size, kv_heads, width}, {element});
+    return {tensor.data, tensor.byte_stride(0), tensor.byte_stride(1), tensor.byte_stride(2)};
+  }
+
+  CacheSide side(const char* name, const char* scales, float fp8_scale) const {
+    require(fp8_scale > 0 && std::isfinite(fp8_scale), scales, " must be positive and finite.");
+    return {plane(name, size, type), type == Type::i8 ? plane(scales, 1, Type::f32) : Plane{},
+            fp8_scale};
+  }
+};
+
+class Store final : public Op {
+ public:
+  Store(const Kernels& isa, const AttentionLayer& layer, const NamedTensors& batch,
+        const Tensor& qkv, const Tensor& rope, const std::optional<NormTensor>& query_norm,
+        const std::optional<NormTensor>& key_norm)
+      : Op(isa),
+        layer_(layer),
+        qkv_("qkv", qkv, (layer.heads + 2 * layer.kv_heads) * layer.size),
+        rope_("rope", rope, layer.size),
+        positions_("positions", named(batch, "positions")),
+        slots_("slots", named(batch, "slots")),
+        query_norm_("query_norm's weight", query_norm, layer.size),
+        key_norm_("key_norm's weight", key_norm, layer.size) {}
+
+  void plan(const StepShape& shape, Schedule& schedule) override {
+    tokens_ = shape.tokens;
+    qkv_.must_hold(tokens_);
+    positions_.must_hold(tokens_);
+    slots_.must_hold(tokens_);
+    task_rows_ = schedule.rows_per_task(tokens_);
+    if (tokens_ > 0) schedule.add(this, 0, ceil_div(tokens_, task_rows_));
+  }
+
+  void run(int, Index task, const Worker&) override {
+    for (Index row = task * task_rows_; row < std::min(tokens_, (task + 1) * task_rows_); ++row) {
+      const Index slot = slots_.index(row, layer_.blocks * layer_.block_size, -1);
+      kernels.store(layer_, {qkv_[row], rope_[positions_.index(row, rope_.rows)], slot, query_norm_,
+                             key_norm_});
+    }
+  }
+
+ private:
+  const CheckedAttention layer_;
+  const Matrix<float> qkv_, rope_;
+  const Integers positions_, slots_;
+  const CheckedNorm query_norm_, key_norm_;
+  Index tokens_ = 0, task_rows_ = 0;
+};
+
+class Attend final : public Op {
+ public:
+  Attend(const Kernels& isa, const AttentionLayer& layer, const NamedTensors& batch,
+         const Tensor& queries, const Tensor& out)
+      : Op(isa),
+        layer_(layer),
+        queries_("queries", queries, layer.heads * layer.size),
+        out_("out", out, queries_.columns),
+        starts_("query_starts", named(batch, "query_starts")),
+        counts_("query_counts", named(batch, "query_counts")),
+        lengths_("lengths", named(batch, "lengths")),
+        tables_("block_tables", named(batch, "block_tables")),
+        group_(layer.heads / layer.kv_heads) {
+    require_apart(queries_, out_);
+  }
+
+  void plan(const StepShape& shape, Schedule& schedule) override {
+    queries_.must_hold(shape.tokens);
+    out_.must_hold(shape.tokens);
+    tables_.must_hold(shape.sequences);
+    for (const Integers* each : {&starts_, &counts_, &lengths_}) each->must_hold(shape.sequences);
+    const Index tile_tokens = ceil_div(kQueryRows, group_);
+    tasks_.clear();
+    merges_.clear();
+    for (Index sequence = 0; sequence < shape.sequences; ++sequence)
+      add_tiles(sequence, shape.tokens, tile_tokens);
+    if (schedule.threads > 1 && Index(tasks_.size()) < kTasksPerThread * schedule.threads)
+      split_segments(schedule);
+    schedule.need_private(kernels.attend_work(layer_, tile_tokens) * kFloat);
+    schedule.add(this, kAttend, Index(tasks_.size()));
+    schedule.add(this, kMerge, Index(merges_.size()));
+  }
+
+  void run(int stage, Index number, const Worker& worker) override {
+    Task task = (stage == kAttend ? tasks_ : merges_)[std::size_t(number)];
+    if (task.partials_at)
+      task.tile.partials = reinterpret_cast<float*>(worker.shared + *task.partials_at);
+    if (stage == kMerge) return kernels.merge(layer_, task.tile, worker.floats());
+    require(kernels.attend(layer_, task.tile, worker.floats()),
+            "block_tables names a block outside 0 to ", layer_.blocks - 1, ".");
+  }
+
+ private:
+  enum Stage { kAttend, kMerge };
+
+  struct Task {
+    AttendTile tile;
+    std::optional<Index> partials_at;  // in the shared scratch space
+  };
+
+  void add_tiles(Index sequence, Index tokens, Index tile_tokens) {
+    const Index length = lengths_.index(sequence, tables_.columns * layer_.block_size + 1);
+    const Index count = counts_.index(sequence, std::min(length, tokens) + 1);
+    const Index start = starts_.index(sequence, tokens - count + 1);
+    for (Index head = 0; head < layer_.kv_heads; ++head) {
+      // Later tokens see more, so they go first and the small tasks fill the gaps at the end.
+      for (Index first = round_up(count, tile_tokens) - tile_tokens; first >= 0;
+           first -= tile_tokens) {
+        const Index position = length - count + first, size = std::min(tile_tokens, count - first);
+        const AttendTile tile = {
+            .queries = queries_[start + first],
+            .out = out_[start + first],
+            .query_stride = queries_.stride,
+            .out_stride = out_.stride,
+            .table = tables_[sequence],
+            .kv_head = head,
+            .first_position = position,
+            .tokens = size,
+            .first_segment = std::max(Index{0}, position + 1 - layer_.window) / kSegment,
+            .end_segment = ceil_div(position + size, kSegment),
+            .partials = nullptr,
+        };
+        tasks_.push_back({tile, std::nullopt});
+      }
+    }
+  }
+
+  void split_segments(Schedule& schedule) {
+    const Index segment_bytes = group_ * kernels.partial_size(layer_) * kFloat;
+    Index bytes = 0;
+    whole_.swap(tasks_);
+    tasks_.clear();
+    for (const Task& task : whole_) {
+      const Index segments = task.tile.end_segment - task.tile.first_segment;
+      if (task.tile.tokens > 1 || segments == 1 ||
+          bytes + segments * segment_bytes > kMostPartialBytes) {
+        tasks_.push_back(task);
+        continue;
+      }
+      merges_.push_back({task.tile, bytes});
+      const Index step = ceil_div(segments, 2 * kTasksPerThread * schedule.threads);
+      for (Index first = 0; first < segments; first += step) {
+        AttendTile piece = task.tile;
+        piece.first_segment += first;
+        piece.end_segment = std::min(piece.end_segment, piece.first_segment + step);
+        tasks_.push_back({piece, bytes + first * segment_bytes});
+      }
+      bytes += segments * segment_bytes;
+    }
+    schedule.need_shared(bytes);
+  }
+
+  const CheckedAttention layer_;
+  const Matrix<float> queries_, out_;
+  const Integers starts_, counts_, lengths_;
+  const Matrix<std::int32_t> tables_;
+  const Index group_;
+  std::vector<Task> tasks_, merges_, whole_;
+};
+
+}  // namespace
+
+std::shared_ptr<Op> bind_store(const Kernels& isa, const AttentionLayer& layer,
+                               const NamedTensors& batch, const Tensor& qkv, const Tensor& rope,
+                               const std::optional<NormTensor>& query_norm,
+                               const std::optional<NormTensor>& key_norm) {
+  return std::make_shared<Store>(isa, layer, batch, qkv, rope, query_norm, key_norm);
+}
+
+std::shared_ptr<Op> bind_attend(const Kernels& isa, const AttentionLayer& layer,
+                                const NamedTensors& batch, const Tensor& queries,
+                                const Tensor& out) {
+  return std::make_shared<Attend>(isa, layer, batch, queries, out);
+}
+
+}  // namespace hexinfer

@@ -1,0 +1,18 @@
+// How another module, such as oneDNN's, stands in for our micro-kernels. It crosses in a capsule.
+#pragma once
+
+#include <cstdint>
+
+namespace hexinfer {
+
+constexpr const char* kProductCapsule = "hexinfer.product.1";
+
+struct LibraryProduct {
+  std::int64_t inputs, outputs;
+  bool int8;  // uint8 rows and int32 sums; else float32 for both
+
+  // sums[rows][outputs] = values[rows][inputs] x weights, both dense. Returns null, or an error.
+  const char* (*multiply)(const LibraryProduct*, const void* values, std::int64_t rows, void* sums);
+};
+
+}  // namespace hexinfer

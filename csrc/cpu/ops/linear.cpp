@@ -1,0 +1,207 @@
+// Linear and gated linear ops. The input is normed and quantised once for each distinct scheme
+// among the layers. Then each task takes one panel through one block of rows.
+#include <tuple>
+#include <utility>
+
+#include "ops/ops.h"
+
+namespace hexinfer {
+namespace {
+
+// A block of prepared rows stays in L2 while the panels stream past it.
+constexpr Index kBlockBytes = 192 << 10;
+// Up to this many rows, each thread prepares its own copy: that costs less than a barrier.
+constexpr Index kPrivateRows = 2;
+
+InputScheme scheme_of(const Layer& layer, Type weights) {
+  if (weights != Type::i8) return {RowFormat::floats, 0, false, false, 0, 0};
+  return {layer.product ? RowFormat::biased_bytes : RowFormat::int8,
+          layer.rotation,
+          !layer.input_scale,
+          layer.symmetric,
+          layer.input_scale.value_or(0),
+          layer.zero_point};
+}
+
+auto fields(const InputScheme& s) {
+  return std::tie(s.format, s.rotation, s.dynamic, s.symmetric, s.scale, s.zero_point);
+}
+
+class Linear final : public Op {
+ public:
+  Linear(const Kernels& isa, std::vector<Layer> layers, bool gated, const LinearTensors& tensors)
+      : Op(isa),
+        gated_(gated),
+        x_("x", tensors.x, layers[0].inputs),
+        out_("out", tensors.out),
+        norm_("The norm's weight", tensors.norm, x_.columns),
+        padded_inputs_(round_up(x_.columns, kLanes)) {
+    Index columns = 0;
+    for (Layer& layer : layers) {
+      require(layer.inputs == x_.columns, "Layers that share an input must have its width.");
+      const Panels panels = layer.checked_panels();
+      const std::size_t input = input_for(scheme_of(layer, panels.type), bool(layer.product));
+      const bool is_up = gated && !parts_.empty();
+      parts_.push_back({layer, panels, input, columns, panel_count_, 0});
+      library_ |= bool(layer.product);
+      if (is_up) continue;
+      columns += layer.outputs;
+      panel_count_ += layer.panel_count();
+    }
+    tensors.out.expect("out", {kAnySize, columns}, {Type::f32});
+    require_apart(x_, out_);
+    if (tensors.rows) selected_.emplace("rows", *tensors.rows);
+    if (tensors.residual) residual_.emplace("residual", *tensors.residual, columns);
+    if (residual_ && (residual_->data != out_.data || residual_->stride != out_.stride))
+      require_apart(*residual_, out_);
+  }
+
+  void plan(const StepShape& shape, Schedule& schedule) override {
+    rows_ = selected_ ? shape.samples : shape.tokens;
+    selected_ ? selected_->must_hold(rows_) : x_.must_hold(rows_);
+    out_.must_hold(rows_);
+    if (residual_) residual_->must_hold(rows_);
+    if (rows_ == 0) return;
+
+    private_ = rows_ <= kPrivateRows && !library_;
+    const Index work = padded_inputs_ * kFloat;
+    const Index end = lay_out_scratch(private_ ? work : 0);
+    schedule.need_private(private_ ? end : work);
+    schedule.need_shared(private_ ? 0 : end);
+
+    const Index blocks = ceil_div(rows_ * inputs_[0].stride, kBlockBytes);
+    block_rows_ =
+        std::max(round_up(ceil_div(rows_, blocks), kernels.tile_rows), 4 * kernels.tile_rows);
+    prepare_rows_ = schedule.rows_per_task(rows_);
+    if (!private_) schedule.add(this, kPrepare, ceil_div(rows_, prepare_rows_));
+    if (library_) schedule.add(this, kLibrary, Index(parts_.size()), true);
+    schedule.add(this, kPanels, ceil_div(rows_, block_rows_) * panel_count_);
+  }
+
+  void run(int stage, Index task, const Worker& worker) override {
+    std::byte* scratch = private_ ? worker.own : worker.shared;
+    if (stage == kPrepare)
+      return prepare(task * prepare_rows_, std::min(rows_, (task + 1) * prepare_rows_), scratch,
+                     worker);
+    if (stage == kLibrary) return call_library(parts_[std::size_t(task)], scratch);
+    if (private_ && worker.first_task) prepare(0, rows_, scratch, worker);
+    multiply(task % panel_count_, task / panel_count_ * block_rows_, scratch);
+  }
+
+ private:
+  enum Stage { kPrepare, kLibrary, kPanels };
+
+  struct Input {
+    InputScheme scheme;
+    Index stride;
+    Index rows_at, scales_at;  // in the scratch space
+  };
+
+  struct Part {
+    Layer layer;
+    Panels panels;
+    std::size_t input;
+    Index first_column, first_panel;
+    Index products_at;
+  };
+
+  std::size_t input_for(const InputScheme& scheme, bool dense) {
+    const Index element = scheme.format == RowFormat::floats ? kFloat
+                          : scheme.format == RowFormat::int8 ? kernels.int8_input_bytes
+                                                             : 1;
+    Index stride = padded_inputs_ * element;
+    // An odd number of cache lines, so that a tile's rows do not compete for one set of the cache.
+    if (!dense) stride = (ceil_div(stride, kCacheLine) | 1) * kCacheLine;
+    for (std::size_t i = 0; i < inputs_.size(); ++i)
+      if (fields(inputs_[i].scheme) == fields(scheme) && inputs_[i].stride == stride) return i;
+    inputs_.push_back({scheme, stride, 0, 0});
+    return inputs_.size() - 1;
+  }
+
+  Index lay_out_scratch(Index end) {
+    const auto take = [&](Index bytes) {
+      return std::exchange(end, end + round_up(bytes, kCacheLine));
+    };
+    for (Input& input : inputs_) {
+      input.rows_at = take(rows_ * input.stride);
+      input.scales_at = take(rows_ * Index{sizeof(RowScale)});
+    }
+    for (Part& part : parts_)
+      if (part.layer.product) part.products_at = take(rows_ * part.layer.product->outputs * kFloat);
+    return end;
+  }
+
+  void prepare(Index first, Index end, std::byte* scratch, const Worker& worker) const {
+    for (Index row = first; row < end; ++row) {
+      const float* x = x_[selected_ ? selected_->index(row, x_.rows) : row];
+      for (const Input& input : inputs_)
+        kernels.prepare(x, x_.columns, norm_, input.scheme, worker.floats(),
+                        scratch + input.rows_at + row * input.stride,
+                        reinterpret_cast<RowScale*>(scratch + input.scales_at) + row);
+    }
+  }
+
+  void call_library(const Part& part, std::byte* scratch) const {
+    const LibraryProduct* product = part.layer.product.get();
+    if (!product) return;
+    const char* error = product->multiply(product, scratch + inputs_[part.input].rows_at, rows_,
+                                          scratch + part.products_at);
+    if (error) refuse("The linear backend failed: ", error, ". Run with --linear-backend native.");
+  }
+
+  Factor factor(const Part& part, const std::byte* scratch) const {
+    const Input& input = inputs_[part.input];
+    const LibraryProduct* product = part.layer.product.get();
+    return {part.panels,
+            scratch + input.rows_at,
+            input.stride,
+            reinterpret_cast<const RowScale*>(scratch + input.scales_at),
+            product ? scratch + part.products_at : nullptr,
+            product ? product->outputs : 0};
+  }
+
+  void multiply(Index panel, Index first_row, const std::byte* scratch) const {
+    const Part* part = parts_.data();
+    while (panel >= part->first_panel + part->layer.panel_count()) ++part;
+    const LinearArgs args = {
+        .main = factor(*part, scratch),
+        .up = gated_ ? factor(parts_[1], scratch) : Factor{},
+        .gated = gated_,
+        .padded_inputs = padded_inputs_,
+        .outputs = part->layer.outputs,
+        .out = out_.data + part->first_column,
+        .residual = residual_ ? residual_->data + part->first_column : nullptr,
+        .out_stride = out_.stride,
+        .residual_stride = residual_ ? residual_->stride : 0,
+    };
+    kernels.linear(args, panel - part->first_panel, first_row,
+                   std::min(rows_, first_row + block_rows_));
+  }
+
+  const bool gated_;
+  const Matrix<float> x_, out_;
+  const CheckedNorm norm_;
+  const Index padded_inputs_;
+  std::optional<Matrix<float>> residual_;
+  std::optional<Vector<std::int32_t>> selected_;
+  std::vector<Part> parts_;
+  std::vector<Input> inputs_;
+  Index panel_count_ = 0;
+  bool library_ = false;
+
+  // Of the current run.
+  Index rows_ = 0, block_rows_ = 0, prepare_rows_ = 0;
+  bool private_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Op> bind_linear(const Kernels& isa, std::vector<Layer> layers, bool gated,
+                                const LinearTensors& tensors) {
+  require(!layers.empty(), "A linear op needs at least one layer.");
+  require(!gated || (layers.size() == 2 && layers[0].outputs == layers[1].outputs),
+          "A gated op needs two layers of one shape.");
+  return std::make_shared<Linear>(isa, std::move(layers), gated, tensors);
+}
+
+}  // namespace hexinfer

@@ -1,0 +1,71 @@
+// Binding each op. Everything that Python hands over is checked here, before it is used.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "ops/library_product.h"
+#include "ops/tensor.h"
+
+namespace hexinfer {
+
+using NamedTensors = std::map<std::string, Tensor>;
+
+inline const Tensor& named(const NamedTensors& tensors, const char* name) {
+  const auto found = tensors.find(name);
+  require(found != tensors.end(), "There is no tensor named ", name, ".");
+  return found->second;
+}
+
+// One packed layer. Its values are `panels` or, once a library has taken them, `product`.
+struct Layer {
+  Index outputs, inputs;
+  std::optional<Tensor> panels;  // [panels, padded inputs * kPanel]
+  std::shared_ptr<const LibraryProduct> product;
+  std::optional<Tensor> scales, sums, bias;  // [padded outputs]
+  Index rotation;
+  std::optional<float> input_scale;
+  int zero_point;
+  bool symmetric;
+
+  Index padded_inputs() const { return round_up(inputs, kLanes); }
+  Index panel_count() const { return ceil_div(outputs, kPanel); }
+  Panels checked_panels() const;
+};
+
+std::shared_ptr<Op> bind_pack(const Kernels&, const Tensor& rows, Layer into, bool plain);
+
+std::shared_ptr<Op> bind_embed(const Kernels&, const Tensor& tokens, const Tensor& table,
+                               const Tensor& out);
+std::shared_ptr<Op> bind_embed_packed(const Kernels&, const Tensor& tokens, const Layer& table,
+                                      const Tensor& out);
+
+struct LinearTensors {
+  Tensor x, out;
+  std::optional<NormTensor> norm;
+  std::optional<Tensor> residual, rows;
+};
+
+// If `gated`, the layers are the gate and up.
+std::shared_ptr<Op> bind_linear(const Kernels&, std::vector<Layer>, bool gated,
+                                const LinearTensors&);
+
+struct AttentionLayer {
+  Index heads, kv_heads, size;
+  std::optional<Index> window;
+  float scale;
+  NamedTensors planes;
+  float key_scale, value_scale;
+};
+
+std::shared_ptr<Op> bind_store(const Kernels&, const AttentionLayer&, const NamedTensors& batch,
+                               const Tensor& qkv, const Tensor& rope,
+                               const std::optional<NormTensor>& query_norm,
+                               const std::optional<NormTensor>& key_norm);
+std::shared_ptr<Op> bind_attend(const Kernels&, const AttentionLayer&, const NamedTensors& batch,
+                                const Tensor& queries, const Tensor& out);
+
+std::shared_ptr<Op> bind_sample(const Kernels&, const Tensor& logits, const NamedTensors& settings,
+                                const NamedTensors& results, Index vocabulary);
+
+}  // namespace hexinfer

@@ -1,0 +1,48 @@
+#include "runtime/dispatch.h"
+
+#ifdef HEXINFER_HAS_avx2
+#include <cpuid.h>
+#endif
+
+namespace hexinfer {
+
+extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_vnni_kernels;
+
+#ifdef HEXINFER_HAS_avx2
+namespace {
+
+// Not every compiler's __builtin_cpu_supports knows F16C and AVX-VNNI.
+struct CpuidLeaf {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  CpuidLeaf(unsigned leaf, unsigned subleaf) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
+};
+
+void add_x86(std::vector<const Kernels*>& usable) {
+  const bool f16c = CpuidLeaf(1, 0).ecx >> 29 & 1;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !f16c) return;
+#ifdef HEXINFER_HAS_avx512_vnni
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    usable.push_back(&avx512_vnni_kernels);
+#endif
+#ifdef HEXINFER_HAS_avx_vnni
+  if (CpuidLeaf(7, 1).eax >> 4 & 1) usable.push_back(&avx_vnni_kernels);
+#endif
+  usable.push_back(&avx2_kernels);
+}
+
+}  // namespace
+#endif
+
+std::vector<const Kernels*> usable_kernels() {
+  std::vector<const Kernels*> usable;
+#ifdef HEXINFER_HAS_avx2
+  add_x86(usable);
+#endif
+  usable.push_back(&portable_kernels);
+  return usable;
+}
+
+}  // namespace hexinfer
