@@ -1,0 +1,1 @@
+"""Implementations of the ports. All are private: reach them through `hexinfer.wiring`."""

@@ -1,0 +1,72 @@
+"""The tokenizer port, over `tokenizer.json`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from ...domain.errors import HexinferError
+from ...domain.json_fields import Fields
+from ...ports import Message
+from . import folder as files
+from .chat_template import ChatTemplates
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / files.TOKENIZER
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise HexinferError(f"Cannot read {path}: {error}. Fetch it again.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        config = files.read_json(folder / files.TOKENIZER_CONFIG)
+        named = _named_tokens(files.read_json(folder / files.SPECIAL_TOKENS)) | _named_tokens(
+            config
+        )
+        added = self._tokenizer.get_added_tokens_decoder()
+        ids = {name: self._tokenizer.token_to_id(text) for name, text in named.items()}
+        self.vocabulary: int = max(
+            self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1
+        )
+        self.special_ids = frozenset(
+            [token for token, entry in added.items() if entry.special]
+            + [token for token in ids.values() if token is not None]
+        )
+        self.end_id: int | None = ids.get("eos_token")
+        self._templates = ChatTemplates(folder, config, named)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Of the library's ways to encode, only the batch ones release the GIL.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        if not add_special_tokens:
+            return ids
+        before, after = self._wrapping
+        if ids[: len(before)] != before:
+            ids = before + ids
+        return ids if ids[len(ids) - len(after) :] == after else ids + after
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+        return text
+
+    def render_chat(
+        self, messages: Sequence[Message], *, template: str | None, variables: Mapping[str, object]
+    ) -> str:
+        return self._templates.render(messages, template, variables)
+
+    @functools.cached_property
+    def _wrapping(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text."""
+        encoding = self._tokenizer.encode("a", add_special_tokens=True)
+        own = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+def _named_tokens(config: Fields) -> dict[str, str]:
+    """`bos_token` and the like, which transformers writes as a string or as an object."""
+    entries = {name: value for name, value in config.items() if name.endswith("_token")}
+    texts = {n: v.get("content") if isinstance(v, Mapping) else v for n, v in entries.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}

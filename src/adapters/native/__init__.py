@@ -1,0 +1,5 @@
+"""The binding to the C++ kernels, which every CPU adapter shares."""
+
+from .adapter import NativeAdapter, native_platform
+
+__all__ = ["NativeAdapter", "native_platform"]

@@ -1,0 +1,61 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ...domain import AttentionSpec
+from ...ports import LayerCache, Norm
+from .packing import Layer
+
+LANES: int
+PANEL: int
+
+def usable_isas() -> list[str]: ...
+
+class Program:
+    def run(self, shape: tuple[int, int, int], interruptible: bool, /) -> None: ...
+
+class Executor:
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+    def join(self, programs: Sequence[Program], /) -> Program: ...
+    def pack(self, rows: Tensor, into: Layer, plain: bool, /) -> Program: ...
+    def embed(self, tokens: Tensor, table: Tensor, out: Tensor, /) -> Program: ...
+    def embed_packed(self, tokens: Tensor, table: Layer, out: Tensor, /) -> Program: ...
+    def linear(
+        self,
+        layers: Sequence[Layer],
+        gated: bool,
+        x: Tensor,
+        out: Tensor,
+        norm: Norm | None,
+        residual: Tensor | None,
+        rows: Tensor | None,
+        /,
+    ) -> Program: ...
+    def store(
+        self,
+        spec: AttentionSpec,
+        cache: LayerCache,
+        batch: dict[str, Tensor],
+        qkv: Tensor,
+        rope: Tensor,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        /,
+    ) -> Program: ...
+    def attend(
+        self,
+        spec: AttentionSpec,
+        cache: LayerCache,
+        batch: dict[str, Tensor],
+        queries: Tensor,
+        out: Tensor,
+        /,
+    ) -> Program: ...
+    def sample(
+        self,
+        logits: Tensor,
+        settings: dict[str, Tensor],
+        results: dict[str, Tensor],
+        vocabulary: int,
+        /,
+    ) -> Program: ...

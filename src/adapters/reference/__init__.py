@@ -1,0 +1,31 @@
+"""Plain torch: the readable form of every op, and the fallback for any op or processor."""
+
+from ...domain.platform import DeviceFacts, LinearBackendSpec, Op, Platform
+from ...ports import Adapter, Kernels, KernelSettings, hookimpl
+from ..host import HOST_OVERHEAD, host_facts
+
+
+class ReferenceAdapter:
+    ports_version = 1
+    platform = Platform(
+        name="reference",
+        ops=frozenset(Op),
+        linear_backends=(LinearBackendSpec(name="torch"),),
+        priority=-100,
+        host_memory=True,
+        overhead=HOST_OVERHEAD,
+    )
+
+    def probe(self) -> DeviceFacts:
+        return host_facts()
+
+    def open(self, settings: KernelSettings) -> Kernels:
+        from ..torch_device import TorchDevice
+        from .ops import reference_kernels
+
+        return reference_kernels(TorchDevice())
+
+
+@hookimpl
+def hexinfer_adapter() -> Adapter:
+    return ReferenceAdapter()

@@ -1,0 +1,137 @@
+"""Paged attention in torch, over any dense cache."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...domain.dtypes import KVDType
+from ...domain.errors import HexinferError
+from ...domain.model import AttentionSpec
+from ...ports import (
+    AttentionBatch,
+    Command,
+    InputQuantization,
+    LayerCache,
+    Norm,
+    StepShape,
+    check_attend,
+    check_store,
+)
+from .command import HostCommand, indices, leading, rms_norm
+from .int8 import quantize
+
+_Places = tuple[Tensor, Tensor]
+# Queries are taken so many scores at a time, which bounds the temporary matrix.
+_SCORES = 1 << 22
+
+
+class ReferenceAttention:
+    def store(
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        *,
+        rope: Tensor,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Command:
+        check_store(qkv, spec, batch, cache, rope, query_norm, key_norm)
+        blocks, block_size = cache.planes["key"].shape[:2]
+
+        def run(shape: StepShape) -> None:
+            heads = leading(qkv, shape.tokens).unflatten(1, (-1, spec.head_size))
+            q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+            angles = rope[indices("A position", leading(batch.positions, shape.tokens), len(rope))]
+            slots = indices("A slot", leading(batch.slots, shape.tokens), blocks * block_size, -1)
+            q.copy_(_rotate(rms_norm(q.float(), query_norm), angles))
+            keys = _rotate(rms_norm(k.float(), key_norm), angles)
+            stored = slots >= 0
+            places = (slots[stored] // block_size, slots[stored] % block_size)
+            _write(cache, "key", cache.key_scale, places, keys[stored])
+            _write(cache, "value", cache.value_scale, places, v[stored].float())
+
+        return HostCommand(run)
+
+    def attend(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        out: Tensor,
+    ) -> Command:
+        check_attend(queries, spec, batch, cache, out)
+        blocks, block_size = cache.planes["key"].shape[:2]
+
+        def run(shape: StepShape) -> None:
+            ranges = (batch.query_starts, batch.query_counts, batch.lengths)
+            tables = leading(batch.block_tables, shape.sequences)
+            rows_in, rows_out = leading(queries, shape.tokens), leading(out, shape.tokens)
+            for table, start, count, length in zip(
+                tables, *(leading(each, shape.sequences).tolist() for each in ranges), strict=True
+            ):
+                fits = 0 <= count <= length <= len(table) * block_size
+                if not fits or not 0 <= start <= shape.tokens - count:
+                    raise HexinferError("A sequence's queries or length do not fit the step.")
+                if count == 0:
+                    continue
+                first = max(0, length - count + 1 - (spec.window or length))
+                seen = torch.arange(first, length, device=queries.device)
+                places = (indices("A block", table[seen // block_size], blocks), seen % block_size)
+                keys = _read(cache, "key", cache.key_scale, places)
+                values = _read(cache, "value", cache.value_scale, places)
+                step = max(1, _SCORES // (spec.heads * len(seen)))
+                rows = slice(start, start + count)
+                pieces = (
+                    each.split(step) for each in (rows_in[rows], seen[-count:], rows_out[rows])
+                )
+                for q, positions, result in zip(*pieces, strict=True):
+                    result.copy_(_attend(q.float(), positions, keys, values, seen, spec))
+
+        return HostCommand(run)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, -1)
+    low, high = heads.chunk(2, -1)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin), -1)
+
+
+def _attend(
+    q: Tensor, positions: Tensor, keys: Tensor, values: Tensor, seen: Tensor, spec: AttentionSpec
+) -> Tensor:
+    grouped = q.unflatten(1, (spec.kv_heads, -1, spec.head_size))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
+    behind = positions[:, None] - seen
+    hidden = (behind < 0) | (behind >= (spec.window or math.inf))
+    weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+
+
+def _write(cache: LayerCache, name: str, scale: float, places: _Places, heads: Tensor) -> None:
+    plane = cache.planes[name]
+    if cache.dtype is KVDType.INT8_PER_TOKEN_HEAD:
+        whole, scales, _ = quantize(heads.flatten(0, 1), InputQuantization())
+        cache.planes[f"{name}_scale"][places] = scales.view(*heads.shape[:2], 1)
+        encoded = whole.view(heads.shape).to(plane.dtype)
+    else:
+        limit = torch.finfo(plane.dtype).max
+        scaled = heads / heads.new_full((1,), scale) if cache.dtype.uses_fp8 else heads
+        encoded = scaled.clamp(-limit, limit).to(plane.dtype)
+    _indexable(plane)[places] = _indexable(encoded)
+
+
+def _read(cache: LayerCache, name: str, scale: float, places: _Places) -> Tensor:
+    plane = cache.planes[name]
+    heads = _indexable(plane)[places].view(plane.dtype).float()
+    if cache.dtype is KVDType.INT8_PER_TOKEN_HEAD:
+        return heads * cache.planes[f"{name}_scale"][places]
+    return heads * scale if cache.dtype.uses_fp8 else heads
+
+
+def _indexable(tensor: Tensor) -> Tensor:
+    """Not every torch can index fp8."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
