@@ -1,0 +1,25 @@
+"""Fast, exact inference for Hugging Face language models."""
+
+from .domain import (
+    CompletionOutput,
+    EngineOptions,
+    HexinferError,
+    Logprob,
+    OutputDelta,
+    RequestError,
+    RequestOutput,
+    SamplingParams,
+)
+from .llm import LLM
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineOptions",
+    "HexinferError",
+    "Logprob",
+    "OutputDelta",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]

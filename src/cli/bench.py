@@ -1,0 +1,52 @@
+"""The `bench` command."""
+
+import json
+from typing import Annotated
+
+import attrs
+import typer
+
+from ..llm import LLM
+from .options import JsonFlag, ModelArgument, with_engine_options
+
+
+@with_engine_options
+def bench(
+    model: ModelArgument,
+    *,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The prefill's length.")] = 512,
+    new_tokens: Annotated[int, typer.Option(min=2, help="Tokens to decode.")] = 128,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences in the batched decode.")] = 16,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    as_json: JsonFlag = False,
+    options: dict[str, object],
+) -> None:
+    """Time prefill, decode and batched decode, beside this machine's limits."""
+    from .measure import Workload, decode_bytes, measure_limits, measure_rates
+
+    with LLM(model, **options) as llm:
+        plan = llm.plan
+        rates = measure_rates(llm, Workload(prompt_tokens, new_tokens, batch), repeats)
+    limits = measure_limits(plan)
+    multiply_adds = sum(layer.inputs * layer.outputs for layer in plan.model.linears)
+    prefill_limit = limits.multiply_adds / multiply_adds
+    decode_limit = limits.read_bytes / decode_bytes(plan)
+    if as_json:
+        bounds = attrs.asdict(limits) | {"prefill": prefill_limit, "decode": decode_limit}
+        print(json.dumps({"version": 1, **attrs.asdict(rates), "limits": bounds}))
+        return
+    weights = plan.quantization.name.replace("none", plan.dtype)
+    threads = f", {plan.threads} threads" if plan.platform.host_memory else ""
+    kernels = plan.device.isa or plan.platform.name
+    print(f"{model}, {weights}, on {plan.device.name} ({kernels}{threads})\n")
+    rows = (
+        (f"prefill, {prompt_tokens} tokens", rates.prefill, prefill_limit, "the product rate"),
+        ("decode, 1 sequence", rates.decode, decode_limit, "the memory rate"),
+    )
+    for label, rate, limit, bound in rows:
+        print(f"{label:24}{rate:10.1f} tokens/s   {rate / limit:.0%} of {limit:.0f}, {bound}")
+    print(f"{f'decode, {batch} sequences':24}{rates.batch_decode:10.1f} tokens/s")
+    print(
+        f"\nMemory reads {limits.read_bytes / 1e9:.1f} GB/s. "
+        f"One large {weights} product does {limits.multiply_adds / 1e9:.0f} G multiply-adds/s."
+    )

@@ -1,0 +1,43 @@
+"""The engine's options as flags, made from their one declaration."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated
+
+import attrs
+import typer
+
+from ..domain import EngineOptions
+
+ModelArgument = Annotated[str, typer.Argument(help="A hub name, such as owner/model, or a folder.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+_TYPES: dict[object, type] = {bool: bool, int: int, int | None: int, float | None: float}
+_TEXT_SIZES = ("kv_cache_memory_bytes",)
+
+
+def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's `options: dict` parameter with a flag for each engine option."""
+    flags = [_flag(field) for field in attrs.fields(EngineOptions)]
+
+    @functools.wraps(command)
+    def with_flags(**arguments: object) -> None:
+        options = {flag.name: arguments.pop(flag.name) for flag in flags}
+        command(**arguments, options=options)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+    with_flags.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {p.name: p.annotation for p in (*own, *flags)}
+    return with_flags
+
+
+def _flag(field: "attrs.Attribute[object]") -> inspect.Parameter:
+    kind = str if field.name in _TEXT_SIZES else _TYPES.get(field.type, str)
+    option = typer.Option(help=field.metadata["help"], rich_help_panel="Engine options")
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=field.default,
+        annotation=Annotated[kind | None, option],
+    )
