@@ -15,6 +15,14 @@ switch(HEXINFER_ONEDNN AUTO "Build the oneDNN linear backend: ON, OFF or AUTO")
 switch(HEXINFER_OPENMP ON "Share torch's OpenMP threads where that is safe")
 switch(HEXINFER_WERROR OFF "Treat warnings as errors")
 switch(HEXINFER_SANITIZE OFF "Build with AddressSanitizer and UndefinedBehaviorSanitizer")
+switch(HEXINFER_RVV_VLEN "" "On RISC-V, build for this vector length alone, or 0 for none")
+
+set(lengths 0 128 256 512 1024 2048 4096 8192 16384 32768 65536)
+if(NOT HEXINFER_RVV_VLEN STREQUAL "" AND NOT HEXINFER_RVV_VLEN IN_LIST lengths)
+  message(FATAL_ERROR
+    "HEXINFER_RVV_VLEN is '${HEXINFER_RVV_VLEN}'. It must be 0 for scalar code, or a vector length "
+    "in bits: a power of two from 128 to 65536. Leave it unset to build for 128 to 1024.")
+endif()
 
 if(NOT HEXINFER_NATIVE)
   return()

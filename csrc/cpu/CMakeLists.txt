@@ -20,12 +20,16 @@ if(HEXINFER_OPENMP AND CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER
   find_package(OpenMP COMPONENTS CXX)
 endif()
 
-pybind11_add_module(_kernels NO_EXTRAS
-  module.cpp
+# All but the Python binding, so that C++ tests and benchmarks can link it too.
+add_library(cpu_core STATIC
   ops/attention.cpp ops/linear.cpp ops/sample.cpp ops/tensor.cpp ops/weights.cpp
   runtime/dispatch.cpp runtime/executor.cpp runtime/team.cpp)
+set_target_properties(cpu_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
-target_link_libraries(_kernels PRIVATE cpu_options Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+target_link_libraries(cpu_core PUBLIC cpu_options Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+
+pybind11_add_module(_kernels NO_EXTRAS module.cpp)
+target_link_libraries(_kernels PRIVATE cpu_core)
 install(TARGETS _kernels LIBRARY DESTINATION ${destination})
 
 # The same kernels again, over one ISA's vector types. The remaining arguments are its flags.
@@ -36,7 +40,7 @@ function(add_isa name header)
   target_compile_options(isa_${name} PRIVATE ${ARGN})
   target_compile_definitions(isa_${name} PRIVATE
     HEXINFER_ISA_HEADER="isa/${header}" HEXINFER_ISA_NAME="${name}" HEXINFER_ISA_TABLE=${name}_kernels)
-  target_link_libraries(_kernels PRIVATE isa_${name})
+  target_sources(cpu_core PRIVATE $<TARGET_OBJECTS:isa_${name}>)
   set_property(SOURCE runtime/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS HEXINFER_HAS_${name})
 endfunction()
 
@@ -50,6 +54,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   if(compiler_has_avx_vnni)
     add_isa(avx_vnni avx2.h ${avx2} -mavxvnni)
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "riscv64")
+  include(riscv.cmake)
 endif()
 
 if(HEXINFER_ONEDNN)

@@ -5,6 +5,7 @@
 #include "ops/ops.h"
 #include "runtime/dispatch.h"
 #include "runtime/executor.h"
+#include "runtime/riscv.h"
 
 namespace py = pybind11;
 using namespace hexinfer;
@@ -194,6 +195,12 @@ PYBIND11_MODULE(_kernels, module) {
     for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->name);
     return names;
   });
+#ifdef __riscv
+  module.def("riscv_vectors", [] {
+    const VectorUnit unit = vector_unit(read_riscv());
+    return std::pair(unit.bits, unit.draft);
+  });
+#endif
 
   py::class_<Program>(module, "Program").def("run", &Program::run);
   py::class_<Executor, ExecutorPointer> executor(module, "Executor");

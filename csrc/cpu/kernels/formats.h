@@ -1,4 +1,5 @@
-// Loading and storing each number format, whole vectors or the first few lanes.
+// Loading and storing each number format, whole vectors or the first few lanes. An ISA that can
+// work on the first few supplies `load_first` and `store_first`; the others go through a buffer.
 #pragma once
 
 #include HEXINFER_ISA_HEADER
@@ -26,9 +27,10 @@ HEXINFER_INLINE FP32Vec16 load(const E4M3* p) {
 }
 
 // Reads at most `count` values. The other lanes are 0.
-template <typename T>
-HEXINFER_INLINE FP32Vec16 load(const T* p, Index count) {
+template <typename T, typename Vector = FP32Vec16>
+HEXINFER_INLINE Vector load(const T* p, Index count) {
   if (count >= kLanes) return load(p);
+  if constexpr (requires { Vector::load_first(p, count); }) return Vector::load_first(p, count);
   T some[kLanes] = {};
   for (Index i = 0; i < count; ++i) some[i] = p[i];
   return load(static_cast<const T*>(some));
@@ -38,6 +40,7 @@ HEXINFER_INLINE FP32Vec16 load(const T* p, Index count) {
 template <typename Vector, typename T>
 HEXINFER_INLINE void store(const Vector& vector, T* p, Index count) {
   if (count >= kLanes) return vector.store(p);
+  if constexpr (requires { vector.store_first(p, count); }) return vector.store_first(p, count);
   T lanes[kLanes];
   vector.store(lanes);
   for (Index i = 0; i < count; ++i) p[i] = lanes[i];

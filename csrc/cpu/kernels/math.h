@@ -13,6 +13,21 @@ HEXINFER_INLINE FP32Vec16 lane_numbers() {
   return FP32Vec16::load(numbers);
 }
 
+// `head` in the first `count` lanes and `tail` in the rest, unless the ISA has its own way.
+template <typename Vector>
+HEXINFER_INLINE Vector first_of(const Vector& head, const Vector& tail, Index count) {
+  return if_less(lane_numbers(), all(float(count)), head, tail);
+}
+
+// Over at most `count` lanes. The others keep their values from `a`.
+HEXINFER_INLINE FP32Vec16 min(const FP32Vec16& a, const FP32Vec16& b, Index count) {
+  return count >= kLanes ? min(a, b) : first_of(min(a, b), a, count);
+}
+
+HEXINFER_INLINE FP32Vec16 max(const FP32Vec16& a, const FP32Vec16& b, Index count) {
+  return count >= kLanes ? max(a, b) : first_of(max(a, b), a, count);
+}
+
 // One fixed tree, so that the rounding of a sum is the same everywhere.
 template <typename Combine>
 HEXINFER_INLINE float reduce(FP32Vec16 v, Combine combine) {

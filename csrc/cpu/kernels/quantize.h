@@ -60,8 +60,8 @@ inline RowScale choose_scale(const float* row, Index count, const InputScheme& s
   FP32Vec16 low = all(0), high = all(0), poison = all(0);
   for (Index i = 0; i < count; i += kLanes) {
     const FP32Vec16 v = load(row + i, count - i);
-    low = min(low, v);
-    high = max(high, v);
+    low = min(low, v, count - i);
+    high = max(high, v, count - i);
     poison = poison + (v - v);
   }
   if (sum_of(poison) != 0) return {__builtin_nanf(""), 0};

@@ -3,6 +3,9 @@
 #ifdef HEXINFER_HAS_avx2
 #include <cpuid.h>
 #endif
+#ifdef HEXINFER_RVV_TABLES
+#include "runtime/riscv.h"
+#endif
 
 namespace hexinfer {
 
@@ -36,10 +39,39 @@ void add_x86(std::vector<const Kernels*>& usable) {
 }  // namespace
 #endif
 
+#ifdef HEXINFER_RVV_TABLES
+// CMake lists the tables that it built, each as HEXINFER_TABLE(name).
+#define HEXINFER_TABLE(name) extern const Kernels name;
+HEXINFER_RVV_TABLES
+#undef HEXINFER_TABLE
+
+namespace {
+
+// Kernels built for one length crash on any other, longer ones too.
+void add_riscv(std::vector<const Kernels*>& usable) {
+#define HEXINFER_TABLE(name) &name,
+  const std::vector<const Kernels*> built = {HEXINFER_RVV_TABLES};
+  const auto add = [&](const std::string& name) {
+    for (const Kernels* kernels : built)
+      if (name == kernels->name) usable.push_back(kernels);
+  };
+  const VectorUnit unit = vector_unit(read_riscv());
+  const std::string base = "rvv" + std::to_string(unit.bits);
+  if (unit.zvfh && unit.zvfbfmin) add(base + "_zvfh_zvfbfmin");
+  if (unit.zvfh) add(base + "_zvfh");
+  add(base);
+}
+
+}  // namespace
+#endif
+
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #ifdef HEXINFER_HAS_avx2
   add_x86(usable);
+#endif
+#ifdef HEXINFER_RVV_TABLES
+  add_riscv(usable);
 #endif
   usable.push_back(&portable_kernels);
   return usable;
