@@ -53,7 +53,7 @@ class Ours:
 class Peer:
     def __init__(self, folder: Path, model: str, threads: int) -> None:
         self._programs = folder / "build" / "bin"
-        self._common = f"-t {threads} -m".split() + [str(folder / f"{Path(model).name}-Q8_0.gguf")]
+        self._common = ["-t", str(threads), "-m", str(folder / f"{Path(model).name}-Q8_0.gguf")]
         self._threads = threads
 
     def prefill(self) -> float:

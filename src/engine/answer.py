@@ -47,6 +47,11 @@ class Answer(TokenSequence):
         if tokenizer is not None:
             self._text = Detokenizer(tokenizer, prompt, skip_special=params.skip_special_tokens)
 
+    @property
+    def needs_host(self) -> bool:
+        """Whether the host must see each token before the next can be sampled."""
+        return self.params.has_penalties
+
     def accept(self, token: int, logprobs: TokenLogprobs | None) -> OutputDelta:
         """Takes the token that a step sampled."""
         self.in_flight -= 1

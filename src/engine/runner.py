@@ -74,9 +74,8 @@ class Runner:
             else:
                 self._step.run(shape)
             results.append(sampler.read(group))
-        # A penalty depends on the token that was just sampled, so the host has to see that first.
         ahead = self._asynchronous and len(results) == 1
-        if ahead and not any(row.answer.params.has_penalties for row in rows):
+        if ahead and not any(row.answer.needs_host for row in rows):
             return LaunchedStep(results, {row.answer: index for index, row in enumerate(rows)})
         return LaunchedStep(results, None)
 
