@@ -137,6 +137,9 @@ HEXINFER_INLINE FP32Vec16 abs(Vec a) { return {__riscv_vfabs(a.get(), kLanes)}; 
 HEXINFER_INLINE FP32Vec16 fma(Vec a, Vec b, Vec c) {
   return {__riscv_vfmacc(c.get(), a.get(), b.get(), kLanes)};
 }
+HEXINFER_INLINE FP32Vec16 fma(float a, Vec b, Vec c) {
+  return {__riscv_vfmacc(c.get(), a, b.get(), kLanes)};
+}
 HEXINFER_INLINE FP32Vec16 if_less(Vec a, Vec b, Vec yes, Vec no) {
   return {__riscv_vmerge(no.get(), yes.get(), __riscv_vmflt(a.get(), b.get(), kLanes), kLanes)};
 }

@@ -35,25 +35,22 @@ void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, In
   SizedPanelSums *even = totals, *odd = totals + (kChains - 1) * Rows;
   HEXINFER_UNROLL
   for (int i = 0; i < kChains * Rows; ++i) totals[i] = RVV(128, vmv_v_x_i32)(0, kPanel);
-  for (Index chunk = 0; chunk < inputs; chunk += kLanes) {
+  for (const Int8Input* end = rows + inputs; rows < end; rows += kLanes) {
     ahead.advance();
     HEXINFER_UNROLL
-    for (Index step = 0; step < kLanes; step += 2) {
-      const Index k = chunk + step;
+    for (Index k = 0; k < kLanes; k += 2, panel += 2 * kPanel) {
 #if __riscv_v_fixed_vlen <= 512
       if constexpr (kVectorBits > 128 || Rows < 3) {
-        const auto both =
-            __riscv_vwcvt_x(RVV(64, vle8_v_i8)(panel + k * kPanel, 2 * kPanel), 2 * kPanel);
+        const auto both = __riscv_vwcvt_x(RVV(64, vle8_v_i8)(panel, 2 * kPanel), 2 * kPanel);
         multiply_add<Rows>(even, rows + k, stride, RVV(64, vget_i16)(both, 0));
         multiply_add<Rows>(odd, rows + k + 1, stride, RVV(64, vget_i16)(both, 1));
         continue;
       }
 #endif
       multiply_add<Rows>(even, rows + k, stride,
-                         __riscv_vwcvt_x(RVV(32, vle8_v_i8)(panel + k * kPanel, kPanel), kPanel));
-      multiply_add<Rows>(
-          odd, rows + k + 1, stride,
-          __riscv_vwcvt_x(RVV(32, vle8_v_i8)(panel + (k + 1) * kPanel, kPanel), kPanel));
+                         __riscv_vwcvt_x(RVV(32, vle8_v_i8)(panel, kPanel), kPanel));
+      multiply_add<Rows>(odd, rows + k + 1, stride,
+                         __riscv_vwcvt_x(RVV(32, vle8_v_i8)(panel + kPanel, kPanel), kPanel));
     }
   }
   if constexpr (kChains == 2) *even = __riscv_vadd(PanelSums(*even), PanelSums(*odd), kPanel);

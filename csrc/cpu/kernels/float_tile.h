@@ -27,7 +27,7 @@ void float_tile(const float* rows, Index stride, const W* panel, Index inputs, f
           weights[v] = load(panel + k * kPanel + first + v * kLanes);
         HEXINFER_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          const FP32Vec16 input = all(rows[row * stride + k]);
+          const float input = rows[row * stride + k];
           HEXINFER_UNROLL
           for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(input, weights[v], sums[row][v]);
         }

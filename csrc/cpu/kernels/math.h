@@ -13,7 +13,13 @@ HEXINFER_INLINE FP32Vec16 lane_numbers() {
   return FP32Vec16::load(numbers);
 }
 
-// `head` in the first `count` lanes and `tail` in the rest, unless the ISA has its own way.
+// An ISA that can do better than these two templates overloads them.
+template <typename Vector>
+HEXINFER_INLINE Vector fma(float a, const Vector& b, const Vector& c) {
+  return fma(all(a), b, c);
+}
+
+// `head` in the first `count` lanes and `tail` in the rest.
 template <typename Vector>
 HEXINFER_INLINE Vector first_of(const Vector& head, const Vector& tail, Index count) {
   return if_less(lane_numbers(), all(float(count)), head, tail);

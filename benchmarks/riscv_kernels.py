@@ -1,0 +1,141 @@
+"""The int8 product on RISC-V beside ggml's Q8_0 and oneDNN's, with no board. Neither is a timing.
+
+    python benchmarks/riscv_kernels.py instructions   counts what the emulator executes
+    python benchmarks/riscv_kernels.py cycles         replays those instructions in llvm-mca
+
+RISCV_COMPILER=gcc measures GCC's build and not clang's.
+"""
+
+import argparse
+import itertools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = ROOT / ".cache/riscv"
+BUILD = CACHE / f"build-{os.environ.get('RISCV_COMPILER', 'clang')}"
+LLVM = CACHE / "mca/usr/lib/llvm-22/bin"
+PRODUCT, PLUGIN = BUILD / "riscv_product", BUILD / "riscv_plugin.so"
+
+# SmolLM2-135M's, as inputs and outputs.
+LAYERS = {
+    "q, k, v": (576, 960),
+    "o": (576, 576),
+    "gate or up": (576, 1536),
+    "down": (1536, 576),
+    "head": (576, 49152),
+}
+ROWS = (1, 32)
+TARGETS = {"ggml": 3, "onednn": 10}
+CORES = {"spacemit-x60": 256, "sifive-p670": 128}
+# The k or v projection, which is small enough to replay whole.
+MODELLED_LAYER = (576, 192)
+# llvm-mca's time grows with the square of its input, so it is given this many instructions at once.
+PIECE = 4000
+
+
+def run(*command: object, text: str | None = None) -> str:
+    done = subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def build() -> None:
+    run(ROOT / "scripts/riscv/build")
+    run(ROOT / "scripts/riscv/fetch", "ggml", "counter", "mca")
+    ggml = CACHE / "ggml/usr/lib/riscv64-linux-gnu"
+    system = CACHE / "sysroot/usr/lib/riscv64-linux-gnu"
+    run(
+        *(ROOT / "scripts/riscv/c++", "-std=c++20", "-O2", "-o", PRODUCT, f"-I{ROOT}/csrc/cpu"),
+        *("-idirafter", CACHE / "ggml/usr/include", ROOT / "benchmarks/riscv_product.cpp"),
+        *(ROOT / "csrc/cpu/onednn/product.cpp", BUILD / "csrc/cpu/libcpu_core.a"),
+        *(ggml / "ggml/backends0/libggml-cpu-riscv64_v.so", ggml / "libggml-base.so"),
+        *(system / "libdnnl.so", system / "libgomp.so.1"),
+        f"-Wl,--allow-shlib-undefined,-rpath,{ggml}:{ggml}/ggml/backends0,--disable-new-dtags",
+    )
+    run("c++", "-O2", "-shared", "-fPIC", "-o", PLUGIN, ROOT / "benchmarks/riscv_plugin.cpp")
+
+
+def emulate(vlen: int, side: str, rows: int, layer: tuple[int, int], options: str = "") -> str:
+    return run(
+        *(CACHE / "counter/usr/bin/qemu-riscv64", "-L", CACHE / "sysroot"),
+        *("-cpu", f"rv64,v=true,vext_spec=v1.0,vlen={vlen}", "-E", "OMP_NUM_THREADS=1"),
+        *("-plugin", f"{PLUGIN}{options}", PRODUCT, side, rows, *layer),
+    )
+
+
+def count_instructions(layers: list[str], peers: list[str]) -> bool:
+    print("| layer | M | VLEN | hexinfer |", *(f"{peer} | ratio |" for peer in peers))
+    print("|---|" + "---:|" * (3 + 2 * len(peers)))
+    met = True
+    for name, rows, vlen in itertools.product(layers, ROWS, (128, 256)):
+        ours = int(emulate(vlen, "hexinfer", rows, LAYERS[name]))
+        cells = [name, rows, vlen, f"{ours:,}"]
+        for peer in peers:
+            theirs = int(emulate(vlen, peer, rows, LAYERS[name]))
+            cells += [f"{theirs:,}", f"{theirs / ours:.1f}"]
+            met &= theirs >= TARGETS[peer] * ours
+        print("|", *(f"{cell} |" for cell in cells), flush=True)
+    return met
+
+
+def modelled_cycles(core: str, assembly: str) -> int:
+    # The models lack prefetches and fences, so a load stands in for each.
+    lines = re.sub(r"(prefetch|fence).*", "lb zero, 0(sp)", assembly).splitlines()
+    cycles, setting = 0, []
+    for start in range(0, len(lines), PIECE):
+        piece = setting + lines[start : start + PIECE]
+        setting = [line for line in piece if "vset" in line][-1:]
+        report = run(
+            *(LLVM / "llvm-mca", "-mtriple=riscv64", f"-mcpu={core}", "-iterations=1"),
+            *("-call-latency=1", "-all-views=false", "-summary-view"),
+            text="\n".join(piece),
+        )
+        cycles += int(re.findall(r"Total Cycles: +(\d+)", report)[0])
+    return cycles
+
+
+def peak(core: str) -> float:
+    """Of independent vwmacc into 32 bits, the instruction that an exact sum needs."""
+    products = "".join(f"vwmacc.vx v{sums}, a1, v28\n" for sums in range(0, 28, 4))
+    lanes = 2 * CORES[core] // 16
+    assembly = "vsetvli a0, zero, e16, m2, ta, ma\n" + 1000 * products
+    return 7000 * lanes / modelled_cycles(core, assembly)
+
+
+def model_cycles() -> None:
+    print("| core | M | peak | hexinfer | of peak | ggml |\n|---|" + "---:|" * 5)
+    for (core, vlen), rows in itertools.product(CORES.items(), ROWS):
+        rates = []
+        for side in ("hexinfer", "ggml"):
+            trace = emulate(vlen, side, rows, MODELLED_LAYER, ",trace=on")
+            assembly = run(
+                LLVM / "llvm-mc", "--disassemble", "-triple=riscv64", f"-mcpu={core}", text=trace
+            )
+            multiply_adds = rows * MODELLED_LAYER[0] * MODELLED_LAYER[1]
+            rates.append(multiply_adds / modelled_cycles(core, assembly))
+        (ours, theirs), top = rates, peak(core)
+        print(f"| {core} | {rows} | {top:.1f} | {ours:.2f} | {ours / top:.0%} | {theirs:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("measure", choices=("instructions", "cycles"))
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
+    parser.add_argument("--peers", nargs="+", choices=TARGETS, default=list(TARGETS))
+    arguments = parser.parse_args()
+    build()
+    if arguments.measure == "cycles":
+        model_cycles()
+    elif not count_instructions(arguments.layers, arguments.peers):
+        sys.exit(f"A ratio is below its target: {TARGETS}.")
+
+
+if __name__ == "__main__":
+    main()
