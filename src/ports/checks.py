@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 import attrs
 
 from ..domain.cache import dense_planes
-from ..domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES, DType
+from ..domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES, DType, Layout
 from ..domain.errors import HexinferError
 from ..domain.model import AttentionSpec
+from ..domain.platform import AttentionBackendSpec
 from ..domain.quantization import MAX_INT8_INPUTS
+from ..domain.routing import AttentionRequest, backend_lacks
 from .attention import AttentionBatch, LayerCache
 from .linear import Norm, PackedWeight, Weight
 from .sample import SampleResults, SampleSettings
@@ -117,6 +119,26 @@ def check_attend(
     _check_attention(spec, batch, cache)
     check_tensor("queries", queries, (None, spec.heads * spec.head_size), MODEL_DTYPES)
     check_tensor("out", out, (None, spec.heads * spec.head_size), MODEL_DTYPES)
+
+
+def check_declared(
+    backend: AttentionBackendSpec, queries: Tensor, spec: AttentionSpec, cache: LayerCache
+) -> None:
+    """Refuses what a backend does not declare. Call it after `check_store` or `check_attend`."""
+    check_tensor("queries", queries, (None, None), backend.dtypes)
+    request = AttentionRequest(
+        dtype=DType(dtype_name(queries)),
+        kv_dtype=cache.dtype,
+        head_size=spec.head_size,
+        kind=backend.kind,
+    )
+    if lacks := backend_lacks(backend, request):
+        raise HexinferError(f"The {backend.name} backend lacks {lacks}.")
+    for plane in cache.planes.values():
+        layout = Layout.NHD if plane.stride(1) > plane.stride(2) else Layout.HND
+        # With one head, or one token a block, the two layouts are the same.
+        if layout not in backend.layouts and min(plane.shape[1:3]) > 1:
+            raise HexinferError(f"The {backend.name} backend lacks the {layout} layout.")
 
 
 def check_sample(
