@@ -20,7 +20,7 @@ py::tuple pack(const std::shared_ptr<OneDnnSession>& session, const py::buffer& 
       static_cast<LibraryProduct*>(product.get()), kProductCapsule, [](void* pointer) {
         delete static_cast<OneDnnProduct*>(static_cast<LibraryProduct*>(pointer));
       });
-  return py::make_tuple(capsule, product.release()->weights.get_desc().get_size());
+  return py::make_tuple(capsule, product.release()->bytes());
 }
 
 }  // namespace
@@ -31,5 +31,5 @@ PYBIND11_MODULE(_onednn, module) {
       .def(py::init<int>())
       .def("pack", &pack)
       .def_property_readonly("cached_primitives", &OneDnnSession::cached_primitives)
-      .def_property_readonly("saturates", &OneDnnSession::saturates);
+      .def_property_readonly("inexact", &OneDnnSession::inexact);
 }

@@ -14,6 +14,7 @@ using DataType = memory::data_type;
 
 // oneDNN picks a format for weights from the shape, and this height stands for all of them.
 constexpr std::int64_t kTypicalRows = 64;
+constexpr std::int64_t kExactInputs = (1 << 24) / (128 * 128);
 
 // oneDNN takes its thread count from the calling thread's OpenMP setting, which is torch's too.
 class ThreadCount {
@@ -49,7 +50,7 @@ const char* multiply_with_onednn(const LibraryProduct* base, const void* values,
                                  void* sums) {
   const auto* product = static_cast<const OneDnnProduct*>(base);
   try {
-    product->session->multiply(product->weights, values, rows, sums);
+    product->session->multiply(product->weights, values, rows, product->inputs, sums);
     return nullptr;
   } catch (const std::exception& failure) {
     product->error = failure.what();
@@ -59,32 +60,38 @@ const char* multiply_with_onednn(const LibraryProduct* base, const void* values,
 
 }  // namespace
 
-OneDnnSession::OneDnnSession(int threads) : threads_(threads) { saturates_ = probe_saturation(); }
+OneDnnSession::OneDnnSession(int threads) : threads_(threads) { inexact_ = probe_inexactness(); }
 
-memory OneDnnSession::pack(const void* weights, std::int64_t outputs, std::int64_t inputs,
-                           bool int8) {
+WeightSlices OneDnnSession::pack(const void* weights, std::int64_t outputs, std::int64_t inputs,
+                                 bool int8) {
   const std::lock_guard lock(mutex_);
   const ThreadCount threads(threads_);
   const DataType type = int8 ? DataType::s8 : DataType::f32;
-  memory plain({{inputs, outputs}, type, memory::format_tag::ba}, engine_,
-               const_cast<void*>(weights));
-  memory packed(
-      describe({{inputs, outputs}, type, memory::format_tag::any}, kTypicalRows).weights_desc(),
-      engine_);
-  dnnl::reorder(plain, packed).execute(stream_, plain, packed);
-  stream_.wait();
-  return packed;
+  const std::int64_t step = int8 && inexact_ ? kExactInputs : inputs;
+  WeightSlices slices;
+  for (std::int64_t first = 0; first < inputs; first += step) {
+    const memory::dims shape = {std::min(step, inputs - first), outputs};
+    memory plain({shape, type, memory::dims{1, inputs}}, engine_,
+                 static_cast<std::int8_t*>(const_cast<void*>(weights)) + first);
+    memory& packed = slices.emplace_back(
+        describe({shape, type, memory::format_tag::any}, kTypicalRows).weights_desc(), engine_);
+    dnnl::reorder(plain, packed).execute(stream_, plain, packed);
+    stream_.wait();
+  }
+  return slices;
 }
 
-void OneDnnSession::multiply(const memory& weights, const void* values, std::int64_t rows,
-                             void* sums) {
+void OneDnnSession::multiply(const WeightSlices& weights, const void* values, std::int64_t rows,
+                             std::int64_t inputs, void* sums) {
   const std::lock_guard lock(mutex_);
   const ThreadCount threads(threads_);
-  if (saturates_ && is_int8(weights.get_desc()))
-    execute_in_halves(weights, static_cast<const std::uint8_t*>(values), rows,
-                      static_cast<std::int32_t*>(sums));
-  else
-    execute(weights, values, rows, sums);
+  const memory::desc format = weights.front().get_desc();
+  if (!inexact_ || !is_int8(format)) return execute(weights.front(), values, rows, sums);
+  auto* totals = static_cast<std::int32_t*>(sums);
+  std::fill_n(totals, rows * format.get_dims()[1], 0);
+  for (std::size_t i = 0; i < weights.size(); ++i)
+    add_in_halves(weights[i], static_cast<const std::uint8_t*>(values) + i * kExactInputs, inputs,
+                  rows, totals);
 }
 
 std::size_t OneDnnSession::cached_primitives() {
@@ -123,34 +130,35 @@ void OneDnnSession::execute(const memory& weights, const void* values, std::int6
   stream_.wait();
 }
 
-// Without VNNI, oneDNN adds two products in 16 bits, which saturates. With inputs of at most 128 it
-// cannot, so each row is run as two halves. Halving the inputs, and not the weights, keeps the
-// weights at a byte each.
-void OneDnnSession::execute_in_halves(const memory& weights, const std::uint8_t* values,
-                                      std::int64_t rows, std::int32_t* sums) {
-  const memory::dims shape = weights.get_desc().get_dims();
-  const auto value_count = std::size_t(rows * shape[0]), sum_count = std::size_t(rows * shape[1]);
-  halves_.resize(2 * value_count);
-  half_sums_.resize(2 * sum_count);
-  std::uint8_t* halves = halves_.data();
-  for (std::size_t i = 0; i < value_count; ++i) {
-    halves[i] = values[i] / 2;
-    halves[value_count + i] = std::uint8_t(values[i] - values[i] / 2);
+void OneDnnSession::add_in_halves(const memory& slice, const std::uint8_t* values,
+                                  std::int64_t stride, std::int64_t rows, std::int32_t* sums) {
+  const memory::dims shape = slice.get_desc().get_dims();
+  const std::int64_t inputs = shape[0], count = rows * shape[1];
+  halves_.resize(std::size_t(2 * rows * inputs));
+  half_sums_.resize(std::size_t(2 * count));
+  for (std::int64_t row = 0; row < rows; ++row, values += stride) {
+    std::uint8_t *low = halves_.data() + row * inputs, *high = low + rows * inputs;
+    for (std::int64_t k = 0; k < inputs; ++k) {
+      low[k] = values[k] / 2;
+      high[k] = std::uint8_t(values[k] - values[k] / 2);
+    }
   }
-  execute(weights, halves, 2 * rows, half_sums_.data());
-  for (std::size_t i = 0; i < sum_count; ++i) sums[i] = half_sums_[i] + half_sums_[sum_count + i];
+  execute(slice, halves_.data(), 2 * rows, half_sums_.data());
+  const std::int32_t* parts = half_sums_.data();
+  for (std::int64_t i = 0; i < count; ++i) sums[i] += parts[i] + parts[count + i];
 }
 
 // Asking beats reasoning from the ISA: it holds for any version, processor and ONEDNN_MAX_CPU_ISA.
-bool OneDnnSession::probe_saturation() {
-  constexpr std::int64_t size = kTypicalRows;
-  const std::vector<std::int8_t> weights(size * size, 127);
-  const std::vector<std::uint8_t> values(size * size, 255);
-  const memory packed = pack(weights.data(), size, size, true);
-  for (const std::int64_t rows : {std::int64_t{1}, size}) {
-    std::vector<std::int32_t> sums(std::size_t(rows * size));
-    multiply(packed, values.data(), rows, sums.data());
-    if (sums.front() != size * 127 * 255) return true;
+bool OneDnnSession::probe_inexactness() {
+  constexpr std::int64_t inputs = kExactInputs, outputs = 32;
+  std::vector<std::int8_t> weights(outputs * inputs, 127);
+  weights.front() = 126;  // makes the first sum odd, and so no float32
+  const std::vector<std::uint8_t> values(kTypicalRows * inputs, 255);
+  const WeightSlices packed = pack(weights.data(), outputs, inputs, true);
+  for (const std::int64_t rows : {std::int64_t{1}, kTypicalRows}) {
+    std::vector<std::int32_t> sums(std::size_t(rows * outputs));
+    multiply(packed, values.data(), rows, inputs, sums.data());
+    if (sums.front() != (inputs * 127 - 1) * 255) return true;
   }
   return false;
 }
@@ -160,5 +168,11 @@ OneDnnProduct::OneDnnProduct(std::shared_ptr<OneDnnSession> owner, const void* v
     : LibraryProduct{columns, rows, is_int8, multiply_with_onednn},
       session(std::move(owner)),
       weights(session->pack(values, rows, columns, is_int8)) {}
+
+std::size_t OneDnnProduct::bytes() const {
+  std::size_t total = 0;
+  for (const memory& slice : weights) total += slice.get_desc().get_size();
+  return total;
+}
 
 }  // namespace hexinfer

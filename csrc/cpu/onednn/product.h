@@ -1,4 +1,8 @@
 // oneDNN's matrix product in place of our micro-kernels. It builds against any oneDNN 3.
+//
+// Without VNNI its int8 product is inexact in two ways: it adds pairs of products in 16 bits, which
+// saturates, and it passes the sums through float32. So there each input is run as two halves of at
+// most 128, over slices of 1,024 inputs, whose sums float32 holds. The weights stay a byte each.
 #pragma once
 
 #include <list>
@@ -12,6 +16,9 @@
 
 namespace hexinfer {
 
+// Weights in oneDNN's own format, cut along the inputs where exactness needs it.
+using WeightSlices = std::vector<dnnl::memory>;
+
 // What one engine's products share. Each product keeps it alive.
 class OneDnnSession {
  public:
@@ -19,12 +26,13 @@ class OneDnnSession {
 
   explicit OneDnnSession(int threads);
 
-  // `weights` is a dense [outputs, inputs] of int8 or float32. It is copied, in oneDNN's format.
-  dnnl::memory pack(const void* weights, std::int64_t outputs, std::int64_t inputs, bool int8);
-  void multiply(const dnnl::memory& weights, const void* values, std::int64_t rows, void* sums);
+  // `weights` is a dense [outputs, inputs] of int8 or float32. It is copied.
+  WeightSlices pack(const void* weights, std::int64_t outputs, std::int64_t inputs, bool int8);
+  void multiply(const WeightSlices& weights, const void* values, std::int64_t rows,
+                std::int64_t inputs, void* sums);
 
   std::size_t cached_primitives();
-  bool saturates() const { return saturates_; }
+  bool inexact() const { return inexact_; }
 
  private:
   struct Primitive {
@@ -36,9 +44,9 @@ class OneDnnSession {
   dnnl::matmul::primitive_desc describe(const dnnl::memory::desc& weights, std::int64_t rows) const;
   const dnnl::matmul& primitive(const dnnl::memory::desc& weights, std::int64_t rows);
   void execute(const dnnl::memory& weights, const void* values, std::int64_t rows, void* sums);
-  void execute_in_halves(const dnnl::memory& weights, const std::uint8_t* values, std::int64_t rows,
-                         std::int32_t* sums);
-  bool probe_saturation();
+  void add_in_halves(const dnnl::memory& slice, const std::uint8_t* values, std::int64_t stride,
+                     std::int64_t rows, std::int32_t* sums);
+  bool probe_inexactness();
 
   const int threads_;
   dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
@@ -47,15 +55,17 @@ class OneDnnSession {
   std::list<Primitive> primitives_;  // the most recently used first
   std::vector<std::uint8_t> halves_;
   std::vector<std::int32_t> half_sums_;
-  bool saturates_ = false;
+  bool inexact_ = false;
 };
 
 struct OneDnnProduct : LibraryProduct {
   OneDnnProduct(std::shared_ptr<OneDnnSession> owner, const void* values, std::int64_t rows,
                 std::int64_t columns, bool is_int8);
 
+  std::size_t bytes() const;
+
   std::shared_ptr<OneDnnSession> session;
-  dnnl::memory weights;
+  WeightSlices weights;
   mutable std::string error;
 };
 
