@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..domain.checks import one_of
+from ..domain.checks import one_of, real_number
 from ..domain.dtypes import DType
 from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
@@ -57,8 +57,10 @@ def read_rope(config: Fields, head_size: int) -> Rope:
         raise HexinferError(f"{config.source}: a partial_rotary_factor is not supported.")
     positions = config.count("max_position_embeddings")
     trained = rope.count("original_max_position_embeddings", positions)
+    base = rope.number("rope_theta", config.number("rope_theta", 10_000))
+    real_number(f"{config.source}: rope_theta", base, 1, above=True)
     with localcontext(Context(prec=30)):
-        log_base = Decimal(rope.number("rope_theta", config.number("rope_theta", 10_000))).ln()
+        log_base = Decimal(base).ln()
         plain = [(-log_base * 2 * pair / head_size).exp() for pair in range(head_size // 2)]
         factor, magnitude = Decimal(1), Decimal(1)
         # The share of each frequency that is slowed down by the factor.

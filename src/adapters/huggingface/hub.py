@@ -78,7 +78,7 @@ class HubModel:
         # Stay on the commit whose config.json the plan was made from.
         revision = self._cached.name if self._cached else self._revision
         info = self._ask(
-            lambda: huggingface_hub.model_info(
+            lambda: huggingface_hub.HfApi().model_info(
                 self._name, revision=revision, timeout=_LISTING_SECONDS, files_metadata=True
             )
         )
@@ -89,7 +89,7 @@ class HubModel:
         if files.CONFIG not in listed:
             raise HexinferError(f"{self._name} has no {files.CONFIG}. Use a transformers model.")
         fetch = functools.partial(
-            huggingface_hub.hf_hub_download, self._name, cache_dir=self._cache
+            huggingface_hub.HfApi().hf_hub_download, self._name, cache_dir=self._cache
         )
         # Asking by the user's revision records which commit it means, for offline starts.
         revision = commit if self._cached else self._revision

@@ -1,0 +1,113 @@
+"""`generate`, `chat` and `bench`, as a user runs them."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from hexinfer import LLM, SamplingParams
+from support.models import SMOLLM_135M
+
+HEXINFER = [sys.executable, "-m", "hexinfer"]
+
+
+def run(*arguments, stdin=""):
+    command = [*HEXINFER, *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=300)
+
+
+def test_generate_answers_a_question_and_then_gives_its_speed():
+    done = run(
+        "generate",
+        SMOLLM_135M,
+        "What is the capital of France?",
+        "--chat",
+        "--quantization",
+        "w8a8",
+        "--max-tokens",
+        12,
+    )
+    assert done.stdout.startswith("The capital of France is Paris.")
+    assert "answer:" in done.stderr
+    assert done.returncode == 0
+
+
+def test_generate_prints_json_that_equals_the_librarys_answer(tiny_model):
+    flags = "--json --max-tokens 6 --temperature 0 --no-enable-prefix-caching --kv-cache-memory-bytes 1MiB"
+    printed = json.loads(run("generate", tiny_model, "-", *flags.split(), stdin="héllo").stdout)
+    params = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
+    answer = LLM(tiny_model).generate("héllo", params)[0].outputs[0]
+    assert printed == {
+        "text": answer.text,
+        "token_ids": answer.token_ids,
+        "logprobs": [next(iter(step.values())).logprob for step in answer.logprobs],
+        "finish_reason": answer.finish_reason,
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["a", "--temperature", "nan"], "temperature"),
+        (["a", "--dtype", "int4"], "dtype"),
+        ([""], "empty"),
+    ],
+)
+def test_a_refusal_is_one_line_and_exits_with_2(tiny_model, arguments, cause):
+    done = run("generate", tiny_model, *arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert cause in done.stderr
+
+
+def test_chat_remembers_the_conversation_and_outlives_a_bad_turn():
+    turns = ["My name is Ingrid.", "word " * 600, "What is my name?", "/clear", "What is my name?"]
+    done = run(
+        "chat",
+        SMOLLM_135M,
+        "--quantization",
+        "w8a8",
+        "--max-tokens",
+        14,
+        "--max-model-len",
+        256,
+        stdin="\n".join(turns),
+    )
+    _, remembered, forgotten = done.stdout.strip().split("\n")
+    assert "Ingrid" in remembered
+    assert "Ingrid" not in forgotten
+    assert "max_model_len" in done.stderr
+
+
+def test_ctrl_c_stops_an_answer_with_no_traceback():
+    command = [*HEXINFER, "generate", SMOLLM_135M, "1, 2, 3,", "--max-tokens", "8000"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # a background shell ignores it
+    ) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        text, errors = process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert len(text) < 1000
+    assert b"Traceback" not in errors
+
+
+def test_bench_reports_each_rate_beside_the_machines_limits(tiny_model):
+    flags = "--json --prompt-tokens 32 --new-tokens 4 --repeats 1 --quantization w8a8"
+    report = json.loads(run("bench", tiny_model, *flags.split()).stdout)
+    assert min(report[name] for name in ("prefill", "decode", "batch_decode")) > 0
+    assert set(report["limits"]) == {"read_bytes", "multiply_adds", "prefill", "decode"}
+
+
+def test_help_lists_the_engines_options_and_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "hexinfer", "generate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "block-size" in done.stdout
+    assert not imported & {"torch", "transformers", "fastapi", "huggingface_hub"}

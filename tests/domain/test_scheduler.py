@@ -1,0 +1,138 @@
+"""The scheduler and the block pool, against a simulated cache that remembers what was written."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hexinfer.domain import StepLimits
+from hexinfer.domain.block_pool import ROOT, BlockPool
+from hexinfer.domain.scheduler import Scheduler, TokenSequence
+
+
+class World:
+    """Each slot holds the whole prefix that its key was computed from."""
+
+    def __init__(self, blocks, block_size, tokens, sequences, prefix_caching=True):
+        self.limits = StepLimits(tokens=tokens, sequences=sequences)
+        self.scheduler = Scheduler(blocks, block_size, self.limits, prefix_caching=prefix_caching)
+        self.block_size = block_size
+        self.slots = {}
+        self.live = []
+        self.tokens_run = 0
+
+    def add(self, prompt, new_tokens):
+        room = self.scheduler.pool.total * self.block_size
+        prompt = prompt[: room - 1]
+        sequence = TokenSequence(list(prompt), min(room, len(prompt) + new_tokens))
+        self.scheduler.add(sequence)
+        self.live.append(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        self.live.remove(sequence)
+
+    def slot(self, sequence, position):
+        return sequence.blocks[position // self.block_size], position % self.block_size
+
+    def step(self):
+        chunks = self.scheduler.schedule()
+        assert sum(end - start for _, start, end, _ in chunks) <= self.limits.tokens
+        assert len(chunks) <= self.limits.sequences
+        if self.live:
+            assert chunks[0].sequence is self.live[0], "the oldest must advance at every step"
+        written = [(s, p) for s, start, end, _ in chunks for p in range(start, end)]
+        assert len({self.slot(s, p) for s, p in written}) == len(written)
+        for sequence, position in written:
+            self.slots[self.slot(sequence, position)] = sequence.tokens[: position + 1]
+        self.tokens_run += len(written)
+        for sequence in self.scheduler.running:
+            for position in range(sequence.computed):
+                assert self.slots[self.slot(sequence, position)] == sequence.tokens[: position + 1]
+        for sequence in [chunk.sequence for chunk in chunks if chunk.samples]:
+            sequence.in_flight -= 1
+            sequence.tokens.append(sum(sequence.tokens) % 2)
+            if len(sequence.tokens) == sequence.max_length:
+                self.remove(sequence)
+        self.check_references()
+
+    def check_references(self):
+        pool = self.scheduler.pool
+        held = Counter(block for sequence in self.live for block in sequence.blocks)
+        assert {b: pool.references(b) for b in range(pool.total) if pool.references(b)} == held
+        assert pool.free == pool.total - len(held)
+
+    def drain(self):
+        for _ in range(sum(sequence.max_length for sequence in self.live)):
+            self.step()
+        assert not self.live
+        assert self.scheduler.pool.free == self.scheduler.pool.total
+
+
+# Two token values, so that prompts often share a prefix.
+_ADD = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.integers(1, 10))
+_EVENTS = st.lists(st.one_of(_ADD, _ADD, st.just("step"), st.integers(0, 9)), max_size=40)
+
+
+@settings(max_examples=300)
+@given(
+    st.integers(2, 12),
+    st.integers(1, 4),
+    st.integers(1, 12),
+    st.integers(1, 5),
+    st.booleans(),
+    _EVENTS,
+)
+def test_no_block_leaks_or_is_shared_wrongly_and_no_sequence_starves(
+    blocks, block_size, tokens, sequences, prefix_caching, events
+):
+    world = World(blocks, block_size, tokens, sequences, prefix_caching)
+    for event in events:
+        if event == "step":
+            world.step()
+        elif isinstance(event, tuple):
+            world.add(*event)
+        elif world.live:
+            world.remove(world.live[event % len(world.live)])
+    world.drain()
+
+
+def test_a_repeated_prompt_runs_only_its_last_block():
+    world = World(blocks=8, block_size=4, tokens=64, sequences=4)
+    world.add(range(12), 1)
+    world.drain()
+    again = world.add(range(12), 1)
+    world.drain()
+    assert (again.cache_hits, world.tokens_run) == (8, 12 + 4)
+
+
+def test_prompts_in_one_step_share_their_prefix():
+    world = World(blocks=8, block_size=4, tokens=64, sequences=4)
+    for _ in range(3):
+        world.add(range(9), 1)
+    world.step()
+    assert (world.live, world.tokens_run) == ([], 9 + 1 + 1)
+
+
+def test_the_newest_sequence_is_preempted_and_keeps_its_place_in_the_queue():
+    world = World(blocks=4, block_size=2, tokens=64, sequences=2)
+    old, new, queued = (world.add([token] * 4, 4) for token in range(3))
+    world.step()
+    world.step()
+    assert list(world.scheduler.running) == [old]
+    assert list(world.scheduler.waiting) == [new, queued]
+    world.drain()
+
+
+def test_the_longest_unused_cached_block_is_evicted_first():
+    pool = BlockPool(2)
+    blocks = [pool.allocate(), pool.allocate()]
+    for block in blocks:
+        pool.publish(block, ROOT, (block,))
+        pool.release(block)
+    pool.share(blocks[0])
+    pool.release(blocks[0])
+    assert pool.allocate() == blocks[1]
+    assert pool.find(ROOT, (blocks[1],)) is None
+    assert pool.find(ROOT, (blocks[0],)).block == blocks[0]
