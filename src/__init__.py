@@ -9,6 +9,7 @@ from .domain import (
     RequestError,
     RequestOutput,
     SamplingParams,
+    StructuredOutputsParams,
 )
 from .llm import LLM
 
@@ -22,4 +23,5 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]

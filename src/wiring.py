@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 
 from .adapters.discovery import Plugin, installed_plugins
+from .adapters.grammar import LLGuidanceCompiler
 from .adapters.huggingface import HuggingFaceModel
 from .adapters.progress import terminal_progress
 from .adapters.selection import Selection, select_device, select_profile
@@ -17,7 +18,15 @@ from .engine import Engine
 from .engine.loading import start_engine
 from .models import Architecture, ArchitectureReader
 from .models.registry import read_architecture
-from .ports import Adapter, Checkpoint, KernelSettings, ModelSource, Progress, Runtime
+from .ports import (
+    Adapter,
+    Checkpoint,
+    KernelSettings,
+    ModelSource,
+    OpenTokenizer,
+    Progress,
+    Runtime,
+)
 
 __all__ = ["build_engine", "open_runtime", "plan_model"]
 
@@ -71,7 +80,7 @@ def build_engine(
         threads=plan.threads,
         graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
     )
-    return start_engine(
+    engine = start_engine(
         architecture,
         source,
         _open(chosen.adapter, settings),
@@ -80,6 +89,9 @@ def build_engine(
         replan=lambda measured: planner(measured=measured),
         progress=progress,
     )
+    if isinstance(engine.tokenizer, OpenTokenizer):
+        engine.use_grammars(LLGuidanceCompiler(engine.tokenizer))
+    return engine
 
 
 def open_runtime(device: str | Adapter = "auto", settings: KernelSettings | None = None) -> Runtime:

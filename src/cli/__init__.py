@@ -10,6 +10,7 @@ from .bench import bench
 from .doctor import doctor
 from .generate import chat, generate
 from .plan import plan
+from .serve import ServeCommand, serve
 
 app = typer.Typer(
     help="Run Hugging Face language models, fast and exactly.",
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 for command in (generate, chat, plan, doctor, bench):
     app.command()(command)
+app.command(cls=ServeCommand)(serve)
 
 
 def main() -> None:

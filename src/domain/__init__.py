@@ -25,6 +25,7 @@ from .platform import (
 from .quantization import Quantization, rotation_block
 from .routing import AttentionRequest, route_attention
 from .sampling import SamplingParams
+from .structured import StructuredOutputsParams
 
 __all__ = [
     "REFERENCE_BACKEND",
@@ -59,6 +60,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StepLimits",
+    "StructuredOutputsParams",
     "UnavailableError",
     "choose_kv_dtype",
     "choose_layout",

@@ -33,6 +33,8 @@ class OutputDelta:
     prompt_logprobs: list[TokenLogprobs | None] | None = None
     """On the first delta of answer 0."""
     num_cached_tokens: int = 0
+    scheduled_at: float = attrs.field(default=0.0, eq=False, repr=False)
+    """When the answer first left the queue, by `time.monotonic`."""
     finished: bool = False
     """Whether this is the last delta of the whole request."""
 

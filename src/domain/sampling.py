@@ -6,6 +6,7 @@ import attrs
 
 from .checks import brief, known_names, real_number, switch, whole_number
 from .errors import RequestError
+from .structured import StructuredOutputsParams
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 16_384
@@ -40,6 +41,10 @@ class SamplingParams:
     logprobs: int | None = None
     """Report each chosen token's log-probability, and this many of the likeliest."""
     prompt_logprobs: int | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    """Each is banned as the tokenizer spells it, with and without a space before it."""
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, low, high in _WHOLE_RANGES:
@@ -54,9 +59,15 @@ class SamplingParams:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
             )
-        self._keep("stop", _stop_strings(self.stop))
+        self._keep("stop", _strings("stop", self.stop))
+        self._keep("bad_words", _strings("bad_words", self.bad_words))
         self._keep("stop_token_ids", _token_ids("stop_token_ids", self.stop_token_ids))
         self._keep("logit_bias", _biases(self.logit_bias))
+        self._keep("structured_outputs", _structure(self.structured_outputs))
+        if self.allowed_token_ids is not None:
+            self._keep("allowed_token_ids", _token_ids("allowed_token_ids", self.allowed_token_ids))
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids is empty. Leave it out to allow every token.")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> "SamplingParams":
@@ -107,11 +118,19 @@ def _mix(state: int) -> int:
     return state ^ (state >> 31)
 
 
-def _stop_strings(stop: object) -> tuple[str, ...]:
-    listed = () if stop is None else (stop,) if isinstance(stop, str) else stop
+def _strings(name: str, value: object) -> tuple[str, ...]:
+    listed = () if value is None else (value,) if isinstance(value, str) else value
     if isinstance(listed, Sequence) and all(isinstance(text, str) and text for text in listed):
         return tuple(listed)
-    raise RequestError(f"stop must be a non-empty string or a list of them, not {brief(stop)}.")
+    raise RequestError(f"{name} must be a non-empty string or a list of them, not {brief(value)}.")
+
+
+def _structure(value: object) -> StructuredOutputsParams | None:
+    if isinstance(value, Mapping):
+        return StructuredOutputsParams.from_keywords(value)
+    if isinstance(value, StructuredOutputsParams | None):
+        return value
+    raise RequestError(f"structured_outputs must be a StructuredOutputsParams, not {brief(value)}.")
 
 
 def _token_ids(name: str, ids: object) -> tuple[int, ...]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 
+from ..domain.errors import RequestError
 from ..domain.outputs import OutputDelta, TokenLogprobs
 from ..domain.scheduler import TokenSequence
 from ..domain.stop import StopScanner
-from ..ports import NO_TOKEN, Tokenizer
+from ..ports import NO_TOKEN, Matcher, Tokenizer
 from .detokenizer import Detokenizer
 from .logit_edits import LogitEdits
 from .requests import Request
@@ -40,7 +41,10 @@ class Answer(TokenSequence):
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None
         if params.prompt_logprobs is not None and index == 0:
             self.prompt_logprobs, self.reusable = [None], 0
-        self._ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_ids)}
+        self.scheduled_at = 0.0
+        self.filter = request.filter and request.filter.copy()
+        endless = params.ignore_eos and params.structured_outputs is None
+        self._ends = {*(params.stop_token_ids or ()), *(() if endless else end_ids)}
         self.edits = LogitEdits(params, prompt, self._ends)
         self._stops = StopScanner(params.stop or (), include_stop=params.include_stop_str_in_output)
         self._text: Detokenizer | None = None
@@ -50,7 +54,7 @@ class Answer(TokenSequence):
     @property
     def needs_host(self) -> bool:
         """Whether the host must see each token before the next can be sampled."""
-        return self.params.has_penalties
+        return self.params.has_penalties or bool(self.filter and self.filter.follows_tokens)
 
     def accept(self, token: int, logprobs: TokenLogprobs | None) -> OutputDelta:
         """Takes the token that a step sampled."""
@@ -63,6 +67,7 @@ class Answer(TokenSequence):
             logprobs=None if self.params.logprobs is None else [],
             prompt_logprobs=self.prompt_logprobs,
             num_cached_tokens=self.cache_hits or 0,
+            scheduled_at=self.scheduled_at,
         )
         self.prompt_logprobs = None
         if token == NO_TOKEN:
@@ -82,11 +87,13 @@ class Answer(TokenSequence):
         if token in self._ends:
             delta.finish_reason = "stop"
             delta.stop_reason = token if token in (params.stop_token_ids or ()) else None
-        elif len(self.tokens) >= self.max_length:
+        elif self.filter and self.filter.matcher:
+            _follow_grammar(self.filter.matcher, token, delta)
+        if not delta.finish_reason and len(self.tokens) >= self.max_length:
             delta.finish_reason = "length"
         if self._text is None:
             return
-        shown = delta.finish_reason != "stop" or params.include_stop_str_in_output
+        shown = token not in self._ends or params.include_stop_str_in_output
         text = self._text.push(token) if shown else ""
         if delta.finish_reason:
             text += self._text.flush()
@@ -96,3 +103,12 @@ class Answer(TokenSequence):
             delta.finish_reason, delta.stop_reason = "stop", self._stops.matched
         elif delta.finish_reason:
             delta.text += self._stops.flush()
+
+
+def _follow_grammar(matcher: Matcher, token: int, delta: OutputDelta) -> None:
+    try:
+        matcher.advance(token)
+    except RequestError as error:
+        delta.finish_reason, delta.stop_reason = "error", str(error)
+    else:
+        delta.finish_reason = "stop" if matcher.complete else None

@@ -3,6 +3,7 @@
 import itertools
 import random
 import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
 from types import TracebackType
 from typing import Self
@@ -14,7 +15,7 @@ from ..domain.outputs import OutputDelta
 from ..domain.plan import Plan
 from ..domain.sampling import SamplingParams
 from ..domain.scheduler import Scheduler
-from ..ports import NO_TOKEN, Message, Tokenizer
+from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
 from .answer import Answer
 from .requests import Prompt, Request, RequestReader
 from .runner import LaunchedStep, Runner
@@ -56,7 +57,10 @@ class Engine:
         self._runner: Runner | None = runner
         self._end_ids = end_ids
         self._reader = RequestReader(
-            tokenizer=tokenizer, vocab_size=plan.model.vocab_size, max_model_len=plan.max_model_len
+            tokenizer=tokenizer,
+            vocab_size=plan.model.vocab_size,
+            max_model_len=plan.max_model_len,
+            end_ids=end_ids,
         )
         self._scheduler: Scheduler[Answer] = Scheduler(
             plan.memory.blocks,
@@ -70,10 +74,20 @@ class Engine:
         self._seeds = random.Random(plan.options.seed)
         self._lock = threading.RLock()
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
-        """Tokenises and checks a prompt, or raises `RequestError`."""
+    def use_grammars(self, grammars: GrammarCompiler) -> None:
+        """Sets what compiles `structured_outputs` for the requests prepared from now on."""
+        self._reader = attrs.evolve(self._reader, grammars=grammars)
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        add_special_tokens: bool = True,
+    ) -> Request:
+        """Tokenises and checks a prompt and compiles its grammar, or raises `RequestError`."""
         params = self.default_params if params is None else params
-        return self._reader.read(prompt, params, add_special_tokens=True)
+        return self._reader.read(prompt, params, add_special_tokens=add_special_tokens)
 
     def prepare_chat(
         self,
@@ -187,7 +201,9 @@ class Engine:
 
     def _step(self, runner: Runner) -> list[OutputDelta]:
         before, self._launched = self._launched, None
-        chunks = self._scheduler.schedule()
+        chunks, now = self._scheduler.schedule(), time.monotonic()
+        for chunk in chunks:
+            chunk.sequence.scheduled_at = chunk.sequence.scheduled_at or now
         launched = runner.launch(chunks, before) if chunks else None
         deltas = self._collect(before) if before else []
         if launched and launched.sample_rows is None:

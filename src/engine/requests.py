@@ -1,13 +1,14 @@
 """Turning what a caller hands in into a checked request. All of it is safe on any thread."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import attrs
 
 from ..domain.checks import brief, whole_number
 from ..domain.errors import RequestError
 from ..domain.sampling import SamplingParams
-from ..ports import Message, Tokenizer
+from ..ports import GrammarCompiler, Matcher, Message, Tokenizer
+from .token_filter import TokenFilter, token_bits
 
 Prompt = str | Mapping[str, object]
 """Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
@@ -24,6 +25,7 @@ class Request:
     text: str | None
     token_ids: tuple[int, ...]
     params: SamplingParams
+    filter: TokenFilter | None = attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)
@@ -31,17 +33,21 @@ class RequestReader:
     tokenizer: Tokenizer | None
     vocab_size: int
     max_model_len: int
+    end_ids: Collection[int] = ()
+    grammars: GrammarCompiler | None = None
 
     def read(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool) -> Request:
         self._check_params(params)
         if isinstance(prompt, Mapping) and set(prompt) - {"prompt"} == {"prompt_token_ids"}:
-            return Request(None, self._checked_ids(prompt["prompt_token_ids"]), params)
+            ids = self._checked_ids(prompt["prompt_token_ids"])
+            return Request(None, ids, params, self._filter(params))
         text = prompt.get("prompt") if isinstance(prompt, Mapping) and len(prompt) == 1 else prompt
         if not isinstance(text, str):
             raise RequestError(
                 f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}.'
             )
-        return Request(text, self._checked_ids(self._encode(text, add_special_tokens)), params)
+        ids = self._checked_ids(self._encode(text, add_special_tokens))
+        return Request(text, ids, params, self._filter(params))
 
     def render_chat(
         self, messages: Sequence[Message], template: str | None, variables: Mapping[str, object]
@@ -67,6 +73,28 @@ class RequestReader:
             self._check_id("A stop token id", token)
         for token in params.logit_bias or ():
             self._check_id("A logit_bias token id", token)
+        for token in params.allowed_token_ids or ():
+            self._check_id("An allowed token id", token)
+
+    def _filter(self, params: SamplingParams) -> TokenFilter | None:
+        if not (params.allowed_token_ids or params.bad_words or params.structured_outputs):
+            return None
+        allowed = params.allowed_token_ids
+        words = (word.lstrip() or word for word in params.bad_words or ())
+        spellings = {tuple(self._encode(gap + word, False)) for word in words for gap in ("", " ")}
+        return TokenFilter(
+            token_bits(allowed) if allowed else (1 << self.vocab_size) - 1,
+            spellings - {()},
+            self._matcher(params),
+        )
+
+    def _matcher(self, params: SamplingParams) -> Matcher | None:
+        if params.structured_outputs is None:
+            return None
+        self._need_tokenizer("Structured output")
+        if self.grammars is None:
+            raise RequestError("Structured output needs a tokenizer that is an OpenTokenizer.")
+        return self.grammars.compile(params.structured_outputs, self.end_ids)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokenizer = self._need_tokenizer("A text prompt")

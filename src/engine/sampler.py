@@ -92,8 +92,8 @@ class Sampler:
     def write(self, rows: Sequence[SampleRow]) -> None:
         if not rows:
             return
-        floats, integers, edits = [], [], 0
-        for row in rows:
+        floats, integers, edits, mask_rows = [], [], 0, 0
+        for index, row in enumerate(rows):
             answer, params, count = row.answer, row.answer.params, row.edits
             if count:
                 self._write_edits(row, edits)
@@ -104,7 +104,9 @@ class Sampler:
                 floats.append((params.temperature, params.top_p, params.min_p, draw))
             top_k = params.top_k if 0 < params.top_k < self.vocabulary else 0
             logprobs = -1 if row.logprobs is None else min(row.logprobs, self.vocabulary)
-            integers.append((row.row, top_k, logprobs, row.target, 0, edits, count))
+            masked = answer.filter is not None and self._write_mask(row, index)
+            mask_rows = index + 1 if masked else mask_rows
+            integers.append((row.row, top_k, logprobs, row.target, masked, edits, count))
             edits += count
         self._floats.host.T[: len(rows)] = floats
         self._integers.host.T[: len(rows)] = integers
@@ -113,6 +115,8 @@ class Sampler:
         if edits:
             self._edit_tokens.upload(columns=edits)
             self._edit_values.upload(columns=edits)
+        if mask_rows:
+            self._masks.upload(rows=mask_rows)
 
     def read(self, rows: Sequence[SampleRow]) -> Callable[[], list[Sampled]]:
         """Queues the copy of these rows' results. Calling what it returns waits for them."""
@@ -139,6 +143,14 @@ class Sampler:
         self._edit_tokens.host[0, place] = edits.tokens
         self._edit_values.host[0, place] = edits.penalties
         self._edit_values.host[1, place] = edits.biases
+
+    def _write_mask(self, row: SampleRow, index: int) -> bool:
+        answer, words = row.answer, self._masks.host[index]
+        if answer.filter is None or row.target != NO_TOKEN:
+            return False
+        mask = answer.filter.mask(answer.tokens, answer.prompt_length)
+        words[:] = memoryview(mask.to_bytes(words.nbytes, "little")).cast("i")
+        return True
 
     def _scores(
         self, wanted: int | None, index: int, token: int, rank: int, arrays: Sequence[HostArray]

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import NamedTuple
 
 from ..domain.errors import HexinferError
@@ -13,14 +13,13 @@ from ..domain.outputs import OutputDelta
 from .core import Engine
 from .requests import Request
 
+_Item = OutputDelta | BaseException
+_Receiver = Callable[[_Item], None]
+
 
 class _Reader(NamedTuple):
     loop: asyncio.AbstractEventLoop
-    inbox: asyncio.Queue[OutputDelta | BaseException]
-
-    def send(self, item: OutputDelta | BaseException) -> None:
-        with contextlib.suppress(RuntimeError):  # its loop has closed
-            self.loop.call_soon_threadsafe(self.inbox.put_nowait, item)
+    receive: _Receiver
 
 
 class AsyncEngine:
@@ -28,6 +27,10 @@ class AsyncEngine:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.stats = engine.stats()
+        """As of the last step or abort. Unlike `engine.stats()`, reading it never waits."""
+        self.failure: BaseException | None = None
+        """What a step last raised. It failed every request that was open then."""
         self._readers: dict[str, _Reader] = {}
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._numbers = itertools.count()
@@ -38,22 +41,31 @@ class AsyncEngine:
 
     async def stream(self, request: Request) -> AsyncGenerator[OutputDelta, None]:
         """Yields a request's deltas. Closing or cancelling the stream aborts the request."""
-        request_id = f"stream-{next(self._numbers)}"
-        reader = _Reader(asyncio.get_running_loop(), asyncio.Queue())
-        with self._gate:
-            if self._closed:
-                raise HexinferError("The engine is closed. Build a new one.")
-            self._orders.put(lambda: self._admit(request_id, request, reader))
+        inbox: asyncio.Queue[_Item] = asyncio.Queue()
+        abort = self.submit(request, inbox.put_nowait)
         try:
             while True:
-                item = await reader.inbox.get()
+                item = await inbox.get()
                 if isinstance(item, BaseException):
                     raise item
                 yield item
                 if item.finished:
                     return
         finally:
-            self._orders.put(lambda: self._forget(request_id))
+            abort()
+
+    def submit(self, request: Request, receive: _Receiver) -> Callable[[], None]:
+        """Has the running loop call `receive` with each delta, or with the error that ends them.
+
+        Returns a function that aborts the request. Deltas already on their way still arrive.
+        """
+        request_id = f"stream-{next(self._numbers)}"
+        reader = _Reader(asyncio.get_running_loop(), receive)
+        with self._gate:
+            if self._closed:
+                raise HexinferError("The engine is closed. Build a new one.")
+            self._orders.put(lambda: self._admit(request_id, request, reader))
+        return lambda: self._orders.put(lambda: self._forget(request_id))
 
     def close(self) -> None:
         """Fails the open streams, and closes the engine."""
@@ -76,9 +88,9 @@ class AsyncEngine:
             try:
                 if not self._follow_orders():
                     break
-                for delta in self.engine.step():
-                    self._readers[delta.request_id].send(delta)
-            except Exception as error:
+                self._step()
+            except BaseException as error:  # a panic in a Rust library is not an Exception
+                self.failure = error
                 self._fail_all(error)
         self._fail_all(HexinferError("The engine was closed before this request finished."))
 
@@ -89,9 +101,38 @@ class AsyncEngine:
             if order is None:
                 return False
             order()
+            self.stats = self.engine.stats()
         return True
 
-    def _fail_all(self, error: Exception) -> None:
-        for request_id, reader in list(self._readers.items()):
-            reader.send(error)
+    def _step(self) -> None:
+        deltas = self.engine.step()
+        self.stats = self.engine.stats()
+        _post((self._readers[delta.request_id], delta) for delta in deltas)
+        for delta in deltas:
+            if delta.finished:
+                del self._readers[delta.request_id]
+
+    def _fail_all(self, error: BaseException) -> None:
+        readers = self._readers.copy()
+        for request_id in readers:
             self._forget(request_id)
+        self.stats = self.engine.stats()
+        _post((reader, error) for reader in readers.values())
+
+
+def _post(mail: Iterable[tuple[_Reader, _Item]]) -> None:
+    """Wakes each loop once: on a CPU, every wake-up takes a core from the kernels."""
+    bundles: dict[asyncio.AbstractEventLoop, list[tuple[_Receiver, _Item]]] = {}
+    for reader, item in mail:
+        bundles.setdefault(reader.loop, []).append((reader.receive, item))
+    for loop, bundle in bundles.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_deliver, loop, bundle)
+
+
+def _deliver(loop: asyncio.AbstractEventLoop, bundle: list[tuple[_Receiver, _Item]]) -> None:
+    for receive, item in bundle:
+        try:
+            receive(item)
+        except Exception as error:  # one reader's fault must not cost the others their deltas
+            loop.call_exception_handler({"message": "A receiver failed", "exception": error})

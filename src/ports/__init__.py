@@ -4,6 +4,7 @@ from .adapter import PORTS_VERSION, Adapter, Kernels, KernelSettings, Runtime, h
 from .attention import AttentionBackend, AttentionBatch, LayerCache
 from .checks import (
     check_attend,
+    check_declared,
     check_embed,
     check_linear,
     check_sample,
@@ -11,7 +12,8 @@ from .checks import (
     check_weights,
 )
 from .device import Device, GraphMeter, HostArray, Mirror
-from .files import Checkpoint, Message, ModelSource, Progress, Tokenizer
+from .files import Checkpoint, Message, ModelSource, OpenTokenizer, Progress, Tokenizer
+from .grammar import GrammarCompiler, Matcher
 from .linear import EmbedOp, GatedLinearOp, InputQuantization, LinearOp, Norm, PackedWeight, Weight
 from .program import Command, Program, StepShape
 from .sample import NO_TOKEN, SampleOp, SampleResults, SampleSettings
@@ -28,6 +30,7 @@ __all__ = [
     "Device",
     "EmbedOp",
     "GatedLinearOp",
+    "GrammarCompiler",
     "GraphMeter",
     "HostArray",
     "InputQuantization",
@@ -35,10 +38,12 @@ __all__ = [
     "Kernels",
     "LayerCache",
     "LinearOp",
+    "Matcher",
     "Message",
     "Mirror",
     "ModelSource",
     "Norm",
+    "OpenTokenizer",
     "PackedWeight",
     "Program",
     "Progress",
@@ -51,6 +56,7 @@ __all__ = [
     "Weight",
     "allocate_planes",
     "check_attend",
+    "check_declared",
     "check_embed",
     "check_linear",
     "check_sample",

@@ -53,6 +53,20 @@ class Tokenizer(Protocol):
 
 
 @runtime_checkable
+class OpenTokenizer(Tokenizer, Protocol):
+    """A tokenizer that shows its vocabulary. Structured output needs one."""
+
+    def definition(self) -> str:
+        """In the format of `tokenizer.json`."""
+
+    def piece(self, token: int) -> str:
+        """A token as the vocabulary spells it."""
+
+    def fragment(self, token: int) -> bytes:
+        """The bytes of a token that holds part of a character."""
+
+
+@runtime_checkable
 class ModelSource(Protocol):
     """A model's files. Nothing is fetched before it is asked for."""
 

@@ -1,6 +1,7 @@
 """The tokenizer port, over `tokenizer.json`."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +12,12 @@ from ...domain.json_fields import Fields
 from ...ports import Message
 from . import folder as files
 from .chat_template import ChatTemplates
+
+# Byte-level BPE writes a printable byte as itself, and the others as the letters from U+0100 on.
+_PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 class HuggingFaceTokenizer:
@@ -56,6 +63,19 @@ class HuggingFaceTokenizer:
         self, messages: Sequence[Message], *, template: str | None, variables: Mapping[str, object]
     ) -> str:
         return self._templates.render(messages, template, variables)
+
+    def definition(self) -> str:
+        definition: str = self._tokenizer.to_str()
+        return definition
+
+    def piece(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
+
+    def fragment(self, token: int) -> bytes:
+        piece = self.piece(token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTES.__getitem__, piece)) if {*piece} <= {*_BYTES} else piece.encode()
 
     @functools.cached_property
     def _wrapping(self) -> tuple[list[int], list[int]]:

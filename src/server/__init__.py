@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Importing this package or its `settings` loads no web library."""

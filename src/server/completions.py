@@ -1,0 +1,109 @@
+"""`/v1/completions`."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import attrs
+
+from ..domain import OutputDelta, SamplingParams
+from ..domain.outputs import TokenLogprobs
+from ..engine import Request
+from .errors import ApiError
+from .job import Job, envelope
+from .logprobs import LogprobWriter, prompt_logprobs
+from .prompts import PromptReader, requested_structure
+from .schema import CompletionBody, JsonObject
+from .settings import MAX_ANSWERS
+
+
+def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
+    several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+    prompts = cast(Sequence[str | list[int]], body.prompt if several else [body.prompt])
+    if len(prompts) * body.n > MAX_ANSWERS:
+        raise ApiError(
+            400, f"The prompts times n come to over {MAX_ANSWERS}. Split them up.", "prompt"
+        )
+    limit = body.length_limit
+    if limit is None and "max_tokens" not in reader.settings.sampling_overrides:
+        limit = SamplingParams().max_tokens
+    prompt_only = body.echo and limit == 0
+    scores_prompt = body.echo and body.prompt_logprobs is None
+    params = reader.params(
+        body,
+        max_tokens=1 if prompt_only else limit,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
+        structured_outputs=requested_structure(body),
+    )
+    requests = [
+        reader.prepare(prompt, params, body, add_special_tokens=body.add_special_tokens)
+        for prompt in prompts
+    ]
+    writers: list[_Writer] = []
+    for request in requests:
+        prompt = _Prompt(request, _echo(request, reader) if body.echo else "")
+        for _ in range(body.n):
+            scores = LogprobWriter(reader.engine.tokenizer, as_ids=body.return_tokens_as_token_ids)
+            writers.append(_Writer(len(writers), body, prompt, scores, prompt_only))
+    return Job(
+        body=body,
+        requests=requests,
+        writers=writers,
+        envelope=envelope("cmpl", "text_completion", reader.settings.names[0]),
+        counts_answers=not prompt_only,
+    )
+
+
+def _echo(request: Request, reader: PromptReader) -> str:
+    tokenizer = reader.engine.tokenizer
+    return request.text or (tokenizer.decode(request.token_ids) if tokenizer else "")
+
+
+@attrs.define
+class _Prompt:
+    """Shared by a prompt's choices. Its scores come with the first, which never comes late."""
+
+    request: Request
+    echo: str
+    scores: Sequence[TokenLogprobs | None] = ()
+
+
+@attrs.define
+class _Writer:
+    index: int
+    body: CompletionBody
+    prompt: _Prompt
+    scores: LogprobWriter
+    prompt_only: bool
+    started: bool = False
+
+    def write(self, delta: OutputDelta) -> JsonObject | None:
+        body = self.body
+        if self.prompt_only:
+            delta = attrs.evolve(
+                delta, text="", token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
+            )
+        choice: JsonObject = {
+            "index": self.index,
+            "text": delta.text,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        tokens: Sequence[int] = delta.token_ids
+        steps: Sequence[TokenLogprobs | None] = delta.logprobs or ()
+        if not self.started:
+            self.started, prompt = True, self.prompt
+            prompt.scores = delta.prompt_logprobs or prompt.scores
+            if body.echo:
+                choice["text"] = prompt.echo + delta.text
+                tokens, steps = [*prompt.request.token_ids, *tokens], [*prompt.scores, *steps]
+            if body.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = prompt_logprobs(prompt.scores)
+            if body.return_token_ids:
+                choice["prompt_token_ids"] = prompt.request.token_ids
+        if body.logprobs is not None:
+            choice["logprobs"] = self.scores.for_completion(tokens, steps)
+        if body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice

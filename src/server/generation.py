@@ -1,0 +1,138 @@
+"""Running jobs: admission, and gathering what the engine sends. All of it is on the event loop."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Callable
+
+from ..domain import OutputDelta
+from ..engine import AsyncEngine
+from .errors import ApiError
+from .job import Job
+from .metrics import AnswerTimes, Metrics
+from .schema import JsonObject
+
+_log = logging.getLogger("hexinfer")
+
+
+class Dispatcher:
+    """Counts the answers under way, and turns away what would overfill the queue."""
+
+    def __init__(self, engine: AsyncEngine, metrics: Metrics, queue_length: int) -> None:
+        self.engine, self.metrics = engine, metrics
+        self._capacity = engine.engine.plan.limits.sequences + queue_length
+        self._taken = 0
+        self._failure_logged = False
+
+    def check_health(self) -> None:
+        if self.engine.failure is not None:
+            raise self.engine_failed()
+
+    def engine_failed(self) -> ApiError:
+        if not self._failure_logged:
+            self._failure_logged = True
+            _log.error("The engine failed.", exc_info=self.engine.failure)
+        return ApiError(503, "The engine has failed, and the server must be restarted.")
+
+    def take(self, places: int) -> None:
+        if places > self._capacity:
+            raise ApiError(
+                400,
+                f"The request asks for {places} answers, and the server holds {self._capacity}. "
+                "Split it, or raise --max-queue-length.",
+            )
+        if self._taken + places > self._capacity:
+            raise ApiError(429, "The queue is full. Try again, or raise --max-queue-length.")
+        self._taken += places
+
+    def release(self, places: int) -> None:
+        self._taken -= places
+
+
+class Generation:
+    """A job in the engine. It never waits for its reader: deltas pile up until they are taken."""
+
+    def __init__(self, job: Job, dispatcher: Dispatcher, arrived: float) -> None:
+        self._job, self._dispatcher, self._metrics = job, dispatcher, dispatcher.metrics
+        self._times = [AnswerTimes(arrived) for _ in job.writers]
+        self._cached = [0] * len(job.requests)
+        self._deltas: list[tuple[int, OutputDelta]] = []
+        self._aborts: list[Callable[[], None]] = []
+        self._ready = asyncio.Event()
+        self._error: ApiError | None = None
+        self._unfinished = 0
+
+    def start(self) -> None:
+        """Call `stop` afterwards, whatever happens."""
+        self._dispatcher.check_health()
+        self._dispatcher.take(len(self._times))
+        self._unfinished = len(self._times)
+        for place, request in enumerate(self._job.requests):
+            receive = functools.partial(self._receive, place)
+            self._aborts.append(self._dispatcher.engine.submit(request, receive))
+
+    def stop(self, error: ApiError | None = None) -> None:
+        """Frees whatever is unfinished."""
+        if self._unfinished:
+            for abort in self._aborts:
+                abort()
+            self._metrics.ended["error" if error else "abort"].inc(self._unfinished)
+            self._dispatcher.release(self._unfinished)
+            self._unfinished = 0
+            self._error = error or ApiError(499, "The client has gone.")
+            self._ready.set()
+
+    async def take(self) -> list[tuple[int, OutputDelta]]:
+        """New deltas with their choices' indices: as they come if streaming, else all at once.
+
+        Returns none at the end.
+        """
+        if self._unfinished:
+            await self._ready.wait()
+            self._ready.clear()
+        if self._error and not (self._deltas and self._job.body.stream):
+            raise self._error
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def usage(self) -> JsonObject:
+        prompt = sum(len(request.token_ids) for request in self._job.requests)
+        answers = sum(times.tokens for times in self._times) if self._job.counts_answers else 0
+        return usage(prompt, answers) | {
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached)}
+        }
+
+    def _receive(self, place: int, item: OutputDelta | BaseException) -> None:
+        if not self._unfinished:
+            return
+        if isinstance(item, BaseException):
+            self.stop(self._dispatcher.engine_failed())
+        elif item.finish_reason == "error":
+            # A filter that rules out every token is the request's own doing.
+            status = 400 if self._job.requests[place].filter else 500
+            self.stop(ApiError(status, str(item.stop_reason)))
+        else:
+            self._accept(place, item)
+
+    def _accept(self, place: int, delta: OutputDelta) -> None:
+        body, metrics = self._job.body, self._metrics
+        choice = place * body.n + delta.index
+        times, prompt = self._times[choice], len(self._job.requests[place].token_ids)
+        if not (times.tokens or delta.index):
+            self._cached[place] = delta.num_cached_tokens
+            metrics.prompt_tokens.inc(prompt)
+        metrics.note_token(times, time.monotonic())
+        self._deltas.append((choice, delta))
+        if delta.finish_reason:
+            metrics.note_end(times, delta.finish_reason, delta.scheduled_at, prompt)
+            self._dispatcher.release(1)
+            self._unfinished -= 1
+        if delta.finished:
+            metrics.note_request(times.tokens)
+        if body.stream or not self._unfinished:
+            self._ready.set()
+
+
+def usage(prompt: int, answers: int) -> JsonObject:
+    return {"prompt_tokens": prompt, "completion_tokens": answers, "total_tokens": prompt + answers}

@@ -1,0 +1,132 @@
+"""Prometheus metrics, under vLLM's names and labels."""
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ..engine import AsyncEngine
+
+_LABELS = ("engine", "model_name")
+_SECONDS = [
+    float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 2.5, 4, 5, 7.5)
+]
+_COUNTS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+@attrs.define
+class AnswerTimes:
+    """By `time.monotonic`."""
+
+    arrived: float
+    first: float = 0.0
+    latest: float = 0.0
+    tokens: int = 0
+
+
+class Metrics:
+    def __init__(self, engine: AsyncEngine, model: str) -> None:
+        self._labels = ("0", model)
+        self._registry = prometheus.CollectorRegistry()
+        self._registry.register(_EngineCollector(engine, self._labels))
+        prometheus.ProcessCollector(registry=self._registry)
+        self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
+        self.generation_tokens = self._counter("generation_tokens", "Tokens of answers.")
+        ended = prometheus.Counter(
+            "vllm:request_success",
+            "Answers that ended.",
+            (*_LABELS, "finished_reason"),
+            registry=self._registry,
+        )
+        reasons = ("stop", "length", "abort", "error")
+        self.ended = {reason: ended.labels(*self._labels, reason) for reason in reasons}
+        histogram = self._histogram
+        self._first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._gaps = [
+            histogram(name, "From one token to the next.")
+            for name in ("inter_token_latency_seconds", "time_per_output_token_seconds")
+        ]
+        self._pace = histogram("request_time_per_output_token_seconds", "An answer's mean gap.")
+        self._whole = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._queue = histogram("request_queue_time_seconds", "From arrival to the first step.")
+        self._prefill = histogram("request_prefill_time_seconds", "First step to first token.")
+        self._decode = histogram("request_decode_time_seconds", "First token to last token.")
+        self._inference = histogram("request_inference_time_seconds", "First step to last token.")
+        self._prompts = histogram("request_prompt_tokens", "A prompt's length.", _COUNTS)
+        self._answers = histogram("request_generation_tokens", "An answer's length.", _COUNTS)
+        self._longest = histogram(
+            "request_max_num_generation_tokens", "A request's longest answer.", _COUNTS
+        )
+
+    def note_token(self, times: AnswerTimes, now: float) -> None:
+        if times.tokens:
+            for histogram in self._gaps:
+                histogram.observe(now - times.latest)
+        else:
+            times.first = now
+            self._first.observe(now - times.arrived)
+        times.latest = now
+        times.tokens += 1
+        self.generation_tokens.inc()
+
+    def note_end(self, times: AnswerTimes, reason: str, scheduled_at: float, prompt: int) -> None:
+        self.ended[reason].inc()
+        self._whole.observe(times.latest - times.arrived)
+        self._queue.observe(scheduled_at - times.arrived)
+        self._prefill.observe(times.first - scheduled_at)
+        self._decode.observe(times.latest - times.first)
+        self._inference.observe(times.latest - scheduled_at)
+        if times.tokens > 1:
+            self._pace.observe((times.latest - times.first) / (times.tokens - 1))
+        self._prompts.observe(prompt)
+        self._answers.observe(times.tokens)
+
+    def note_request(self, longest_answer: int) -> None:
+        self._longest.observe(longest_answer)
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self._registry)
+
+    def _counter(self, name: str, meaning: str) -> prometheus.Counter:
+        counter = prometheus.Counter(f"vllm:{name}", meaning, _LABELS, registry=self._registry)
+        return counter.labels(*self._labels)
+
+    def _histogram(
+        self, name: str, meaning: str, buckets: Sequence[float] = _SECONDS
+    ) -> prometheus.Histogram:
+        return prometheus.Histogram(
+            f"vllm:{name}", meaning, _LABELS, registry=self._registry, buckets=buckets
+        ).labels(*self._labels)
+
+
+class _EngineCollector(Collector):
+    def __init__(self, engine: AsyncEngine, labels: Sequence[str]) -> None:
+        self._engine, self._labels = engine, labels
+
+    def collect(self) -> Iterator[Metric]:
+        stats, plan = self._engine.stats, self._engine.engine.plan
+        used = stats.used_blocks / stats.total_blocks
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Answers in the batch.", stats.running),
+            (gauge, "num_requests_waiting", "Answers in the queue.", stats.waiting),
+            (gauge, "kv_cache_usage_perc", "The share of blocks in use, up to 1.", used),
+            (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", used),
+            (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_queries),
+            (counter, "prefix_cache_hits", "Tokens found in the cache.", stats.prefix_hits),
+            (counter, "num_preemptions", "Answers that gave up their blocks.", stats.preemptions),
+        ):
+            family = kind(f"vllm:{name}", meaning, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+        cache = {
+            "engine": self._labels[0],
+            "block_size": plan.block_size,
+            "num_gpu_blocks": stats.total_blocks,
+            "enable_prefix_caching": plan.options.enable_prefix_caching,
+        }
+        info = gauge("vllm:cache_config_info", "The KV cache's set-up.", labels=list(cache))
+        info.add_metric([str(value) for value in cache.values()], 1)
+        yield info

@@ -1,0 +1,110 @@
+"""The routes. Whatever takes time in proportion to a request's size runs off the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fastapi import Request, Response
+
+from ..engine import AsyncEngine
+from .bodies import checked_body, parse_json, read_bytes
+from .chat import chat_job
+from .completions import completion_job
+from .errors import ApiError, json_response
+from .generation import Dispatcher, Generation
+from .job import Job
+from .metrics import Metrics
+from .prompts import PromptReader
+from .responses import GenerationResponse
+from .schema import ChatBody, CompletionBody, JsonObject
+from .settings import ServerSettings
+from .tokens import detokenize, tokenize
+
+T = TypeVar("T")
+_SMALL_BODY = 1 << 15
+_GRAMMAR_HINTS = (b'"response_format"', b'"structured_outputs"', b'"guided_', b'"tool_choice"')
+
+
+class Routes:
+    def __init__(self, engine: AsyncEngine, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._reader = PromptReader(engine.engine, settings)
+        self._metrics = Metrics(engine, settings.names[0])
+        self._dispatcher = Dispatcher(engine, self._metrics, settings.max_queue_length)
+        self._started = int(time.time())
+        # Separate workers, so that a plain request never waits behind a huge one or a grammar.
+        self._workers = {
+            lane: ThreadPoolExecutor(count, f"hexinfer-{lane}")
+            for lane, count in (("small", 2), ("large", 2), ("grammar", 4))
+        }
+
+    def close(self) -> None:
+        for workers in self._workers.values():
+            workers.shutdown(wait=False, cancel_futures=True)
+
+    async def chat_completions(self, request: Request) -> Response:
+        return await self._generate(
+            request,
+            lambda values: chat_job(checked_body(ChatBody, values, self._settings), self._reader),
+        )
+
+    async def completions(self, request: Request) -> Response:
+        return await self._generate(
+            request,
+            lambda values: completion_job(
+                checked_body(CompletionBody, values, self._settings), self._reader
+            ),
+        )
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._read(request, lambda body: json_response(tokenize(body, self._reader)))
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._read(request, lambda body: json_response(detokenize(body, self._reader)))
+
+    async def models(self) -> Response:
+        cards = [self._card(name) for name in self._settings.names]
+        return json_response({"object": "list", "data": cards})
+
+    async def model(self, name: str) -> Response:
+        if name not in self._settings.names:
+            raise ApiError(404, "There is no such model. /v1/models lists them.", "model")
+        return json_response(self._card(name))
+
+    async def health(self) -> Response:
+        self._dispatcher.check_health()
+        return Response()
+
+    async def metrics(self) -> Response:
+        return Response(self._metrics.render(), media_type="text/plain; version=0.0.4")
+
+    def _card(self, name: str) -> JsonObject:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "hexinfer",
+            "root": self._settings.model,
+            "max_model_len": self._reader.engine.plan.max_model_len,
+        }
+
+    async def _generate(self, request: Request, make_job: Callable[[JsonObject], Job]) -> Response:
+        arrived = time.monotonic()
+        job = await self._read(request, make_job)
+        return GenerationResponse(job, Generation(job, self._dispatcher, arrived))
+
+    async def _read(self, request: Request, use: Callable[[JsonObject], T]) -> T:
+        raw = await read_bytes(request, self._settings.max_body_bytes)
+        lane = "large" if len(raw) > _SMALL_BODY else "small"
+        if lane == "small" and any(hint in raw for hint in _GRAMMAR_HINTS):
+            lane = "grammar"
+        # A request that waits for a worker holds a place in the queue too.
+        self._dispatcher.take(1)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._workers[lane], lambda: use(parse_json(raw))
+            )
+        finally:
+            self._dispatcher.release(1)

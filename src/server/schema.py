@@ -1,0 +1,150 @@
+"""The bodies of requests. Types are checked here, and the ranges of sampling in the domain."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from .settings import MAX_BAD_WORDS, MAX_N, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
+
+JsonObject = dict[str, Any]
+_Phrase = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+# A long list of wrong items must not become a long list of errors.
+_FAIL_FAST = Field(fail_fast=True)
+_Ids = Annotated[list[int], _FAIL_FAST]
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, values: object) -> object:
+        if not isinstance(values, dict):
+            return values
+        return {name: value for name, value in values.items() if value is not None}
+
+
+class Body(_Object):
+    model: str | None = None
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(_Object):
+    content: JsonObject = Field({}, alias="schema")
+
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class SamplingBody(Body):
+    """What the two routes that generate have in common."""
+
+    n: int = Field(1, ge=1, le=MAX_N)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: Annotated[list[_Phrase], Field(max_length=MAX_STOPS)] | _Phrase | None = None
+    stop_token_ids: Annotated[_Ids, Field(max_length=1024)] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    allowed_token_ids: _Ids | None = None
+    bad_words: Annotated[list[_Phrase], Field(max_length=MAX_BAD_WORDS)] | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: JsonObject | None = None
+    guided_json: JsonObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], _FAIL_FAST] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    echo: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    @property
+    def length_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class CompletionBody(SamplingBody):
+    prompt: str | _Ids | Annotated[list[str], _FAIL_FAST] | Annotated[list[_Ids], _FAIL_FAST]
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class Function(_Object):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: JsonObject | None = None
+
+
+class Tool(_Object):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class PastFunction(_Object):
+    name: str
+    arguments: str | JsonObject = ""
+
+
+class PastCall(_Object):
+    function: PastFunction
+
+
+class ChatMessage(_Object):
+    role: str
+    content: str | Annotated[list[JsonObject], _FAIL_FAST] = ""
+    tool_calls: Annotated[list[PastCall], _FAIL_FAST] = []
+
+
+class Conversation(Body):
+    messages: Annotated[list[ChatMessage], _FAIL_FAST] = Field(min_length=1)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    documents: Annotated[list[JsonObject], _FAIL_FAST] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: JsonObject = {}
+
+
+class ChatBody(SamplingBody, Conversation):
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+
+class TokenizeText(Body):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Conversation):
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: _Ids

@@ -1,0 +1,177 @@
+"""Finding tool calls in an answer. How the text is cut into pieces never changes the result."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+import attrs
+
+from .reasoning import split_at
+
+
+class CallFormat(NamedTuple):
+    """Calls are JSON objects. Runs of them begin with `opening`, and `fillers` stand between."""
+
+    opening: str
+    """If empty, calls can only begin the answer."""
+    fillers: tuple[str, ...]
+
+
+TOOL_CALL_PARSERS = {
+    "hermes": CallFormat("<tool_call>", ("<tool_call>", "</tool_call>")),
+    "llama3_json": CallFormat("", ("<|python_tag|>", ";", ",")),
+}
+JSON_LIST = CallFormat("", ("[", ",", "]"))
+
+_HEAD = re.compile(
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
+    r'"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+
+
+@attrs.define
+class CallPiece:
+    index: int
+    name: str | None
+    """Only in a call's first piece."""
+    arguments: str
+
+
+class CallParser:
+    """Text that turns out not to be a call is given back as content, unchanged."""
+
+    def __init__(self, form: CallFormat, tools: Collection[str]) -> None:
+        self.calls = 0
+        self._form, self._tools = form, tools
+        self._in_prose = bool(form.opening)
+        self._unread = ""
+        self._held = ""  # content, unless a call follows
+        self._after_call = False
+        self._object: _JsonObject | None = None
+        self._named = False
+        self._content = ""
+        self._pieces: list[CallPiece] = []
+
+    def feed(self, text: str, *, last: bool) -> tuple[str, list[CallPiece]]:
+        """Returns the content and the pieces of calls that are now certain."""
+        self._unread += text
+        while self._unread and self._advance():
+            pass
+        if last and not self._named:
+            unfinished = (self._object.text if self._object else "") + self._unread
+            self._content += ("" if self._after_call else self._held) + unfinished
+        result = self._content, self._pieces
+        self._content, self._pieces = "", []
+        return result
+
+    def _advance(self) -> bool:
+        """Returns False if it needs more text."""
+        if self._object is not None:
+            self._read_object(self._object)
+            return True
+        return self._read_prose() if self._in_prose else self._read_gap()
+
+    def _read_prose(self) -> bool:
+        opening = self._form.opening
+        parts = split_at(self._unread, opening) if opening else (self._unread, False, "")
+        prose, opened, self._unread = parts
+        self._content += prose
+        if opened:
+            self._in_prose, self._held = False, opening
+        return opened
+
+    def _read_gap(self) -> bool:
+        text, fillers = self._unread, self._form.fillers
+        filler = text[0] if text[0].isspace() else next(filter(text.startswith, fillers), "")
+        if filler:
+            self._held, self._unread = self._held + filler, text[len(filler) :]
+        elif text[0] == "{":
+            self._object = _JsonObject()
+        elif any(filler.startswith(text) for filler in fillers):
+            return False
+        else:
+            self._resume_prose("")
+        return True
+
+    def _read_object(self, reading: "_JsonObject") -> None:
+        text, self._unread = self._unread, ""
+        for place, letter in enumerate(text):
+            depth = reading.depth
+            reading.push(letter)
+            if self._named and not reading.inner_closed_before:
+                self._add(None, letter)
+            elif (depth, reading.depth) == (1, 2) and not self._named:
+                head = _HEAD.fullmatch(reading.text)
+                if head and self._is_tool(head[1]):
+                    self._named = True
+                    self._add(head[1], letter)
+            if not reading.depth:
+                self._unread = text[place + 1 :]
+                self._close_object(reading.text)
+                return
+
+    def _close_object(self, text: str) -> None:
+        if self._named or self._add_whole(text):
+            self._held, self._after_call = "", True
+        else:
+            self._resume_prose(text)
+        self._object, self._named = None, False
+
+    def _add_whole(self, text: str) -> bool:
+        """For a call that could not be streamed, such as one that names its tool last."""
+        try:
+            call = json.loads(text)
+        except (ValueError, RecursionError):
+            return False
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        if not (isinstance(name, str) and self._is_tool(name)):
+            return False
+        as_text = isinstance(arguments, str)
+        self._add(name, arguments if as_text else json.dumps(arguments, ensure_ascii=False))
+        return True
+
+    def _is_tool(self, name: str) -> bool:
+        # With no opening tag, only the name tells a call from an answer that happens to be JSON.
+        return bool(self._form.opening) or name in self._tools
+
+    def _resume_prose(self, text: str) -> None:
+        self._content += ("" if self._after_call else self._held) + text
+        self._in_prose, self._held, self._after_call = True, "", False
+
+    def _add(self, name: str | None, arguments: str) -> None:
+        if name is None and self._pieces:
+            self._pieces[-1].arguments += arguments
+        else:
+            self.calls += name is not None
+            self._pieces.append(CallPiece(self.calls - 1, name, arguments))
+
+
+class _JsonObject:
+    """Follows the nesting of a JSON object, letter by letter."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.inner_closed_before = False
+        """Whether an object or list inside it had ended before the latest letter."""
+        self._letters: list[str] = []
+        self._in_string = self._escaped = self._inner_closed = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self._letters)
+
+    def push(self, letter: str) -> None:
+        self._letters.append(letter)
+        self.inner_closed_before = self._inner_closed
+        if self._escaped:
+            self._escaped = False
+        elif self._in_string:
+            self._escaped, self._in_string = letter == "\\", letter != '"'
+        elif letter == '"':
+            self._in_string = True
+        elif letter in "{[":
+            self.depth += 1
+        elif letter in "}]":
+            self.depth -= 1
+            self._inner_closed |= self.depth == 1

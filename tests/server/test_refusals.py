@@ -1,0 +1,142 @@
+import json
+import socket
+from contextlib import closing
+
+import openai
+import pytest
+from typer.testing import CliRunner
+
+from hexinfer import HexinferError
+from hexinfer.cli import app
+from hexinfer.cli.serve import respell
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+USUAL = {
+    CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
+    TEXT: {"prompt": "a"},
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+BROKEN_CALL = {"function": {"name": "f", "arguments": "{"}}
+
+
+def refusal(reply):
+    error = json.loads(reply[1])["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return reply[0], error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (TEXT, {"prompt": None}, "prompt: Field required"),
+        (TEXT, {"prompt": ""}, "empty"),
+        (TEXT, {"prompt": []}, "empty"),
+        (TEXT, {"prompt": [1, "a"]}, "prompt."),
+        (TEXT, {"prompt": [320]}, "from 0 to 319"),
+        (TEXT, {"prompt": "\ud800"}, "surrogate"),
+        (TEXT, {"prompt": "a " * 2_000_000}, "max_model_len"),
+        (TEXT, {"prompt": ["a"] * 1025}, "over 1024"),
+        (TEXT, {"max_tokens": 131_071}, "maximum context length"),
+        (TEXT, {"max_tokens": 0}, "max_tokens"),
+        (TEXT, {"temperature": "1"}, "temperature"),
+        (TEXT, {"temperature": -1}, "temperature"),
+        (TEXT, {"n": 129}, "128"),
+        (TEXT, {"n": 17}, "holds 16"),
+        (TEXT, {"stop": ["a"] * 33}, "at most 32"),
+        (TEXT, {"stop": "a" * 257}, "at most 256"),
+        (TEXT, {"logprobs": 21}, "logprobs"),
+        (TEXT, {"logit_bias": {"a": 1}}, "token ids"),
+        (TEXT, {"suffix": "end"}, "suffix is not supported"),
+        (TEXT, {"best_of": 3}, "best_of is not supported"),
+        (TEXT, {"use_beam_search": True}, "not supported"),
+        (TEXT, {"guided_regex": "("}, "unclosed group"),
+        (TEXT, {"guided_json": {"title": "a" * 140_000}}, "the limit is 131072"),
+        (TEXT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "exactly one"),
+        (TEXT, {"guided_regex": "a", "bad_words": ["a"]}, "ruled out"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "Only text"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [BROKEN_CALL]}]}, "arguments"),
+        (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
+        (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"tool_choice": "required"}, "Add it to tools"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "needs its json_schema"),
+        ("/tokenize", {"prompt": "\ud800"}, "surrogate"),
+        ("/detokenize", {"tokens": [-1]}, "from 0 to 319"),
+    ],
+)
+def test_a_bad_field_is_refused_with_its_cause(server, path, fields, cause):
+    status, message = refusal(server.ask(path, USUAL.get(path, {}) | fields))
+    assert status == 400 and cause in message
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"{", "not valid JSON"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b'{"prompt": "a", "top_p": NaN}', "not valid JSON"),
+        (b"[]", "must be a JSON object"),
+        (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
+        (b"[" * 100_000, "64 levels"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_body_is_refused(server, body, cause):
+    status, message = refusal(server.ask(TEXT, body))
+    assert status == 400 and cause in message
+
+
+def test_a_huge_body_is_refused_whether_or_not_it_declares_its_size(server):
+    declared = {"Authorization": "Bearer secret", "Content-Length": str(1 << 40)}
+    assert refusal(server.ask(TEXT, b"", headers=declared))[0] == 413
+    assert refusal(server.ask(TEXT, iter([b" " * (1 << 20)] * 9)))[0] == 413
+
+
+def test_unknown_routes_and_methods_are_refused_in_the_same_shape(server):
+    assert refusal(server.ask("/v1/embeddings", {}))[0] == 404
+    assert refusal(server.ask(TEXT))[0] == 405
+
+
+def test_every_route_but_health_and_metrics_needs_the_key(server):
+    paths = [*json.loads(server.ask("/openapi.json")[1])["paths"], "/openapi.json"]
+    open_paths = {path for path in paths if server.ask(path, headers={})[0] != 401}
+    assert open_paths == {"/health", "/metrics"} and len(paths) > 7
+    with server.client(api_key="secre") as stranger, pytest.raises(openai.AuthenticationError):
+        stranger.models.list()
+
+
+@pytest.mark.parametrize(("port", "allowed"), [(3000, True), (4000, False)])
+def test_only_listed_origins_may_call_from_a_browser(server, port, allowed):
+    with closing(server.send("/health", headers={"Origin": f"http://localhost:{port}"})) as sent:
+        assert ("access-control-allow-origin" in sent.getresponse().headers) == allowed
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--enable-auto-tool-choice"], "needs --tool-call-parser"),
+        (["--tool-call-parser", "mistral"], "hermes, llama3_json"),
+        (["--chat-template", "missing.jinja"], "neither Jinja nor a file"),
+        (["--api-key", ""], "is empty"),
+        (["--override-generation-config", '{"top_p": 2}'], "top_p"),
+        (["--allowed-origins", "*"], "JSON list"),
+        ([], "Cannot listen on 127.0.0.1"),
+    ],
+)
+def test_a_bad_set_up_is_refused_before_the_model_is_read(flags, cause):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        result = CliRunner().invoke(app, ["serve", "./missing", "--port", port, *flags])
+    assert isinstance(result.exception, HexinferError) and cause in str(result.exception)
+
+
+@pytest.mark.parametrize(
+    ("typed", "read"),
+    [
+        ("m --api-key a b --max_model_len=9", "m --api-key a --api-key b --max-model-len=9"),
+        ("--served-model-name a my_model", "--served-model-name a my_model"),
+        ("--api-key a --model m -q w8a8 --trust_remote_code", "--api-key a m --quantization w8a8"),
+    ],
+)
+def test_vllms_spellings_of_flags_are_understood(typed, read):
+    assert respell(typed.split()) == read.split()

@@ -1,0 +1,92 @@
+"""A real `hexinfer serve` process on a free loopback port."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+PATIENCE = 120
+
+
+class Server:
+    def __init__(self, process, log, key):
+        self.process, self._log, self.key = process, log, key
+        self.port = int(wait_until(self._address)[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def client(self, **settings):
+        import openai
+
+        usual = {"api_key": self.key or "none", "max_retries": 0, "timeout": PATIENCE}
+        return openai.OpenAI(base_url=f"{self.url}/v1", **usual | settings)
+
+    def send(self, path, body=None, *, headers=None, window=None):
+        """Returns the connection, unread. `window` shrinks its receive buffer."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection.connect()
+        if window:
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
+        if headers is None:
+            headers = {"Authorization": f"Bearer {self.key}"}
+        payload = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, payload, headers)
+        return connection
+
+    def ask(self, path, body=None, **settings):
+        """Returns the status and the text of the answer."""
+        with contextlib.closing(self.send(path, body, **settings)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metric(self, name, label=""):
+        lines = re.findall(rf"(?m)^{name}(\{{.*\}})? (\S+)$", self.ask("/metrics")[1])
+        assert lines, f"there is no {name}"
+        return sum(float(value) for labels, value in lines if label in labels)
+
+    def is_idle(self):
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        return not any(self.metric(f"vllm:{name}") for name in gauges)
+
+    def _address(self):
+        assert self.process.poll() is None, self.log
+        return re.search(r"Listening on http://127\.0\.0\.1:(\d+)\n", self.log)
+
+
+@contextlib.contextmanager
+def serving(model, *flags, key="", program=("-m", "hexinfer")):
+    """`key` reaches the server through the environment."""
+    command = [sys.executable, *program, "serve", str(model), "--port", "0", *map(str, flags)]
+    environment = os.environ | {"VLLM_API_KEY": key, "HEXINFER_API_KEY": ""}
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(command, stderr=log, env=environment)
+        try:
+            yield Server(process, Path(log.name), key)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def events(text):
+    """The objects of a finished event stream."""
+    *lines, done = (line.removeprefix("data: ") for line in text.split("\n\n") if line)
+    assert done == "[DONE]"
+    return [json.loads(line) for line in lines]
