@@ -35,7 +35,7 @@ def test_generate_answers_a_question_and_then_gives_its_speed():
 
 
 def test_generate_prints_json_that_equals_the_librarys_answer(tiny_model):
-    flags = "--json --max-tokens 6 --temperature 0 --no-enable-prefix-caching --kv-cache-memory-bytes 1MiB"
+    flags = "--json --max-tokens 6 --temperature 0 --kv-cache-memory-bytes 1MiB"
     printed = json.loads(run("generate", tiny_model, "-", *flags.split(), stdin="héllo").stdout)
     params = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
     answer = LLM(tiny_model).generate("héllo", params)[0].outputs[0]

@@ -25,7 +25,8 @@ cases = [(torch.full((m, k), v), torch.full((40, k), v))
 cases += [(torch.randint(-128, 128, (m, k)), torch.randint(low, 128, (200, k)))
           for m in (1, 5, 130) for k in (33, 576, 4097) for low in (-128, 100)]
 for x, w in cases:
-    weight = Weight(values=w.to(torch.int8), scale=torch.ones(len(w)), inputs=InputQuantization(scale=1))
+    unit = InputQuantization(scale=1)
+    weight = Weight(values=w.to(torch.int8), scale=torch.ones(len(w)), inputs=unit)
     out = torch.zeros(len(x), len(w))
     linear.bind(x.float(), linear.pack([weight]), out).run(StepShape(len(x)))
     assert out.equal((x.double() @ w.double().T).float()), (x.shape, w.shape)

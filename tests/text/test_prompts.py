@@ -26,7 +26,7 @@ TEMPLATE = """{{- bos_token }}
     {% for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}
     {{- eos_token }}
 {% endfor %}
-{% if add_generation_prompt %}{{ strftime_now('%Y') | length }} {{ mood | default('calm') }}{% endif %}
+{% if add_generation_prompt %}{{ strftime_now('%Y') | length }} {{ mood | default(1) }}{% endif %}
 """
 TOOL = {
     "type": "function",
