@@ -3,7 +3,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 CPP := $(shell find csrc -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # These folders have lanes of their own, which bring their toolchains.
-PYTEST := $(BIN)/python -m pytest --ignore tests/cuda --ignore tests/riscv --ignore tests/triton
+PYTEST := $(BIN)/python -m pytest --ignore tests/cuda --ignore tests/riscv --ignore tests/triton_ops
 LANES := test-sanitizers test-package test-examples test-clients test-triton test-riscv test-cuda
 
 .PHONY: install demo test test-slow lint format $(LANES)
