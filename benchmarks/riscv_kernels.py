@@ -7,11 +7,14 @@ RISCV_COMPILER=gcc measures GCC's build and not clang's.
 """
 
 import argparse
+import functools
 import itertools
+import math
 import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -31,10 +34,9 @@ LAYERS = {
 ROWS = (1, 32)
 TARGETS = {"ggml": 3, "onednn": 10}
 CORES = {"spacemit-x60": 256, "sifive-p670": 128}
-# The k or v projection, which is small enough to replay whole.
-MODELLED_LAYER = (576, 192)
-# llvm-mca's time grows with the square of its input, so it is given this many instructions at once.
-PIECE = 4000
+MODELLED_LAYER = LAYERS["o"]
+# llvm-mca's time grows with the square of its input, so a trace is modelled in pieces.
+LONGEST_PIECE = 4000
 
 
 def run(*command: object, text: str | None = None) -> str:
@@ -83,20 +85,27 @@ def count_instructions(layers: list[str], peers: list[str]) -> bool:
     return met
 
 
-def modelled_cycles(core: str, assembly: str) -> int:
+def pieces(assembly: str) -> Iterator[str]:
+    """Cut after a return where possible, so that a kernel's calls give the same pieces."""
     # The models lack prefetches and fences, so a load stands in for each.
     lines = re.sub(r"(prefetch|fence).*", "lb zero, 0(sp)", assembly).splitlines()
-    cycles, setting = 0, []
-    for start in range(0, len(lines), PIECE):
-        piece = setting + lines[start : start + PIECE]
-        setting = [line for line in piece if "vset" in line][-1:]
-        report = run(
-            *(LLVM / "llvm-mca", "-mtriple=riscv64", f"-mcpu={core}", "-iterations=1"),
-            *("-call-latency=1", "-all-views=false", "-summary-view"),
-            text="\n".join(piece),
-        )
-        cycles += int(re.findall(r"Total Cycles: +(\d+)", report)[0])
-    return cycles
+    piece: list[str] = []
+    for line in lines:
+        piece.append(line)
+        if len(piece) >= LONGEST_PIECE or (line.strip() == "ret" and len(piece) > 400):
+            yield "\n".join(piece)
+            piece = [each for each in piece if "vset" in each][-1:]
+    yield "\n".join([*piece, "nop"])
+
+
+@functools.cache
+def modelled_cycles(core: str, assembly: str) -> int:
+    report = run(
+        *(LLVM / "llvm-mca", "-mtriple=riscv64", f"-mcpu={core}", "-iterations=1"),
+        *("-call-latency=1", "-all-views=false", "-summary-view"),
+        text=assembly,
+    )
+    return int(re.findall(r"Total Cycles: +(\d+)", report)[0])
 
 
 def peak(core: str) -> float:
@@ -107,19 +116,24 @@ def peak(core: str) -> float:
     return 7000 * lanes / modelled_cycles(core, assembly)
 
 
+def modelled_rates(core: str, side: str, rows: int) -> tuple[float, float]:
+    """Multiply-adds a cycle: in the pieces that multiply, and over the whole op."""
+    trace = emulate(CORES[core], side, rows, MODELLED_LAYER, ",trace=on")
+    assembly = run(LLVM / "llvm-mc", "--disassemble", "-triple=riscv64", f"-mcpu={core}", text=trace)
+    costs = [(piece, modelled_cycles(core, piece)) for piece in pieces(assembly)]
+    multiplying = sum(cycles for piece, cycles in costs if re.search("vwmacc|vwmul", piece))
+    work = rows * math.prod(MODELLED_LAYER)
+    return work / multiplying, work / sum(cycles for _, cycles in costs)
+
+
 def model_cycles() -> None:
-    print("| core | M | peak | hexinfer | of peak | ggml |\n|---|" + "---:|" * 5)
-    for (core, vlen), rows in itertools.product(CORES.items(), ROWS):
-        rates = []
-        for side in ("hexinfer", "ggml"):
-            trace = emulate(vlen, side, rows, MODELLED_LAYER, ",trace=on")
-            assembly = run(
-                LLVM / "llvm-mc", "--disassemble", "-triple=riscv64", f"-mcpu={core}", text=trace
-            )
-            multiply_adds = rows * MODELLED_LAYER[0] * MODELLED_LAYER[1]
-            rates.append(multiply_adds / modelled_cycles(core, assembly))
-        (ours, theirs), top = rates, peak(core)
-        print(f"| {core} | {rows} | {top:.1f} | {ours:.2f} | {ours / top:.0%} | {theirs:.2f} |")
+    print("| core | M | peak | product | of peak | whole op | ggml, whole op |")
+    print("|---|" + "---:|" * 6)
+    for core, rows in itertools.product(CORES, ROWS):
+        (product, whole), top = modelled_rates(core, "hexinfer", rows), peak(core)
+        _, ggml = modelled_rates(core, "ggml", rows)
+        cells = f"{top:.1f} | {product:.1f} | {product / top:.0%} | {whole:.1f} | {ggml:.1f}"
+        print(f"| {core} | {rows} | {cells} |", flush=True)
 
 
 def main() -> None:

@@ -1,198 +1,103 @@
-// RISC-V vectors 1.0, for the one length that -march names. portable.h defines each operation.
+// RISC-V vectors 1.0, and their int8 micro-kernel:
+// sums[Rows][32] = rows[Rows][inputs] x panel[inputs][32].
+//
+// RVV has no dot product, so lanes are output channels and nothing is ever reduced. A step widens
+// two inputs' weights to 16 bits, and each row then spends a scalar load and a vwmacc on each. A
+// row's sums fill whole registers: 8 at 128 bits, down to 1 at 1024.
+//
+// In assembly, because most boards issue in order. From intrinsics, GCC and clang move the loads
+// next to their uses, change vtype twice as often, and spill.
 #pragma once
 
-#include <riscv_vector.h>
-
-#include "kernels/scalar.h"
-
-// The register groups that hold 16, 32, 64 or 128 bytes, as the suffixes of RVV's names, and the
-// mask that goes with sixteen floats. From 2048 bits on, a register is longer than they need.
-// clang-format off
-#if __riscv_v_fixed_vlen == 128
-#define HEXINFER_GROUPS(pick, name) pick(name, m1, m2, m4, m8, 8)
-#elif __riscv_v_fixed_vlen == 256
-#define HEXINFER_GROUPS(pick, name) pick(name, mf2, m1, m2, m4, 16)
-#elif __riscv_v_fixed_vlen == 512
-#define HEXINFER_GROUPS(pick, name) pick(name, mf4, mf2, m1, m2, 32)
-#else
-#define HEXINFER_GROUPS(pick, name) pick(name, mf8, mf4, mf2, m1, 64)
-#endif
-#define HEXINFER_PICK_16(name, a, b, c, d, mask) name##a
-#define HEXINFER_PICK_32(name, a, b, c, d, mask) name##b
-#define HEXINFER_PICK_64(name, a, b, c, d, mask) name##c
-#define HEXINFER_PICK_128(name, a, b, c, d, mask) name##d
-#define HEXINFER_PICK_MASK(name, a, b, c, d, mask) name##mask
-#define HEXINFER_PICK_TYPE_16(name, a, b, c, d, mask) name##a##_t
-#define HEXINFER_PICK_TYPE_64(name, a, b, c, d, mask) name##c##_t
-#define HEXINFER_PICK_TYPE_128(name, a, b, c, d, mask) name##d##_t
-// RVV(64, vle32_v_f32) is the intrinsic that loads 64 bytes of floats.
-#define RVV(bytes, name) HEXINFER_GROUPS(HEXINFER_PICK_##bytes, __riscv_##name)
-#define RVV_TYPE(bytes, name) HEXINFER_GROUPS(HEXINFER_PICK_TYPE_##bytes, name)
-// clang-format on
+#include "isa/rvv_types.h"
 
 namespace hexinfer {
 namespace {
 
-constexpr int kVectorBits = __riscv_v_fixed_vlen;
+using Int8Input = std::int8_t;
+constexpr Index kInt8Group = 1;
 
-// RVV's own types have no size, so only this twin of one can be a member.
-using Floats = RVV_TYPE(64, vfloat32);
-typedef Floats SizedFloats
-    __attribute__((riscv_rvv_vector_bits(kVectorBits > 1024 ? kVectorBits / 2 : 512)));
-
-HEXINFER_INLINE Floats as_floats(RVV_TYPE(64, vint32) bits) {
-  return RVV(64, vreinterpret_f32)(bits);
-}
-
-// The first `count` values at `p`, as floats. The other lanes are undefined.
-HEXINFER_INLINE Floats widened(const float* p, std::size_t count) {
-  return RVV(64, vle32_v_f32)(p, count);
-}
-
-HEXINFER_INLINE Floats widened(const std::int32_t* p, std::size_t count) {
-  return __riscv_vfcvt_f(RVV(64, vle32_v_i32)(p, count), count);
-}
-
-HEXINFER_INLINE Floats widened(const std::int8_t* p, std::size_t count) {
-  return __riscv_vfwcvt_f(__riscv_vsext_vf2(RVV(16, vle8_v_i8)(p, count), count), count);
-}
-
-HEXINFER_INLINE Floats widened(const BFloat* p, std::size_t count) {
-  const auto bits = RVV(32, vle16_v_i16)(reinterpret_cast<const std::int16_t*>(p), count);
-#ifdef __riscv_zvfbfmin
-  // GCC 14 has no intrinsic for this.
-#define HEXINFER_PICK_TEXT(name, a, b, c, d, mask) #b
-  Floats floats;
-  asm("vsetvli zero, %2, e16, " HEXINFER_GROUPS(HEXINFER_PICK_TEXT, ) ", ta, ma\n"
-      "vfwcvtbf16.f.f.v %0, %1"
-      : "=&vr"(floats)
-      : "vr"(bits), "r"(count)
-      : "vl", "vtype");
-  return floats;
+// clang-format off
+// Each row's registers: its sums, its address, and its even and its odd input.
+#if __riscv_v_fixed_vlen == 128
+#define HEXINFER_ROWS(row, code) \
+  row(0, code("v8", "a0", "t0", "s2")) \
+  row(1, code("v16", "a1", "t1", "s3")) \
+  row(2, code("v24", "a2", "t2", "s4"))
 #else
-  return as_floats(__riscv_vsll(__riscv_vsext_vf2(bits, count), 16, count));
+#define HEXINFER_ROWS(row, code) \
+  row(0, code("v8", "a0", "t0", "s2")) \
+  row(1, code("v12", "a1", "t1", "s3")) \
+  row(2, code("v16", "a2", "t2", "s4")) \
+  row(3, code("v20", "a3", "t3", "s5")) \
+  row(4, code("v24", "a4", "t4", "s6")) \
+  row(5, code("v28", "a5", "t5", "s7"))
 #endif
-}
+#define HEXINFER_IF_ROW(number, text) ".if " #number " < %[rows]\n" text "\n.endif\n"
+#define EACH_ROW(code) HEXINFER_ROWS(HEXINFER_IF_ROW, code)
 
-HEXINFER_INLINE Floats widened(const Half* p, std::size_t count) {
-#ifdef __riscv_zvfh
-  return __riscv_vfwcvt_f(RVV(32, vle16_v_f16)(reinterpret_cast<const _Float16*>(p), count), count);
-#else
-  // The sign spreads into the exponent's top three bits, which are then cleared.
-  const auto bits = RVV(32, vle16_v_i16)(reinterpret_cast<const std::int16_t*>(p), count);
-  const auto shifted = __riscv_vand(__riscv_vwmul(bits, 1 << 13, count), ~0x70000000, count);
-  const Floats finite = __riscv_vfmul(as_floats(shifted), 0x1p112f, count);  // subnormals too
-  const auto special = __riscv_vmfge(__riscv_vfabs(finite, count), 65536.0f, count);
-  return as_floats(
-      __riscv_vor_mu(special, RVV(64, vreinterpret_i32)(finite), shifted, 0x7f800000, count));
+#define START(sum, at, even, odd) "vmv.v.i " sum ", 0; mv " at ", %[x]; add %[x], %[x], %[stride]"
+#define LOAD_EVEN(sum, at, even, odd) "lb " even ", \\k(" at ")"
+#define LOAD_ODD(sum, at, even, odd) "lb " odd ", \\k + 1(" at ")"
+#define ADD_EVEN(sum, at, even, odd) "vwmacc.vx " sum ", " even ", v0"
+#define ADD_ODD(sum, at, even, odd) "vwmacc.vx " sum ", " odd ", v%[odd_weights]"
+#define ADVANCE(sum, at, even, odd) "addi " at ", " at ", 16"
+#define STORE(sum, at, even, odd) "vse32.v " sum ", (%[sums]); addi %[sums], %[sums], 128"
+
+#define AS_BYTES "vsetvli zero, %[pair], e8, " RVV_TEXT(64) ", ta, ma\n"
+#define AS_WEIGHTS "vsetvli zero, %[width], e16, " RVV_TEXT(64) ", ta, ma\n"
+#define AS_SUMS "vsetvli zero, %[width], e32, " RVV_TEXT(128) ", ta, ma\n"
+#define LOAD_BYTES "vle8.v v%[bytes], (%[panel]); addi %[panel], %[panel], 64\n"
+
+// It fetches ahead by itself, with one instruction for each line: the Prefetcher's loop needs four.
+template <int Rows>
+void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, Index inputs,
+               std::int32_t* sums, Prefetcher) {
+  // A step's weights are loaded during the step before. Three rows at 128 bits leave no room for
+  // that, and theirs are widened in place.
+  constexpr bool early = kVectorBits > 128 || Rows < 3;
+  constexpr int bytes = kVectorBits == 128 && early ? 24 : 4;
+  const Int8Input* last_chunk = rows + inputs - kLanes;
+  asm volatile(
+      AS_SUMS EACH_ROW(START)
+      // A lone row sums its odd inputs apart, or each vwmacc would wait for the one before.
+      ".if %[rows] == 1; vmv.v.i v16, 0; .endif\n"
+      ".if %[early];" AS_BYTES LOAD_BYTES ".endif\n"
+      "1:\n"
+      ".irp k, 0, 2, 4, 6, 8, 10, 12, 14\n"
+        EACH_ROW(LOAD_EVEN)
+        AS_BYTES
+        ".if %[early] == 0;" LOAD_BYTES ".endif\n"
+        "vwcvt.x.x.v v0, v%[bytes]\n"
+        EACH_ROW(LOAD_ODD)
+        "prefetch.r 1024(%[panel])\n"
+        ".if %[early]\n"
+          ".if \\k == 14; beq a0, %[last_chunk], 2f; .endif\n"
+          LOAD_BYTES
+          "2:\n"
+        ".endif\n"
+#if __riscv_v_fixed_vlen >= 1024  // both inputs' weights lie in v0
+        "vsetvli zero, %[width], e16, m1, ta, ma; vslidedown.vx v1, v0, %[width]\n"
 #endif
+        AS_WEIGHTS EACH_ROW(ADD_EVEN)
+        ".if %[rows] == 1; vwmacc.vx v16, s2, v%[odd_weights]\n"
+        ".else\n" EACH_ROW(ADD_ODD) ".endif\n"
+      ".endr\n"
+      EACH_ROW(ADVANCE)
+      "bleu a0, %[last_chunk], 1b\n"
+      AS_SUMS
+      ".if %[rows] == 1; vadd.vv v8, v8, v16; .endif\n"
+      EACH_ROW(STORE)
+      : [x] "+&r"(rows), [panel] "+&r"(panel), [sums] "+&r"(sums)
+      : [stride] "r"(stride), [last_chunk] "r"(last_chunk), [width] "r"(kPanel),
+        [pair] "r"(2 * kPanel), [rows] "n"(Rows), [early] "n"(int{early}), [bytes] "n"(bytes),
+        [odd_weights] "n"(most(1, 512 / kVectorBits))
+      : "memory", "vl", "vtype", "a0", "a1", "a2", "a3", "a4", "a5", "t0", "t1", "t2", "t3", "t4",
+        "t5", "s2", "s3", "s4", "s5", "s6", "s7", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7",
+        "v8", "v9", "v10", "v11", "v12", "v13", "v14", "v15", "v16", "v17", "v18", "v19", "v20",
+        "v21", "v22", "v23", "v24", "v25", "v26", "v27", "v28", "v29", "v30", "v31");
 }
-
-struct FP32Vec16 {
-  SizedFloats lanes;
-
-  HEXINFER_INLINE Floats get() const { return lanes; }
-
-  static HEXINFER_INLINE FP32Vec16 all(float value) {
-    return {RVV(64, vfmv_v_f_f32)(value, kLanes)};
-  }
-  template <typename T>
-  static HEXINFER_INLINE FP32Vec16 load(const T* p) {
-    return {widened(p, kLanes)};
-  }
-  template <typename T>
-  static HEXINFER_INLINE auto load_first(const T* p, Index count)
-      -> decltype(FP32Vec16{widened(p, 0)}) {
-    return {__riscv_vmv_v_tu(all(0).get(), widened(p, std::size_t(count)), std::size_t(count))};
-  }
-
-  HEXINFER_INLINE void store(float* p) const { store_first(p, kLanes); }
-  HEXINFER_INLINE void store_first(float* p, Index count) const {
-    __riscv_vse32(p, get(), std::size_t(count));
-  }
-  HEXINFER_INLINE float first() const { return __riscv_vfmv_f(get()); }
-
-  // Two slides, because the cost of a gather grows with the square of the group's registers.
-  template <int Distance>
-  HEXINFER_INLINE FP32Vec16 swapped() const {
-    static constexpr std::uint16_t lower = 0xffff / ((1 << Distance) + 1);
-    const auto is_lower = RVV(MASK, vlm_v_b)(reinterpret_cast<const std::uint8_t*>(&lower), kLanes);
-    const Floats raised = __riscv_vslideup(get(), get(), Distance, kLanes);
-    return {__riscv_vslidedown_mu(is_lower, raised, get(), Distance, kLanes)};
-  }
-
-  HEXINFER_INLINE FP32Vec16 low_bits_as_exponent() const {
-    return {as_floats(__riscv_vsll(RVV(64, vreinterpret_i32)(get()), 23, kLanes))};
-  }
-};
-
-using Vec = const FP32Vec16&;
-#define HEXINFER_LANEWISE(operation) return {__riscv_##operation(a.get(), b.get(), kLanes)}
-HEXINFER_INLINE FP32Vec16 operator+(Vec a, Vec b) { HEXINFER_LANEWISE(vfadd); }
-HEXINFER_INLINE FP32Vec16 operator-(Vec a, Vec b) { HEXINFER_LANEWISE(vfsub); }
-HEXINFER_INLINE FP32Vec16 operator*(Vec a, Vec b) { HEXINFER_LANEWISE(vfmul); }
-HEXINFER_INLINE FP32Vec16 operator/(Vec a, Vec b) { HEXINFER_LANEWISE(vfdiv); }
-#undef HEXINFER_LANEWISE
-HEXINFER_INLINE FP32Vec16 abs(Vec a) { return {__riscv_vfabs(a.get(), kLanes)}; }
-HEXINFER_INLINE FP32Vec16 fma(Vec a, Vec b, Vec c) {
-  return {__riscv_vfmacc(c.get(), a.get(), b.get(), kLanes)};
-}
-HEXINFER_INLINE FP32Vec16 fma(float a, Vec b, Vec c) {
-  return {__riscv_vfmacc(c.get(), a, b.get(), kLanes)};
-}
-HEXINFER_INLINE FP32Vec16 if_less(Vec a, Vec b, Vec yes, Vec no) {
-  return {__riscv_vmerge(no.get(), yes.get(), __riscv_vmflt(a.get(), b.get(), kLanes), kLanes)};
-}
-
-// Not vfmin and vfmax, which treat NaN and signed zeros otherwise than x86 does.
-HEXINFER_INLINE FP32Vec16 min(Vec a, Vec b) { return if_less(a, b, a, b); }
-HEXINFER_INLINE FP32Vec16 max(Vec a, Vec b) { return if_less(b, a, a, b); }
-
-// The tail is left undisturbed. By default a core may fill it with ones, which are NaN.
-HEXINFER_INLINE FP32Vec16 first_of(Vec head, Vec tail, Index count) {
-  return {__riscv_vmv_v_tu(tail.get(), head.get(), std::size_t(count))};
-}
-
-// Through memory: sixteen rows do not fit in the registers of the shorter lengths.
-HEXINFER_INLINE void transpose(FP32Vec16 (&rows)[kLanes]) {
-  alignas(64) float square[kLanes * kLanes];
-  HEXINFER_UNROLL
-  for (int i = 0; i < kLanes; ++i) rows[i].store(square + i * kLanes);
-  HEXINFER_UNROLL
-  for (int i = 0; i < kLanes; ++i)
-    rows[i] = {RVV(64, vlse32_v_f32)(square + i, kLanes * sizeof(float), kLanes)};
-}
-
-struct INT8Vec16 {
-  typedef RVV_TYPE(16, vint8) Bytes;
-  typedef Bytes SizedBytes
-      __attribute__((riscv_rvv_vector_bits(kVectorBits > 1024 ? kVectorBits / 8 : 128)));
-  SizedBytes lanes;
-
-  HEXINFER_INLINE explicit INT8Vec16(const FP32Vec16& whole) {
-    const auto words = __riscv_vfcvt_x(whole.get(), kLanes);
-    const auto halves = __riscv_vnclip(words, 0, __RISCV_VXRM_RNU, kLanes);
-    lanes = __riscv_vnclip(halves, 0, __RISCV_VXRM_RNU, kLanes);
-  }
-
-  template <typename T>
-  HEXINFER_INLINE void store(T* p) const {
-    store_first(p, kLanes);
-  }
-  HEXINFER_INLINE void store_first(std::int8_t* p, Index count) const {
-    __riscv_vse8(p, Bytes(lanes), std::size_t(count));
-  }
-  HEXINFER_INLINE void store_first(std::uint8_t* p, Index count) const {
-    const Bytes biased = __riscv_vxor(Bytes(lanes), -128, kLanes);
-    __riscv_vse8(reinterpret_cast<std::int8_t*>(p), biased, std::size_t(count));
-  }
-};
-
-// Of the 32 registers, a row of a panel's sums takes 8 at 128 bits and 4 at 256.
-constexpr int kTileRows = kVectorBits == 128 ? 3 : kVectorBits == 256 ? 6 : 8;
-constexpr int kAccumulators = kVectorBits == 128 ? 7 : kVectorBits == 256 ? 14 : 24;
+// clang-format on
 
 }  // namespace
 }  // namespace hexinfer
-
-#include "isa/rvv_int8.h"

@@ -9,10 +9,13 @@ namespace {
 // Lanes i and i + Distance become their sum and their difference.
 template <int Distance>
 HEXINFER_INLINE FP32Vec16 butterfly(const FP32Vec16& v) {
-  float signs[kLanes];
-  HEXINFER_UNROLL
-  for (int i = 0; i < kLanes; ++i) signs[i] = i & Distance ? -1 : 1;
-  return fma(v, FP32Vec16::load(signs), v.swapped<Distance>());
+  static constexpr struct Signs {
+    float lanes[kLanes];
+    constexpr Signs() {
+      for (int i = 0; i < kLanes; ++i) lanes[i] = i & Distance ? -1 : 1;
+    }
+  } signs;
+  return fma(v, FP32Vec16::load(signs.lanes), v.swapped<Distance>());
 }
 
 template <int Vectors>
