@@ -38,8 +38,8 @@ constexpr Index kInt8Group = 1;
 
 #define START(sum, at, even, odd) "vmv.v.i " sum ", 0; mv " at ", %[x]; add %[x], %[x], %[stride]"
 #define LOAD_EVEN(sum, at, even, odd) "lb " even ", \\k(" at ")"
-#define LOAD_ODD(sum, at, even, odd) "lb " odd ", \\k + 1(" at ")"
-#define ADD_EVEN(sum, at, even, odd) "vwmacc.vx " sum ", " even ", v0"
+#define ADD_EVEN_LOAD_ODD(sum, at, even, odd) \
+  "vwmacc.vx " sum ", " even ", v0; lb " odd ", \\k + 1(" at ")"
 #define ADD_ODD(sum, at, even, odd) "vwmacc.vx " sum ", " odd ", v%[odd_weights]"
 #define ADVANCE(sum, at, even, odd) "addi " at ", " at ", 16"
 #define STORE(sum, at, even, odd) "vse32.v " sum ", (%[sums]); addi %[sums], %[sums], 128"
@@ -69,8 +69,6 @@ void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, In
         AS_BYTES
         ".if %[early] == 0;" LOAD_BYTES ".endif\n"
         "vwcvt.x.x.v v0, v%[bytes]\n"
-        EACH_ROW(LOAD_ODD)
-        "prefetch.r 1024(%[panel])\n"
         ".if %[early]\n"
           ".if \\k == 14; beq a0, %[last_chunk], 2f; .endif\n"
           LOAD_BYTES
@@ -79,7 +77,8 @@ void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, In
 #if __riscv_v_fixed_vlen >= 1024  // both inputs' weights lie in v0
         "vsetvli zero, %[width], e16, m1, ta, ma; vslidedown.vx v1, v0, %[width]\n"
 #endif
-        AS_WEIGHTS EACH_ROW(ADD_EVEN)
+        AS_WEIGHTS EACH_ROW(ADD_EVEN_LOAD_ODD)
+        "prefetch.r 1024(%[panel])\n"
         ".if %[rows] == 1; vwmacc.vx v16, s2, v%[odd_weights]\n"
         ".else\n" EACH_ROW(ADD_ODD) ".endif\n"
       ".endr\n"
