@@ -1,6 +1,9 @@
 """The `plan` command."""
 
+import contextlib
 import json
+import sys
+from collections.abc import Mapping
 from typing import Annotated
 
 import typer
@@ -14,7 +17,7 @@ from ..domain.units import format_bytes
 from ..wiring import plan_model
 from .options import JsonFlag, ModelArgument, with_engine_options
 
-_BAR_WIDTH = 60
+_BAR_WIDTH = 80
 # A letter as well as a colour, so that the bar reads the same in a log.
 _MARKS = {
     "weights": ("W", "blue"),
@@ -38,44 +41,60 @@ def plan(
     options: dict[str, object],
 ) -> None:
     """Show every decision and the memory budget, without reading any weight."""
-    made = plan_model(model, EngineOptions.from_keywords(options), profile=profile)
+    # Whatever a plugin prints is not part of the result.
+    with contextlib.redirect_stdout(sys.stderr):
+        made = plan_model(model, EngineOptions.from_keywords(options), profile=profile)
     if as_json:
         print(json.dumps(made.as_json(), indent=2))
         return
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, emoji=False)
+    requested, total = made.memory.requested, made.memory.total
     console.print(f"{made.model.architecture} on {made.device.name}\n", style="bold")
     console.print(_decisions(made))
-    requested = made.memory.requested
     console.print(
-        f"\nMemory: {format_bytes(requested.value)} of {format_bytes(made.memory.total)} "
-        f"({requested.reason})"
+        f"\nMemory: {format_bytes(requested.value)} of {format_bytes(total)} ({requested.reason})",
+        style="bold",
     )
-    console.print(*_memory(made), sep="\n")
-    console.print(
-        f"\nThe cache holds {made.kv_tokens:,} tokens at {made.kv_bytes_per_token:,} bytes each: "
-        f"{made.full_sequences:,} full-length sequences."
-    )
+    sizes = {term: getattr(made.memory.footprint, term) for term in MEMORY_TERMS}
+    sizes["kv_cache"] = made.memory.kv_cache
+    sizes["not used"] = total - sum(sizes.values())
+    console.print(_bar(sizes, min(console.width, _BAR_WIDTH) - 2), _legend(made, sizes), sep="\n")
+    sequences = f"{made.full_sequences:,} full-length sequence{'s' * (made.full_sequences != 1)}"
+    console.print(f"\nThe cache holds {made.kv_tokens:,} tokens: {sequences}.")
+    notes = Table.grid(padding=(0, 1))
     for note in made.notes:
-        console.print(f"note: {note}", style="yellow")
+        notes.add_row("note:", Text(note), style="yellow")
+    if made.notes:
+        console.print("", notes)
 
 
 def _decisions(made: Plan) -> Table:
     table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(style="bold", max_width=20, overflow="fold")
+    table.add_column(style="dim", overflow="fold")
     for name, decision in {**made.decisions, "max_model_len": made.memory.max_model_len}.items():
-        table.add_row(name, Text(str(decision.value), "bold"), Text(decision.reason, "dim"))
+        table.add_row(name, Text(str(decision.value)), Text(decision.reason))
     return table
 
 
-def _memory(made: Plan) -> tuple[Text, Table]:
-    memory = made.memory
-    sizes = {term: getattr(memory.footprint, term) for term in MEMORY_TERMS}
-    sizes["kv_cache"] = memory.kv_cache
-    sizes["not used"] = memory.total - sum(sizes.values())
-    bar, legend = Text("["), Table.grid(padding=(0, 2))
+def _bar(sizes: Mapping[str, int], width: int) -> Text:
+    """Every term that is not 0 shows, and the largest gives up the cells for that."""
+    total = sum(sizes.values())
+    cells = {name: max(size > 0, round(size / total * width)) for name, size in sizes.items()}
+    cells[max(cells, key=cells.__getitem__)] += width - sum(cells.values())
+    pieces = ((_MARKS[name][0] * count, _MARKS[name][1]) for name, count in cells.items())
+    return Text.assemble("[", *pieces, "]")
+
+
+def _legend(made: Plan, sizes: Mapping[str, int]) -> Table:
+    measured = made.memory.footprint.measured
+    remarks = {term: "measured" if term in measured else "estimated" for term in MEMORY_TERMS}
+    remarks["kv_cache"] = f"{made.kv_bytes_per_token:,} bytes a token"
+    if not made.counts_graph_memory:
+        remarks["graphs"] = "this device cannot measure them" if made.graphs else "they are off"
+    legend = Table.grid(padding=(0, 2))
     for name, size in sizes.items():
-        letter, style = _MARKS[name]
-        bar.append(letter * max(size > 0, round(size / memory.total * _BAR_WIDTH)), style)
-        how = "measured" if name in memory.footprint.measured else "estimated"
-        source = Text(how if name in MEMORY_TERMS and size else "", "dim")
-        legend.add_row(Text(letter, style), name, Text(format_bytes(size), justify="right"), source)
-    return bar.append("]"), legend
+        amount = Text(format_bytes(size), justify="right")
+        legend.add_row(Text(*_MARKS[name]), name, amount, Text(remarks.get(name, ""), "dim"))
+    return legend

@@ -1,7 +1,8 @@
 """How a device's memory is shared out: the KV cache gets what the other terms leave."""
 
-import math
-from collections.abc import Sequence
+import bisect
+import functools
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -13,6 +14,17 @@ from .units import format_bytes
 _DEVICE_UTILIZATION = 0.92
 _HOST_UTILIZATION = 0.5
 _HOST_UTILIZATION_LIMIT = 0.9
+# A host's default grows if the weights leave no room for this many tokens.
+_USEFUL_CONTEXT = 4096
+_SHORTEST_CONTEXT = 2
+
+
+class TooLargeError(HexinferError):
+    """No memory flag would make the model fit."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(f"{finding} Free some memory, or use a smaller or quantised model.")
+        self.finding = finding
 
 
 def _not_negative(count: int) -> int:
@@ -85,30 +97,125 @@ def host_memory_total(ram: int, cgroup_limits: Sequence[int]) -> int:
 
 
 def share_memory(
-    device: DeviceFacts, footprint: Footprint, demand: CacheDemand, *, host_memory: bool
+    device: DeviceFacts,
+    footprint_at: Callable[[int], Footprint],
+    demand: CacheDemand,
+    *,
+    host_memory: bool,
 ) -> Budget:
+    """`footprint_at` takes a context length, because the rope and block tables grow with it."""
     free, warnings = _usable_free_memory(device)
-    useful_blocks = demand.max_num_seqs * demand.context_blocks
-    requested = _request(device.total_memory, free, footprint, demand, host_memory)
-    available = max(0, requested.value - footprint.total)
-    blocks = min(available // demand.block_bytes, useful_blocks)
-    used = footprint.total + blocks * demand.block_bytes
-    # A host's cache pages are touched only when used, so it may be promised more than is free.
-    ceiling = device.total_memory if host_memory else free
-    if used > ceiling and blocks:
-        raise HexinferError(_overdrawn(device, used, ceiling, footprint, demand))
-    if blocks < (demand.context_blocks if demand.max_model_len else 1):
-        raise HexinferError(_short(device, available, ceiling, footprint, demand))
-    if used > free:
-        warnings += (f"Only {format_bytes(free)} of the {format_bytes(used)} planned is free.",)
+    share = _Share(device, host_memory, free, footprint_at, demand)
+    context = Decision(
+        demand.context, "as requested" if demand.max_model_len else "the model's own limit"
+    )
+    if share.overdrawn:
+        raise _refusal(share, _overdrawn(share))
+    if not share.fits:
+        longest = share.longest_context()
+        if demand.max_model_len or not longest:
+            raise _refusal(share, _short(share, longest), longest)
+        cut = f"The context is cut from {demand.context} to {longest} tokens to fit the cache."
+        context = Decision(longest, "what the cache holds", (cut,))
+        share = share.given(max_model_len=longest)
+    if share.used > free:
+        warnings += (
+            f"Only {format_bytes(free)} of the {format_bytes(share.used)} planned is free.",
+        )
     return Budget(
         total=device.total_memory,
-        requested=attrs.evolve(requested, warnings=warnings + requested.warnings),
-        footprint=footprint,
-        kv_cache=blocks * demand.block_bytes,
-        blocks=blocks,
-        max_model_len=_fit_context(blocks, demand),
+        requested=attrs.evolve(share.requested, warnings=warnings + share.requested.warnings),
+        footprint=share.footprint,
+        kv_cache=share.blocks * demand.block_bytes,
+        blocks=share.blocks,
+        max_model_len=context,
     )
+
+
+@attrs.frozen
+class _Share:
+    """The arithmetic for one set of flags. A refusal tries each cure here before it names it."""
+
+    device: DeviceFacts
+    host_memory: bool
+    free: int
+    footprint_at: Callable[[int], Footprint]
+    demand: CacheDemand
+
+    def given(self, **settings: float) -> "_Share":
+        demand = attrs.evolve(self.demand, **settings)  # type: ignore[arg-type]
+        return attrs.evolve(self, demand=demand)
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return self.footprint_at(self.demand.context)
+
+    @property
+    def ceiling(self) -> int:
+        # A host's cache pages are touched only when used, so it may be promised more than is free.
+        return self.device.total_memory if self.host_memory else self.free
+
+    @property
+    def one_context(self) -> int:
+        return self.demand.context_blocks * self.demand.block_bytes
+
+    @functools.cached_property
+    def requested(self) -> Decision[int]:
+        demand, total, rest = self.demand, self.device.total_memory, self.footprint.total
+        if demand.cache_bytes is not None:
+            return Decision(rest + demand.cache_bytes, "set by --kv-cache-memory-bytes")
+        if demand.utilization is not None:
+            return Decision(int(total * demand.utilization), f"{demand.utilization:g} as requested")
+        default = _HOST_UTILIZATION if self.host_memory else _DEVICE_UTILIZATION
+        request = Decision(int(total * default), f"{default:g} of the total, the default")
+        useful = -(-min(demand.context, _USEFUL_CONTEXT) // demand.block_size) * demand.block_bytes
+        if self.host_memory and rest + useful > request.value:
+            grown = min(rest + self.one_context, int(total * _HOST_UTILIZATION_LIMIT))
+            note = f"The model needs more than {default:g} of memory, so the budget has grown."
+            request = Decision(grown, "grown for the model", (note,))
+        if request.value <= self.free:
+            return request
+        # A busy host is the usual case, and worth a note only where the cache pays for it.
+        harmless = self.host_memory and rest + demand.max_num_seqs * self.one_context <= self.free
+        note = f"The budget shrinks to the {format_bytes(self.free)} that is free."
+        return Decision(self.free, "what is free", () if harmless else (note,))
+
+    @property
+    def available(self) -> int:
+        return max(0, self.requested.value - self.footprint.total)
+
+    @property
+    def blocks(self) -> int:
+        useful = self.demand.max_num_seqs * self.demand.context_blocks
+        return min(self.available // self.demand.block_bytes, useful)
+
+    @property
+    def used(self) -> int:
+        return self.footprint.total + self.blocks * self.demand.block_bytes
+
+    @property
+    def overdrawn(self) -> bool:
+        beyond_the_device = self.requested.value > self.device.total_memory
+        return self.blocks > 0 and (self.used > self.ceiling or beyond_the_device)
+
+    @property
+    def fits(self) -> bool:
+        return self.blocks >= self.demand.context_blocks and not self.overdrawn
+
+    def longest_context(self) -> int:
+        """In whole blocks and below the one asked for, or 0."""
+        size = self.demand.block_size
+        contexts = range(max(size, _SHORTEST_CONTEXT), self.demand.context, size)
+        fitting = bisect.bisect(
+            contexts, False, key=lambda context: not self.given(max_model_len=context).fits
+        )
+        return contexts[fitting - 1] if fitting else 0
+
+    @property
+    def starts(self) -> bool:
+        if self.fits or self.overdrawn or self.demand.max_model_len:
+            return self.fits
+        return self.longest_context() > 0
 
 
 def _usable_free_memory(device: DeviceFacts) -> tuple[int, tuple[str, ...]]:
@@ -122,87 +229,53 @@ def _usable_free_memory(device: DeviceFacts) -> tuple[int, tuple[str, ...]]:
     return total, (f"The free-memory query on {device.name} {problem}; budgeting from the total.",)
 
 
-def _request(
-    total: int, free: int, footprint: Footprint, demand: CacheDemand, host_memory: bool
-) -> Decision[int]:
-    if demand.cache_bytes is not None:
-        return Decision(footprint.total + demand.cache_bytes, "set by --kv-cache-memory-bytes")
-    if demand.utilization is not None:
-        return Decision(int(total * demand.utilization), f"{demand.utilization:g} as requested")
-    default = _HOST_UTILIZATION if host_memory else _DEVICE_UTILIZATION
-    requested, reason = int(total * default), f"{default:g} of the total, the default"
-    warnings: tuple[str, ...] = ()
-    needed = footprint.total + demand.context_blocks * demand.block_bytes
-    if host_memory and needed > requested and 2 * footprint.total > requested:
-        requested, reason = min(needed, int(total * _HOST_UTILIZATION_LIMIT)), "grown for the model"
-        warnings = (f"The model needs more than {default:g} of memory, so the budget has grown.",)
-    if requested > free:
-        requested, reason = free, "what is free"
-        if footprint.total + demand.max_num_seqs * (needed - footprint.total) > free:
-            warnings = (f"The budget shrinks to the {format_bytes(free)} that is free.",)
-    return Decision(requested, reason, warnings)
+def _short(share: _Share, longest: int) -> str:
+    if not longest:
+        return (
+            f"The budget of {format_bytes(share.requested.value)} on {share.device.name} leaves no "
+            f"room for a KV cache after {_terms(share)}."
+        )
+    return (
+        f"A context of {share.demand.context} tokens needs {format_bytes(share.one_context)} of KV "
+        f"cache, and the budget on {share.device.name} leaves {format_bytes(share.available)} "
+        f"after {_terms(share)}. The longest context that fits is {longest}."
+    )
 
 
-def _fit_context(blocks: int, demand: CacheDemand) -> Decision[int]:
-    if demand.max_model_len is not None:
-        return Decision(demand.max_model_len, "as requested")
-    if blocks >= demand.context_blocks:
-        return Decision(demand.model_positions, "the model's own limit")
-    fits = blocks * demand.block_size
-    warning = f"The context is cut from {demand.model_positions} to {fits} tokens to fit the cache."
-    return Decision(fits, "what the cache holds", (warning,))
+def _overdrawn(share: _Share) -> str:
+    return (
+        f"The budget comes to {format_bytes(share.requested.value)} with {_terms(share)}, and "
+        f"{share.device.name} has {format_bytes(share.ceiling)} to give."
+    )
 
 
-def _least_cache(demand: CacheDemand) -> int:
-    return (demand.context_blocks if demand.max_model_len else 1) * demand.block_bytes
+def _terms(share: _Share) -> str:
+    weights = share.footprint.weights
+    rest = share.footprint.total - weights
+    return f"{format_bytes(weights)} of weights and {format_bytes(rest)} of working memory"
 
 
-def _short(
-    device: DeviceFacts, available: int, ceiling: int, footprint: Footprint, demand: CacheDemand
-) -> str:
-    needed = _least_cache(demand)
-    fits = available // demand.block_bytes * demand.block_size
-    cures = [f"--max-model-len {fits}"] if fits else []
-    if footprint.total + needed <= ceiling:
-        # Ask for a whole context where there is room, not for the least that would start.
-        cache = min(demand.context_blocks * demand.block_bytes, ceiling - footprint.total)
+def _refusal(share: _Share, finding: str, longest: int = 0) -> HexinferError:
+    cures = [f"--max-model-len {longest}"] if longest else []
+    total, rest = share.device.total_memory, share.footprint.total
+    percent, cache = 100 * share.ceiling // total, share.ceiling - rest
+    if not share.overdrawn:  # then ask for one context, and not for all that there is
+        percent = min(percent, 100 * (rest + share.one_context) // total + 1)
+        cache = min(cache, share.one_context)
+    if not share.host_memory and share.given(utilization=percent / 100).starts:
+        cures.append(f"--gpu-memory-utilization {percent / 100:g}")
+    if cache > 0 and share.given(cache_bytes=cache).starts:
         cures.append(f"--kv-cache-memory-bytes {cache}")
-    tokens = demand.max_model_len or demand.block_size
-    return (
-        f"A context of {tokens} tokens needs {format_bytes(needed)} of KV cache, and the budget on "
-        f"{device.name} leaves {format_bytes(available)} after {_terms(footprint)}. "
-        f"The longest context that fits is {fits}. {_advice(cures)}"
-    )
+    if cures := cures or _shorter_with_all_memory(share):
+        return HexinferError(f"{finding} Run with {' or '.join(cures)}.")
+    return TooLargeError(finding)
 
 
-def _overdrawn(
-    device: DeviceFacts, used: int, ceiling: int, footprint: Footprint, demand: CacheDemand
-) -> str:
-    room = ceiling - footprint.total
-    cures = []
-    if room >= _least_cache(demand):
-        utilization = math.floor(ceiling / device.total_memory * 100) / 100
-        enough = int(device.total_memory * utilization) - footprint.total >= _least_cache(demand)
-        if demand.cache_bytes is None and enough:
-            cures.append(f"--gpu-memory-utilization {utilization:g}")
-        cures.append(f"--kv-cache-memory-bytes {room}")
-    elif room >= demand.block_bytes:
-        fits = room // demand.block_bytes * demand.block_size
-        cures.append(f"--kv-cache-memory-bytes {room} --max-model-len {fits}")
-    return (
-        f"The budget comes to {format_bytes(used)} with {_terms(footprint)}, and {device.name} has "
-        f"{format_bytes(ceiling)} to give. {_advice(cures)}"
-    )
-
-
-def _terms(footprint: Footprint) -> str:
-    rest = footprint.total - footprint.weights
-    return (
-        f"{format_bytes(footprint.weights)} of weights and {format_bytes(rest)} of working memory"
-    )
-
-
-def _advice(cures: Sequence[str]) -> str:
-    if cures:
-        return f"Run with {' or '.join(cures)}."
-    return "Free some memory, or use a smaller or quantised model."
+def _shorter_with_all_memory(share: _Share) -> list[str]:
+    """Halves the context until it fits all the memory that there is."""
+    context = share.demand.context
+    while (context := context // 2) >= _SHORTEST_CONTEXT:
+        shorter = share.given(max_model_len=context)
+        if shorter.given(cache_bytes=shorter.one_context).fits:
+            return [f"--max-model-len {context} --kv-cache-memory-bytes {shorter.one_context}"]
+    return []

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from .budget import Budget, CacheDemand, Footprint, share_memory
+from .budget import Budget, CacheDemand, Footprint, TooLargeError, share_memory
 from .cache import CacheSpec
 from .checks import one_of
 from .decision import Decision
@@ -134,18 +134,29 @@ def make_plan(
     demand = _demand(model, options, cache_specs, limits)
     activation_dtype = DType.FLOAT32 if platform.float32_activations else dtype.value
     count_graphs = graphs.value and device.measures_graph_memory
-    footprint = measured or estimate_footprint(
-        model,
-        platform,
-        limits,
-        weights=weight_bytes(model, dtype.value, quantization.value, linear.value),
-        activation_dtype=activation_dtype,
-        context=demand.context,
-        block_size=options.block_size,
-        count_graphs=count_graphs,
-    )
-    if not count_graphs:
-        footprint = attrs.evolve(footprint, graphs=0)
+    weights = weight_bytes(model, dtype.value, quantization.value, linear.value)
+
+    def footprint_at(context: int) -> Footprint:
+        footprint = measured or estimate_footprint(
+            model,
+            platform,
+            limits,
+            weights=weights,
+            activation_dtype=activation_dtype,
+            context=context,
+            block_size=options.block_size,
+            count_graphs=count_graphs,
+        )
+        return footprint if count_graphs else attrs.evolve(footprint, graphs=0)
+
+    try:
+        memory = share_memory(device, footprint_at, demand, host_memory=platform.host_memory)
+    except TooLargeError as error:
+        if quantization.value != UNQUANTIZED or not _fits_as_int8(
+            model, platform, device, options, environment
+        ):
+            raise
+        raise HexinferError(f"{error.finding} Run with --quantization w8a8.") from None
     return Plan(
         model=model,
         platform=platform,
@@ -162,7 +173,7 @@ def make_plan(
         threads=options.threads or device.cores,
         limits=limits,
         cache_specs=cache_specs,
-        memory=share_memory(device, footprint, demand, host_memory=platform.host_memory),
+        memory=memory,
         decisions={
             "adapter": adapter or Decision(platform.name, "as requested"),
             "reference_ops": _borrowed_ops(platform),
@@ -175,6 +186,21 @@ def make_plan(
             "graphs": _named(graphs, "on" if graphs.value else "off"),
         },
     )
+
+
+def _fits_as_int8(
+    model: ModelSpec,
+    platform: Platform,
+    device: DeviceFacts,
+    options: EngineOptions,
+    environment: Mapping[str, str],
+) -> bool:
+    quantized = attrs.evolve(options, quantization="w8a8")
+    try:
+        make_plan(model, platform, device, quantized, environment=environment)
+    except HexinferError:
+        return False
+    return True
 
 
 def _named(decision: Decision[object], name: str) -> Decision[str]:

@@ -71,9 +71,10 @@ def _cure(platform: Platform, request: AttentionRequest) -> str:
     def served(changed: AttentionRequest) -> bool:
         return any(backend_lacks(backend, changed) is None for backend in platform.backends)
 
-    # float16 and float32 pass every device's own gate, so following the advice works.
+    # These pass every device's own gate, so following the advice works.
+    anywhere = (KVDType.FLOAT16, KVDType.FLOAT32, KVDType.INT8_PER_TOKEN_HEAD)
     for dtype in (request.dtype, DType.FLOAT16, DType.FLOAT32):
-        for kv_dtype in (KVDType(dtype.value), KVDType.FLOAT16, KVDType.FLOAT32):
+        for kv_dtype in (KVDType(dtype.value), *anywhere):
             if served(attrs.evolve(request, dtype=dtype, kv_dtype=kv_dtype)):
                 dtype_flag = "" if dtype is request.dtype else f"--dtype {dtype} "
                 return f"Run with {dtype_flag}--kv-cache-dtype {kv_dtype}."
