@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from .adapters.dummy import DummyCheckpoint
 from .adapters.progress import no_progress
 from .adapters.reference import ReferenceAdapter
-from .domain import EngineOptions, HexinferError, SamplingParams
+from .domain import EngineOptions, HexinferError, SamplingParams, UnavailableError
 from .ports import Adapter, Checkpoint
 from .wiring import build_engine
 
@@ -37,19 +37,31 @@ class _TinyModel:
         return DummyCheckpoint(seed=0)
 
 
-def check_kernels(adapter: Adapter) -> None:
-    """Runs every op, in float and int8 and on each linear backend. Raises at a difference."""
+def check_kernels(adapter: Adapter) -> list[str]:
+    """Runs every op, in float and int8 and on each linear backend. Raises at a difference.
+
+    Returns why any optional linear backend is not there to check.
+    """
     dtype = adapter.platform.backends[-1].dtypes[0]
+    first, *optional = (backend.name for backend in adapter.platform.linear_backends)
+    missing: dict[str, str] = {}
     for quantization in (None, "w8a8"):
         expected = _logprobs(ReferenceAdapter(), dtype, quantization, "auto")
-        for backend in adapter.platform.linear_backends:
-            found = _logprobs(adapter, dtype, quantization, backend.name)
-            error = max(abs(a - b) for a, b in zip(found, expected, strict=True))
-            if not error <= _TOLERANCE:
-                raise HexinferError(
-                    f"{quantization or dtype} on the {backend.name} linear backend is {error:.2g} "
-                    "off the reference's log-probabilities"
-                )
+        for backend in (first, *optional):
+            try:
+                found = _logprobs(adapter, dtype, quantization, backend)
+            except UnavailableError as reason:
+                if backend == first:
+                    raise
+                missing[backend] = str(reason)
+                continue
+            for error in (abs(a - b) for a, b in zip(found, expected, strict=True)):
+                if not error <= _TOLERANCE:
+                    raise HexinferError(
+                        f"{quantization or dtype} on the {backend} linear backend is {error:.2g} "
+                        "off the reference's log-probabilities"
+                    )
+    return list(missing.values())
 
 
 def _logprobs(adapter: Adapter, dtype: str, quantization: str | None, linear: str) -> list[float]:

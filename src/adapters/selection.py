@@ -1,17 +1,18 @@
 """Choosing the adapter that a device name or a profile stands for."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..domain.checks import one_of
+from ..domain.checks import brief, one_of
 from ..domain.decision import Decision
 from ..domain.errors import HexinferError, UnavailableError
 from ..domain.platform import DeviceFacts, Profile
 from ..domain.profile_format import read_profile
 from ..ports import Adapter
-from .discovery import Plugin, one_line
+from .discovery import Plugin, load_all, one_line
 
 _ANY, _ANY_CPU = "auto", "cpu"
 
@@ -22,15 +23,21 @@ class Selection(NamedTuple):
     decision: Decision[str]
 
 
-def probe(adapter: Adapter) -> DeviceFacts | UnavailableError:
+def probe(adapter: Adapter, *, trusted: bool = True) -> DeviceFacts | UnavailableError:
+    """Raises only a trusted adapter's refusal of a setting, which trying another would hide."""
     try:
-        return adapter.probe()
+        facts: object = adapter.probe()
     except UnavailableError as error:
-        return error
-    except HexinferError:
-        raise  # the user's own setting is wrong, and another adapter would hide that
-    except Exception as error:
+        return UnavailableError(
+            " ".join(str(error).split()), hardware_present=error.hardware_present
+        )
+    except (Exception, SystemExit) as error:
+        if trusted and isinstance(error, HexinferError):
+            raise
         return UnavailableError(f"probing failed with {one_line(error)}")
+    if isinstance(facts, DeviceFacts) and facts.total_memory > 0:
+        return facts
+    return UnavailableError(f"probing gave {brief(facts)}, not DeviceFacts with some memory")
 
 
 def select_device(plugins: Sequence[Plugin], device: str) -> Selection:
@@ -44,11 +51,11 @@ def select_device(plugins: Sequence[Plugin], device: str) -> Selection:
 
     unused: dict[str, str] = {}
     candidates = _loadable([plugin for plugin in plugins if plugin.automatic])
-    for adapter in sorted(candidates, key=lambda candidate: -candidate.platform.priority):
+    for plugin, adapter in sorted(candidates, key=lambda pair: -pair[1].platform.priority):
         platform = adapter.platform
         if name == _ANY_CPU and not platform.host_memory:
             continue
-        facts = probe(adapter)
+        facts = probe(adapter, trusted=plugin.trusted)
         if isinstance(facts, DeviceFacts):
             notes = tuple(
                 f"Using {platform.name}, not {other}: {why}." for why, other in unused.items()
@@ -63,10 +70,10 @@ def select_device(plugins: Sequence[Plugin], device: str) -> Selection:
 
 def select_profile(plugins: Sequence[Plugin], name_or_file: str) -> Selection:
     path = Path(name_or_file).expanduser()
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113  (pathlib raises for a name that is too long)
         profile = _profile_from(path)
     else:
-        known = _profiles([plugin for plugin in plugins if plugin.automatic])
+        known = _profiles([plugin for plugin in plugins if plugin.trusted])
         if name_or_file.lower() not in known:
             known = _profiles(plugins)
         profile = known[one_of("--profile, if not a file,", name_or_file, known)]
@@ -75,11 +82,12 @@ def select_profile(plugins: Sequence[Plugin], name_or_file: str) -> Selection:
 
 
 def _profiles(plugins: Sequence[Plugin]) -> dict[str, Profile]:
-    return {p.name: p for adapter in _loadable(plugins) for p in adapter.platform.profiles}
+    return {p.name: p for _, adapter in _loadable(plugins) for p in adapter.platform.profiles}
 
 
-def _loadable(plugins: Sequence[Plugin]) -> list[Adapter]:
-    return [adapter for plugin in plugins if not isinstance(adapter := plugin.load(), str)]
+def _loadable(plugins: Sequence[Plugin]) -> list[tuple[Plugin, Adapter]]:
+    pairs = zip(plugins, load_all(plugins), strict=True)
+    return [(plugin, adapter) for plugin, adapter in pairs if not isinstance(adapter, str)]
 
 
 def _load_named(plugins: Sequence[Plugin], name: str) -> Adapter:
