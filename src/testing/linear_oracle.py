@@ -82,7 +82,7 @@ def _int8_product(x: Tensor, weight: Weight, input_eps: float) -> tuple[Tensor, 
 def _rotated(x: Tensor) -> Tensor:
     block = max(size for size in (1, 2, 4, 8, 16, 32, 64) if x.shape[1] % size == 0)
     signs = [[(-1) ** (i & j).bit_count() for j in range(block)] for i in range(block)]
-    hadamard = torch.tensor(signs, dtype=torch.float64) / block**0.5
+    hadamard = torch.tensor(signs, dtype=torch.float64).div(block**0.5)
     return (x.reshape(-1, block) @ hadamard).view(x.shape)
 
 
