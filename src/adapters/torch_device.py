@@ -2,7 +2,8 @@
 
 import math
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import attrs
 import torch
@@ -34,6 +35,18 @@ def map_zeros(nbytes: int) -> mmap.mmap:
         raise MemoryError(f"Could not map {nbytes} bytes.") from error
 
 
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """torch, the driver and its libraries each have their own way to run out of memory."""
+    try:
+        yield
+    except RuntimeError as error:
+        said = any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED"))
+        if said or isinstance(error, torch.OutOfMemoryError):
+            raise MemoryError(str(error)) from error
+        raise
+
+
 class _SharedMirror:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -61,6 +74,35 @@ class _CopiedMirror:
         return lambda: snapshot
 
 
+class PinnedMirror:
+    """Each transfer has pinned memory of its own, which torch reuses only once it is done.
+
+    `mark` marks the end of the device's queue, and returns what waits for that point.
+    """
+
+    def __init__(self, tensor: Tensor, mark: Callable[[], Callable[[], None]]) -> None:
+        self.tensor = tensor
+        self.host: HostArray = torch.zeros_like(tensor, device="cpu").numpy()
+        self._mark = mark
+
+    def upload(self, rows: int | None = None, columns: int | None = None) -> None:
+        corner = self.host[:rows, :columns]
+        staged = torch.empty(corner.shape, dtype=self.tensor.dtype, pin_memory=True)
+        staged.numpy()[:] = corner
+        self.tensor[:rows, :columns].copy_(staged, non_blocking=True)
+
+    def download(self) -> Callable[[], HostArray]:
+        staged = torch.empty(self.tensor.shape, dtype=self.tensor.dtype, pin_memory=True)
+        staged.copy_(self.tensor, non_blocking=True)
+        wait = self._mark()
+
+        def result() -> HostArray:
+            wait()
+            return staged.numpy()
+
+        return result
+
+
 class TorchDevice:
     """Every transfer waits, and a program is a loop."""
 
@@ -73,10 +115,8 @@ class TorchDevice:
         nbytes = math.prod(shape) * dtype.size
         if self.torch_device.type == "cpu" and nbytes >= _MAPPED_FROM:
             return torch.frombuffer(map_zeros(nbytes), dtype=torch_dtype(dtype)).view(*shape)
-        try:
+        with memory_errors():
             return torch.zeros(tuple(shape), dtype=torch_dtype(dtype), device=self.torch_device)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(str(error)) from error
 
     def mirror(self, rows: int, columns: int, dtype: DType) -> Mirror:
         tensor = self.zeros((rows, columns), dtype)

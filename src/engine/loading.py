@@ -6,6 +6,7 @@ from collections.abc import Callable
 import attrs
 
 from ..domain.budget import Footprint
+from ..domain.decision import Decision
 from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
 from ..domain.plan import Plan
@@ -14,7 +15,8 @@ from ..domain.units import format_bytes
 from ..models import Architecture, Model, WeightLoader
 from ..ports import Checkpoint, GraphMeter, ModelSource, Progress, Runtime
 from .core import Engine
-from .runner import BoundModel, Runner
+from .replay_check import replay_differs
+from .runner import BoundModel, EagerProgram, Runner
 
 _log = logging.getLogger("hexinfer")
 _SUGGESTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -52,12 +54,13 @@ def start_engine(
                 measured, graphs=graphs, measured=measured.measured | {"graphs"}
             )
         estimated, plan = plan, replan(measured)
-        for note in plan.notes:
-            if note not in estimated.notes:
-                _log.warning(note)
-        runner = Runner(BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks))
+        bound = BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks)
+        runner, plan = _checked_runner(bound, plan)
     except MemoryError as error:
         raise _out_of_memory(plan) from error
+    for note in plan.notes:
+        if note not in estimated.notes:
+            _log.warning(note)
     return Engine(
         plan,
         runner,
@@ -87,6 +90,20 @@ def _load(
             more,
         )
     return model, weights.nbytes
+
+
+def _checked_runner(bound: BoundModel, plan: Plan) -> tuple[Runner, Plan]:
+    """Graphs that do not compute what the commands do are dropped, and the plan says so."""
+    program, eager = bound.device.compile(bound.step_commands), EagerProgram(bound.step_commands)
+    bucket = replay_differs(bound, program, eager, plan) if plan.graphs else None
+    if bucket is None:
+        return Runner(bound, program), plan
+    note = (
+        f"Graphs are off: on {plan.device.name}, replaying a batch of {bucket} differs from "
+        "running it eagerly. --enforce-eager skips this check."
+    )
+    decisions = {**plan.decisions, "graphs": Decision("off", "replay differs from eager", (note,))}
+    return Runner(bound, eager), attrs.evolve(plan, graphs=False, decisions=decisions)
 
 
 def _suggested_params(generation: Fields) -> SamplingParams:

@@ -7,7 +7,7 @@ import attrs
 from ..domain.plan import Plan
 from ..domain.scheduler import Chunk
 from ..models import Binding, Model
-from ..ports import Command, Runtime, StepShape, Tokenizer, allocate_planes
+from ..ports import Command, Program, Runtime, StepShape, Tokenizer, allocate_planes
 from .answer import Answer
 from .sampler import Sampled, Sampler, SampleRow
 from .step_inputs import StepInputs
@@ -51,12 +51,24 @@ class BoundModel:
         self.step_commands: list[Command] = [*body, *self.head_commands]
 
 
+class EagerProgram:
+    """Never a graph, whatever the device would compile."""
+
+    def __init__(self, commands: Sequence[Command]) -> None:
+        self._commands = commands
+
+    def run(self, shape: StepShape) -> None:
+        for command in self._commands:
+            command.run(shape)
+
+
 class Runner:
-    def __init__(self, bound: BoundModel) -> None:
+    def __init__(self, bound: BoundModel, step: Program) -> None:
+        """`step` runs `bound.step_commands`."""
         self._inputs, self._sampler = bound.inputs, bound.sampler
         self._asynchronous = bound.device.asynchronous
-        self._step = bound.device.compile(bound.step_commands)
-        self._head_commands = bound.head_commands
+        self._step = step
+        self._head = EagerProgram(bound.head_commands)
 
     def launch(self, chunks: Sequence[Chunk[Answer]], before: LaunchedStep | None) -> LaunchedStep:
         """`before` is the step launched earlier, if it is not yet collected."""
@@ -68,11 +80,7 @@ class Runner:
         for group in sampler.slices(rows):
             sampler.write(group)
             shape = StepShape(tokens, len(chunks), len(group))
-            if results:
-                for command in self._head_commands:
-                    command.run(shape)
-            else:
-                self._step.run(shape)
+            (self._head if results else self._step).run(shape)
             results.append(sampler.read(group))
         ahead = self._asynchronous and len(results) == 1
         if ahead and not any(row.answer.needs_host for row in rows):

@@ -9,9 +9,8 @@ import numpy as np
 
 from ..domain.dtypes import DType
 from ..domain.plan import Plan
-from ..domain.scheduler import Chunk
+from ..domain.scheduler import Chunk, S, TokenSequence
 from ..ports import AttentionBatch, Device
-from .answer import Answer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,9 +47,7 @@ class StepInputs:
             block_tables=self._tables.tensor,
         )
 
-    def write(
-        self, chunks: Sequence[Chunk[Answer]], in_flight: Mapping[Answer, int], sampled: Tensor
-    ) -> int:
+    def write(self, chunks: Sequence[Chunk[S]], in_flight: Mapping[S, int], sampled: Tensor) -> int:
         """Returns the number of tokens. Those in flight come from `sampled`, on the device."""
         size, row = self._block_size, 0
         ranges = []
@@ -79,7 +76,7 @@ class StepInputs:
             tokens.copy_(tokens.where(sources == _KNOWN, sampled[sources].clamp(min=0)))
         return row
 
-    def _write_run(self, row: int, answer: Answer, start: int, end: int) -> None:
+    def _write_run(self, row: int, answer: TokenSequence, start: int, end: int) -> None:
         positions = np.arange(start, end)
         blocks, offsets = np.divmod(positions, self._block_size)
         run = self._tokens.host[:, row : row + end - start]
@@ -88,7 +85,7 @@ class StepInputs:
         run[2] = np.array(answer.blocks)[blocks] * self._block_size + offsets
         run[3] = _KNOWN
 
-    def _write_tables(self, chunks: Sequence[Chunk[Answer]]) -> None:
+    def _write_tables(self, chunks: Sequence[Chunk[S]]) -> None:
         widest = 0
         for row, chunk in enumerate(chunks):
             # The scheduler only appends to a list of blocks, or replaces the list.

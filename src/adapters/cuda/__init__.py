@@ -1,8 +1,9 @@
 """NVIDIA GPUs, and AMD ones through a ROCm build of torch."""
 
-from ...domain.platform import DeviceFacts, Platform
+from ...domain.platform import REFERENCE_BACKEND, DeviceFacts, Op, Platform
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
+from ..triton_ops.declaration import TRITON_ATTENTION
 from .facts import PROFILES, probe_gpu
 
 
@@ -10,6 +11,8 @@ class CudaAdapter:
     ports_version = 1
     platform = Platform(
         name="cuda",
+        backends=(TRITON_ATTENTION, REFERENCE_BACKEND),
+        ops=frozenset(Op),
         priority=100,
         float32_activations=False,
         graphs_by_default=True,
@@ -23,9 +26,18 @@ class CudaAdapter:
         return probe_gpu()
 
     def open(self, settings: KernelSettings) -> Kernels:
-        from ..torch_device import TorchDevice
+        from triton.runtime import driver
 
-        return Kernels(device=TorchDevice("cuda"))
+        from ..triton_ops.ops import triton_kernels
+        from .device import CudaDevice
+        from .tuning import choose_tuning
+
+        facts, device = probe_gpu(), CudaDevice(settings.graph_buckets)
+        limits = driver.active.utils.get_device_properties(device.torch_device.index)
+        tuning = choose_tuning(
+            facts.cuda_capability, limits["max_shared_mem"], limits["multiprocessor_count"]
+        )
+        return triton_kernels(device, facts, tuning)
 
 
 @hookimpl

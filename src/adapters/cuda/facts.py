@@ -6,6 +6,7 @@ from ...domain.errors import UnavailableError
 from ...domain.platform import DeviceFacts, Profile
 from ...domain.units import MIB
 from ..accelerator import with_free_memory
+from ..triton_ops.declaration import require_triton
 
 _DRIVER_NODES = ("/dev/nvidiactl", "/dev/kfd")
 
@@ -45,8 +46,10 @@ def probe_gpu() -> DeviceFacts:
             "torch that matches its driver",
             hardware_present=True,
         )
+    require_triton()
     device = torch.cuda.get_device_properties(torch.cuda.current_device())
     # ROCm answers to torch.cuda too, with a capability that is not NVIDIA's.
     capability = None if torch.version.hip else (device.major, device.minor)
     facts = _facts(device.name, device.total_memory, capability)
+    torch.cuda.empty_cache()  # what a closed engine left with torch is free too
     return with_free_memory(facts, lambda: torch.cuda.mem_get_info()[0])

@@ -1,0 +1,211 @@
+"""The `triton_attn` backend."""
+
+import math
+from typing import NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from ...domain.dtypes import KVDType
+from ...domain.errors import HexinferError
+from ...domain.kv_dtype import kv_dtype_refusal
+from ...domain.model import AttentionSpec
+from ...ports import AttentionBatch, Command, LayerCache, Norm, StepShape, check_attend, check_store
+from ...ports.checks import check_declared
+from .arguments import matrix, triton_dtype
+from .declaration import TRITON_ATTENTION
+from .kernels.attention import decode, prefill
+from .kernels.cache import rotate_and_store
+from .launch import DeviceCommand, Launch, pieces, power_of_two, within
+from .target import Target
+from .tuning import SMALLEST_TILE, AttentionJob
+
+# Batches up to this size share one compiled kernel.
+_FEWEST_SEQUENCES = 256
+
+
+@attrs.frozen(kw_only=True)
+class _Heads:
+    """What the kernels are compiled for. A `width` is a size rounded up to a power of two."""
+
+    kv_heads: int
+    group: int
+    group_width: int
+    size: int
+    width: int
+    block_size: int
+    int8: bool
+    fp8: bool
+    largest: float
+    window: int | None = None
+    operand: object = None
+
+
+class _Plane(NamedTuple):
+    data: Tensor
+    strides: tuple[int, ...]
+    scale: float
+    scales: Tensor
+    scale_strides: tuple[int, ...]
+
+
+class _Batch(NamedTuple):
+    starts: Tensor
+    counts: Tensor
+    lengths: Tensor
+    tables: Tensor
+
+
+class _Partial(NamedTuple):
+    """Each run's result and the logarithm of its weight, and a count of the runs that are done."""
+
+    data: Tensor
+    scores: Tensor
+    finished: Tensor
+
+
+@attrs.frozen
+class TritonAttention:
+    _target: Target
+
+    def store(
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        *,
+        rope: Tensor,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Command:
+        check_store(qkv, spec, batch, cache, rope, query_norm, key_norm)
+        check_declared(TRITON_ATTENTION, qkv, spec, cache)
+        heads = self._heads(spec, cache)
+        launch = Launch(
+            rotate_and_store,
+            warps=self._target.tuning.row_warps(heads.group_width * heads.width),
+            qkv=qkv,
+            qkv_stride=qkv.stride(0),
+            positions=batch.positions,
+            slots=batch.slots,
+            rope=rope,
+            rope_stride=rope.stride(0),
+            rope_rows=len(rope),
+            query_norm=query_norm and query_norm.weight,
+            query_eps=float(query_norm.eps if query_norm else 0),
+            key_norm=key_norm and key_norm.weight,
+            key_eps=float(key_norm.eps if key_norm else 0),
+            keys=_plane(cache, "key", cache.key_scale),
+            values=_plane(cache, "value", cache.value_scale),
+            blocks=len(cache.planes["key"]),
+            H=heads,
+        )
+        capacity = min(len(qkv), len(batch.positions), len(batch.slots))
+
+        def queue(shape: StepShape) -> None:
+            if within(shape.tokens, capacity):
+                launch(shape.tokens * spec.kv_heads)
+
+        return DeviceCommand(queue)
+
+    def attend(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        out: Tensor,
+    ) -> Command:
+        check_attend(queries, spec, batch, cache, out)
+        check_declared(TRITON_ATTENTION, queries, spec, cache)
+        tuning, stored = self._target.tuning, cache.planes["key"]
+        operand = _operand(queries.dtype, stored.dtype)
+        heads = attrs.evolve(
+            self._heads(spec, cache), window=spec.window, operand=triton_dtype(operand)
+        )
+        job = AttentionJob(heads.width, stored.element_size(), operand.itemsize)
+        wide, narrow = tuning.prefill(job), tuning.decode(job)
+        ranges = _Batch(batch.query_starts, batch.query_counts, batch.lengths, batch.block_tables)
+        most_tokens, most_sequences = min(len(queries), len(out)), min(map(len, ranges))
+        runs = max(1, tuning.processors * narrow.residents // spec.kv_heads)
+        keys = _plane(cache, "key", cache.key_scale)
+        shared = {
+            "queries": matrix(queries),
+            "out": matrix(out),
+            "batch": ranges,
+            "table_stride": batch.block_tables.stride(0),
+            "columns": batch.block_tables.shape[1],
+            "keys": keys,
+            "values": _plane(cache, "value", cache.value_scale),
+            "blocks": len(stored),
+            "scale": spec.scale * keys.scale * math.log2(math.e),
+            "H": heads,
+            "SEQUENCES": power_of_two(max(most_sequences, _FEWEST_SEQUENCES)),
+        }
+        launch_prefill = Launch(
+            prefill, warps=wide.warps, stages=wide.stages, ROWS=wide.rows, KEYS=wide.keys, **shared
+        )
+        launch_decode = Launch(
+            decode,
+            warps=narrow.warps,
+            stages=narrow.stages,
+            partial=self._partial(runs + most_sequences, heads),
+            pieces=runs,
+            ROWS=narrow.rows,
+            KEYS=narrow.keys,
+            **shared,
+        )
+
+        def queue(shape: StepShape) -> None:
+            tokens = within(shape.tokens, most_tokens)
+            sequences = within(shape.sequences, most_sequences)
+            if tokens > sequences > 0:
+                tiles = pieces(tokens * heads.group, wide.rows) + sequences - 1
+                launch_prefill(tiles * spec.kv_heads, tokens, sequences)
+            if tokens and sequences:
+                launch_decode((runs + sequences - 1) * spec.kv_heads, tokens, sequences)
+
+        return DeviceCommand(queue)
+
+    def _heads(self, spec: AttentionSpec, cache: LayerCache) -> _Heads:
+        if refusal := kv_dtype_refusal(cache.dtype, self._target.facts):
+            raise HexinferError(refusal)
+        stored, group = cache.planes["key"], spec.heads // spec.kv_heads
+        int8 = cache.dtype is KVDType.INT8_PER_TOKEN_HEAD
+        return _Heads(
+            kv_heads=spec.kv_heads,
+            group=group,
+            group_width=power_of_two(group),
+            size=spec.head_size,
+            width=power_of_two(max(spec.head_size, 2 * SMALLEST_TILE)),
+            block_size=stored.shape[1],
+            int8=int8,
+            fp8=cache.dtype.uses_fp8,
+            largest=127.0 if int8 else torch.finfo(stored.dtype).max,
+        )
+
+    def _partial(self, runs: int, heads: _Heads) -> _Partial:
+        scratch, programs = self._target.scratch, runs * heads.kv_heads
+        return _Partial(
+            scratch("run values", (programs, heads.group, heads.width), torch.float32),
+            scratch("run scores", (programs, heads.group), torch.float32),
+            scratch("finished runs", (programs,), torch.int32),
+        )
+
+
+def _plane(cache: LayerCache, name: str, scale: float) -> _Plane:
+    values = cache.planes[name]
+    scales = cache.planes.get(f"{name}_scale", values)  # read only for int8
+    scale = float(scale) if cache.dtype.uses_fp8 else 1.0
+    return _Plane(values, values.stride()[:3], scale, scales, scales.stride()[:3])
+
+
+def _operand(queries: torch.dtype, stored: torch.dtype) -> torch.dtype:
+    """The type of the products: the quickest that loses nothing of the queries or the keys."""
+    if stored in (queries, torch.int8):
+        return queries
+    if queries == torch.float32 or stored in (torch.float32, torch.bfloat16):
+        return torch.float32
+    return torch.float16

@@ -1,0 +1,117 @@
+"""What both attention kernels do with a tile of queries: load it, and fold keys into its softmax.
+
+A tile's rows are (token, query head) pairs of one KV head, tokens outermost, so that grouped heads
+share each key that is read. The state is (weighted values, highest score, sum of weights), in
+float32 and in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+from .cache import place
+from .numbers import clamp_index
+
+# Finite, so that a row which has seen no key yet computes no inf - inf.
+LOWEST = tl.constexpr(-1e30)
+# Weights are kept times 2^14. In float16, those of a long context would else round to nothing.
+_LIFT = tl.constexpr(14.0)
+_EXPONENT = tl.constexpr(0x7F800000)
+
+
+@triton.jit
+def claim(shares, index):
+    """Sequence s has shares[s] of the programs. Gives this one's sequence, place and share."""
+    ends = tl.cumsum(shares, 0)
+    mine = (ends - shares <= index) & (index < ends)
+    sequence = tl.sum((ends <= index).to(tl.int32))
+    share = tl.sum(tl.where(mine, shares, 0))
+    return sequence, index - tl.sum(tl.where(mine, ends - shares, 0)), share
+
+
+@triton.jit
+def ranges(batch, sequence, sequences, tokens, columns, H: tl.constexpr):
+    """The first row, queries and length. One that does not fit the step has no queries."""
+    live = sequence < sequences
+    start = tl.load(batch.starts + sequence, live, 0)
+    count = tl.load(batch.counts + sequence, live, 0)
+    length = tl.load(batch.lengths + sequence, live, 0)
+    fits = (start >= 0) & (count > 0) & (count <= tl.minimum(length, tokens - start))
+    return start, tl.where(fits & ((length - 1) // H.block_size < columns), count, 0), length
+
+
+@triton.jit
+def row_places(matrix, start, rows, head, H: tl.constexpr):
+    tokens, heads = (start + rows // H.group).to(tl.int64), head * H.group + rows % H.group
+    firsts = matrix.data + tokens * matrix.stride + heads * H.size
+    return firsts[:, None] + tl.arange(0, H.width)[None, :]
+
+
+@triton.jit
+def row_mask(live, H: tl.constexpr):
+    return live[:, None] & (tl.arange(0, H.width) < H.size)[None, :]
+
+
+@triton.jit
+def load_queries(at, live, scale, H: tl.constexpr):
+    """The tile as an operand, and each row's factor from product to score."""
+    q = tl.load(at, row_mask(live, H), 0.0)
+    factor = tl.full(live.shape, 1.0, tl.float32) * scale
+    if q.dtype == tl.bfloat16 and H.operand == tl.float16:
+        # Dividing by a power of two brings any row into float16's range, and loses no bit.
+        peak = tl.maximum(tl.max(tl.abs(q.to(tl.float32)), 1), 1e-20)
+        unit = (peak.to(tl.int32, bitcast=True) & _EXPONENT).to(tl.float32, bitcast=True)
+        q, factor = q.to(tl.float32) / unit[:, None], factor * unit
+    return q.to(H.operand), factor
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, H: tl.constexpr):
+    WIDTH: tl.constexpr = H.width
+    top = tl.full([ROWS], LOWEST, tl.float32)
+    return tl.zeros([ROWS, WIDTH], tl.float32), top, tl.zeros([ROWS], tl.float32)
+
+
+@triton.jit
+def _read(plane, block, offset, head, H: tl.constexpr):
+    dims = tl.arange(0, H.width)[None, :]
+    at = plane.data + place(plane.strides, block, offset, head)[:, None] + dims
+    return tl.load(at) if H.size == H.width else tl.load(at, dims < H.size, 0.0)
+
+
+@triton.jit
+def fold_keys(
+    state, q, factor, positions, first, end, table, keys, values, blocks, head,
+    H: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Keys `first` to `end`. Unless MASKED they are whole tiles, and every row sees them all."""
+    mixed, top, total = state
+    for tile in range(first, end, KEYS):
+        seen = tile + tl.arange(0, KEYS)
+        # Unused slots may hold NaN, so a short tile reads its last key again in their place.
+        read = (tl.minimum(seen, end - 1) if MASKED else seen).to(tl.uint32)
+        block = clamp_index(tl.load(table + read // H.block_size), blocks)
+        offset = (read % H.block_size).to(tl.int32)
+        k = _read(keys, block, offset, head, H).to(H.operand)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if H.int8:
+            scores *= tl.load(keys.scales + place(keys.scale_strides, block, offset, head))[None, :]
+        if MASKED:
+            visible = seen[None, :] <= tl.minimum(positions, end - 1)[:, None]
+            if H.window is not None:
+                visible &= seen[None, :] > positions[:, None] - H.window
+            scores = tl.where(visible, scores, float("-inf"))
+        highest = tl.maximum(top, tl.max(scores, 1) * factor - _LIFT)
+        weights = tl.exp2(scores * factor[:, None] - highest[:, None])
+        decay = tl.exp2(top - highest)
+        top, total = highest, total * decay + tl.sum(weights, 1)
+        v = _read(values, block, offset, head, H)
+        if H.int8:
+            v *= tl.load(values.scales + place(values.scale_strides, block, offset, head))[:, None]
+        mixed *= decay[:, None]
+        mixed = tl.dot(weights.to(H.operand), v.to(H.operand), mixed, input_precision="ieee")
+    return mixed, top, total
+
+
+@triton.jit
+def oldest_key(position, H: tl.constexpr):
+    return position * 0 if H.window is None else tl.maximum(position + 1 - H.window, 0)

@@ -1,0 +1,99 @@
+"""The Triton ops on host tensors, and scenes that both the interpreter and a GPU run."""
+
+import attrs
+import torch
+
+from hexinfer.adapters.cuda import CudaAdapter
+from hexinfer.adapters.torch_device import TorchDevice
+from hexinfer.domain import DeviceFacts, KVDType, Layout
+from hexinfer.domain.cache import CacheSpec, dense_planes
+from hexinfer.domain.units import GIB
+from hexinfer.ports import AttentionBatch, LayerCache, StepShape, allocate_planes
+from support.adapters import FakeAdapter
+
+BLOCK = 16
+
+
+def host_adapter(tuning, capability=None):
+    """The CUDA adapter's declaration and ops, with no GPU."""
+    from hexinfer.adapters.triton_ops.ops import triton_kernels
+
+    facts = DeviceFacts(name="Host", total_memory=8 * GIB, cuda_capability=capability)
+    platform = attrs.evolve(CudaAdapter.platform, name="host", graphs_by_default=False)
+    return FakeAdapter(platform, lambda: triton_kernels(TorchDevice(), facts, tuning), facts)
+
+
+def relative_error(found, expected):
+    return float((found.double() - expected).norm() / expected.norm())
+
+
+class Scene:
+    """Sequences of (length, queries), in shuffled blocks that follow `unused` others."""
+
+    def __init__(self, runtime, spec, spans, dtype, kv_dtype, layout=Layout.NHD, unused=0):
+        self.backend, self.spec, self.spans = runtime.attention["triton_attn"], spec, spans
+        where = runtime.device.torch_device
+        torch.manual_seed(0)
+        needs = [-(-length // BLOCK) for length, _ in spans]
+        tables = (torch.randperm(sum(needs)) + unused).split(needs)
+        planes = CacheSpec(dense_planes(spec, KVDType(kv_dtype)))
+        planes = allocate_planes(runtime.device, planes, layout, unused + sum(needs), BLOCK)
+        self.cache = LayerCache(KVDType(kv_dtype), planes)
+        for name, plane in planes.items():
+            values = torch.randn(plane[unused:].shape, device=where)
+            if plane.dtype == torch.int8:
+                values = (values * 40).clamp(-127, 127)
+            plane[unused:] = values.abs() / 50 + 0.01 if "scale" in name else values
+        positions = [torch.arange(length - count, length) for length, count in spans]
+        slots = [t[p // BLOCK] * BLOCK + p % BLOCK for t, p in zip(tables, positions, strict=True)]
+        lengths, counts = torch.tensor(spans).T
+        fields = {
+            "positions": torch.cat(positions),
+            "slots": torch.cat(slots),
+            "query_starts": counts.cumsum(0) - counts,
+            "query_counts": counts,
+            "lengths": lengths,
+            "block_tables": torch.nn.utils.rnn.pad_sequence(list(tables), batch_first=True),
+        }
+        self.batch = AttentionBatch(**{k: v.to(where, torch.int32) for k, v in fields.items()})
+        self.shape = StepShape(int(counts.sum()), len(spans))
+        size = (self.shape.tokens, spec.heads * spec.head_size)
+        self.queries = torch.randn(size, device=where).to(dtype)
+        self.out = torch.full_like(self.queries, torch.nan)
+
+    def bind_attend(self):
+        return self.backend.attend(self.queries, self.spec, self.batch, self.cache, self.out)
+
+    def bind_store(self, qkv, **norms):
+        """With a rotation that turns nothing."""
+        rope = torch.tensor([1.0, 0.0], device=qkv.device).repeat_interleave(
+            self.spec.head_size // 2
+        )
+        rope = rope.expand(int(self.batch.lengths.max()), -1)
+        return self.backend.store(qkv, self.spec, self.batch, self.cache, rope=rope, **norms)
+
+    def held(self, name, sequence):
+        """A sequence's keys or values in float64: [length, heads, size]."""
+        length = self.spans[sequence][0]
+        plane, blocks = self.cache.planes[name], self.batch.block_tables[sequence]
+        values = plane.view(torch.uint8)[blocks].view(plane.dtype).float().double()
+        if plane.dtype == torch.int8:
+            values *= self.cache.planes[f"{name}_scale"][blocks]
+        return values.flatten(0, 1)[:length]
+
+    def worst_error(self):
+        """Of any sequence's output, against float64."""
+        spec, errors = self.spec, []
+        counts = [count for _, count in self.spans]
+        for sequence, (q, found) in enumerate(
+            zip(self.queries.split(counts), self.out.split(counts), strict=True)
+        ):
+            keys, values = self.held("key", sequence), self.held("value", sequence)
+            q = q.double().view(len(q), spec.kv_heads, -1, spec.head_size)
+            seen = torch.arange(len(keys), device=q.device)
+            behind = seen[-len(q) :, None] - seen
+            scores = torch.einsum("qhgd,khd->hgqk", q, keys) * spec.scale
+            scores.masked_fill_((behind < 0) | (behind >= (spec.window or len(keys))), -torch.inf)
+            expected = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values)
+            errors.append(relative_error(found, expected.flatten(1)))
+        return float(torch.tensor(errors).max())  # unlike max(), it keeps a NaN

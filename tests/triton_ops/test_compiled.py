@@ -1,0 +1,139 @@
+"""Binding compiles each kernel. Here it does so for GPUs that are absent, and runs nothing."""
+
+from types import SimpleNamespace
+
+import attrs
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from hexinfer.adapters.cuda.tuning import choose_tuning
+from hexinfer.domain import AttentionSpec, DType, KVDType, kv_dtype_refusal
+from hexinfer.domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES
+from hexinfer.ports import InputQuantization, Norm, SampleResults, SampleSettings, Weight
+from hexinfer.ports.tensors import torch_dtype
+from hexinfer.wiring import open_runtime
+from support.triton_ops import Scene, host_adapter
+
+# The most shared memory that one program may use, in KiB.
+GPUS = {
+    "sm_75": 64,
+    "sm_80": 163,
+    "sm_86": 99,
+    "sm_89": 99,
+    "sm_90": 227,
+    "sm_120": 99,
+    "gfx942": 64,
+}
+
+
+def capability(gpu):
+    return divmod(int(gpu[3:]), 10) if gpu.startswith("sm_") else None
+
+
+def adapter(gpu):
+    return host_adapter(choose_tuning(capability(gpu), GPUS[gpu] << 10, 132), capability(gpu))
+
+
+def eligible(dtypes):
+    return [
+        (gpu, dtype)
+        for gpu in GPUS
+        for dtype in dtypes
+        if kv_dtype_refusal(KVDType(dtype), adapter(gpu).facts) is None
+    ]
+
+
+@pytest.fixture
+def compiled(gpu, monkeypatch):
+    """The kernels that get compiled. At the end, each must fit the GPU."""
+    nvidia = capability(gpu) is not None
+    target = GPUTarget("cuda", int(gpu[3:]), 32) if nvidia else GPUTarget("hip", gpu, 64)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: gpu,
+        get_current_stream=lambda device: 0,
+    )
+    kernels = []
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda kernel: kernels.append(kernel))
+    yield kernels
+    assert kernels, "Nothing was compiled. Is TRITON_INTERPRET set?"
+    for kernel in kernels:
+        assert kernel.asm["cubin" if nvidia else "hsaco"]
+        assert kernel.metadata.shared <= GPUS[gpu] << 10, kernel.name
+
+
+@pytest.fixture
+def runtime(gpu, compiled):
+    return open_runtime(adapter(gpu))
+
+
+def bind_attention(gpu, runtime, spec, kv_dtype):
+    sixteen_bits = torch.float16 if gpu == "sm_75" else torch.bfloat16
+    dtype = torch_dtype(DType(kv_dtype)) if kv_dtype in MODEL_DTYPES else sixteen_bits
+    scene = Scene(runtime, spec, [(40, 2)], dtype, kv_dtype)
+    norm = Norm(torch.ones(spec.head_size), 1e-6)
+    qkv = torch.zeros(2, (spec.heads + 2 * spec.kv_heads) * spec.head_size, dtype=dtype)
+    scene.bind_store(qkv, query_norm=norm, key_norm=norm)
+    scene.bind_attend()
+
+
+@pytest.mark.parametrize(("gpu", "kv_dtype"), eligible(DENSE_KV_DTYPES))
+def test_attention_fits_in_every_eligible_dtype(gpu, runtime, kv_dtype):
+    bind_attention(gpu, runtime, AttentionSpec(32, 8, 128), kv_dtype)
+
+
+@pytest.mark.parametrize(("gpu", "kv_dtype"), eligible(["float32", "float16"]))
+def test_the_widest_heads_fit(gpu, runtime, kv_dtype):
+    bind_attention(gpu, runtime, AttentionSpec(8, 4, 256, window=4096), kv_dtype)
+
+
+@pytest.mark.parametrize(("gpu", "dtype"), eligible(MODEL_DTYPES))
+def test_float_products_fit(runtime, dtype):
+    x, out = torch.zeros(2, 256, 1024, dtype=torch_dtype(dtype))
+    weight, norm = (
+        Weight(values=torch.zeros(1024, 1024, dtype=x.dtype)),
+        Norm(torch.ones(1024), 1e-6),
+    )
+    runtime.gated_linear.bind(x, runtime.gated_linear.pack(weight, weight), out, norm=norm)
+    rows, logits = torch.zeros(256, dtype=torch.int32), torch.zeros(256, 1024)
+    runtime.linear.bind(x, runtime.linear.pack([weight]), logits, rows=rows)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_int8_products_fit_and_use_tensor_cores_where_triton_does(
+    gpu, runtime, compiled, monkeypatch
+):
+    monkeypatch.setattr(CompiledKernel, "run", lambda *arguments: None)  # packing quantises
+    x, out = torch.zeros(2, 1024, 1024, dtype=torch.float16)
+    weight = Weight(values=x, quantize=True, inputs=InputQuantization(symmetric=False))
+    runtime.linear.bind(x, runtime.linear.pack([weight]), out, residual=out)
+    products = [kernel for kernel in compiled if kernel.name == "product"]
+    assert products
+    if gpu not in ("sm_75", "gfx942"):
+        assert all("s32.s8.s8" in kernel.asm["ptx"] for kernel in products)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_sampling_fits(runtime):
+    logits, integers, floats = (
+        torch.zeros(2, 128_256),
+        torch.zeros(2, dtype=torch.int32),
+        torch.zeros(2),
+    )
+    reals = ("temperature", "top_p", "min_p", "uniform", "edit_penalties", "edit_biases")
+    fields = {
+        name: floats if name in reals else integers for name in attrs.fields_dict(SampleSettings)
+    }
+    settings = SampleSettings(**fields | {"masks": torch.zeros(2, 4008, dtype=torch.int32)})
+    results = SampleResults(
+        tokens=integers,
+        ranks=integers,
+        logprobs=floats,
+        top_tokens=integers[:, None],
+        top_logprobs=floats[:, None],
+    )
+    runtime.sample.bind(logits, settings, results, vocabulary=128_000)
