@@ -1,5 +1,6 @@
 """A quick check that an adapter's kernels compute what the reference does, on a tiny model."""
 
+import itertools
 from collections.abc import Mapping
 
 from .adapters.dummy import DummyCheckpoint
@@ -42,10 +43,11 @@ def check_kernels(adapter: Adapter) -> list[str]:
 
     Returns why any optional linear backend is not there to check.
     """
-    dtype = adapter.platform.backends[-1].dtypes[0]
+    # Backends that differ in their first dtype are each routed to by that dtype.
+    dtypes = dict.fromkeys(backend.dtypes[0] for backend in adapter.platform.backends)
     first, *optional = (backend.name for backend in adapter.platform.linear_backends)
     missing: dict[str, str] = {}
-    for quantization in (None, "w8a8"):
+    for dtype, quantization in itertools.product(dtypes, (None, "w8a8")):
         expected = _logprobs(ReferenceAdapter(), dtype, quantization, "auto")
         for backend in (first, *optional):
             try:

@@ -116,7 +116,8 @@ def _describe(finding: _Finding) -> str:
     capability = device.cuda_capability and "capability {}.{}".format(*device.cuda_capability)
     facts = (device.name, device.isa, capability, format_bytes(device.total_memory))
     summary = f"{', '.join(filter(None, facts))}; self-check {finding.self_check}"
-    return ". ".join((summary, *finding.notes))
+    missing = (f"{backend} lacks {what}" for backend, what in device.missing_backends.items())
+    return ". ".join((summary, *missing, *finding.notes))
 
 
 def _verdict(ranked: list[_Finding]) -> str:

@@ -119,7 +119,7 @@ def make_plan(
     dtype = choose_dtype(options.dtype, model, device)
     quantization = _choose_quantization(model, options)
     kv_dtype = choose_kv_dtype(options.kv_cache_dtype, model, dtype.value, device)
-    backend = _route(model, platform, options, dtype.value, kv_dtype.value)
+    backend = _route(model, platform, device, options, dtype.value, kv_dtype.value)
     layout = choose_layout(backend.value, options.kv_cache_layout, environment)
     linear = _choose_linear_backend(platform, options)
     graphs = _choose_graphs(platform, options, environment)
@@ -239,7 +239,12 @@ def _choose_quantization(model: ModelSpec, options: EngineOptions) -> Decision[Q
 
 
 def _route(
-    model: ModelSpec, platform: Platform, options: EngineOptions, dtype: DType, kv_dtype: KVDType
+    model: ModelSpec,
+    platform: Platform,
+    device: DeviceFacts,
+    options: EngineOptions,
+    dtype: DType,
+    kv_dtype: KVDType,
 ) -> Decision[AttentionBackendSpec]:
     request = AttentionRequest(
         dtype=dtype,
@@ -248,8 +253,9 @@ def _route(
         kind=model.kind,
         prefix_lm=model.prefix_lm,
     )
-    chosen = options.attention_backend
-    return route_attention(platform, request, None if chosen == "auto" else chosen)
+    chosen = options.attention_backend or "auto"
+    named = None if chosen.lower() == "auto" else chosen
+    return route_attention(platform, request, named, device.missing_backends)
 
 
 def _choose_linear_backend(

@@ -1,6 +1,6 @@
 """The facts that an adapter declares. An ability that is not declared is absent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 
 import attrs
@@ -66,6 +66,8 @@ class DeviceFacts:
     measures_graph_memory: bool = False
     isa: str | None = None
     cores: int = 1
+    missing_backends: Mapping[str, str] = attrs.field(factory=dict, hash=False)
+    """What each declared attention backend that cannot run on this machine lacks."""
 
 
 @attrs.frozen(kw_only=True)

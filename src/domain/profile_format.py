@@ -21,6 +21,7 @@ def read_profile(document: object, name: str) -> Profile:
     capability = device.counts("cuda_capability")
     if len(capability) not in (0, 2):
         raise HexinferError(f"{name}: cuda_capability must be a pair such as [8, 9].")
+    missing = device.section("missing_backends")
     facts = DeviceFacts(
         name=device.text("name"),
         total_memory=device.count("total_memory"),
@@ -30,5 +31,6 @@ def read_profile(document: object, name: str) -> Profile:
         measures_graph_memory=device.flag("measures_graph_memory", False),
         isa=device.text("isa", "") or None,
         cores=device.count("cores", 1),
+        missing_backends={backend: missing.text(backend) for backend in missing},
     )
     return Profile(name=name, adapter=fields.text("adapter"), device=facts)

@@ -1,5 +1,7 @@
 """Which attention backend serves a model: the first in the platform's list that can."""
 
+from collections.abc import Mapping, Sequence
+
 import attrs
 
 from .checks import one_of
@@ -35,10 +37,18 @@ def backend_lacks(backend: AttentionBackendSpec, request: AttentionRequest) -> s
 
 
 def route_attention(
-    platform: Platform, request: AttentionRequest, chosen: str | None = None
+    platform: Platform,
+    request: AttentionRequest,
+    chosen: str | None = None,
+    missing: Mapping[str, str] | None = None,
 ) -> Decision[AttentionBackendSpec]:
+    """`missing` is the device's `missing_backends`."""
+    missing = missing or {}
     backends = {backend.name: backend for backend in platform.backends}
-    lacks = {name: backend_lacks(backend, request) for name, backend in backends.items()}
+    lacks = {
+        name: backend_lacks(backend, request) or missing.get(name)
+        for name, backend in backends.items()
+    }
     if chosen is not None:
         chosen = one_of(f"--attention-backend on {platform.name}", chosen, backends)
         if lacks[chosen] is None:
@@ -48,7 +58,7 @@ def route_attention(
         reasons = "; ".join(f"{name} lacks {what}" for name, what in lacks.items())
         raise HexinferError(
             f"No attention backend on {platform.name} serves this model: {reasons}. "
-            + _cure(platform, request)
+            + _cure([each for each in platform.backends if each.name not in missing], request)
         )
     ahead = list(backends)[: list(backends).index(winner)]
     # Passing over a backend made for another kind of cache surprises nobody.
@@ -67,9 +77,9 @@ def _same_family(backend: AttentionBackendSpec, request: AttentionRequest) -> bo
     )
 
 
-def _cure(platform: Platform, request: AttentionRequest) -> str:
+def _cure(backends: Sequence[AttentionBackendSpec], request: AttentionRequest) -> str:
     def served(changed: AttentionRequest) -> bool:
-        return any(backend_lacks(backend, changed) is None for backend in platform.backends)
+        return any(backend_lacks(backend, changed) is None for backend in backends)
 
     # These pass every device's own gate, so following the advice works.
     anywhere = (KVDType.FLOAT16, KVDType.FLOAT32, KVDType.INT8_PER_TOKEN_HEAD)

@@ -9,8 +9,7 @@ from hexinfer.adapters.reference.command import HostCommand, rms_norm
 from hexinfer.adapters.reference.linear import ReferenceLinear
 from hexinfer.adapters.torch_device import Loop, TorchDevice
 from hexinfer.domain import AttentionBackendSpec, DType, KVDType, Layout, Op, Platform
-from hexinfer.ports import Kernels
-from hexinfer.ports.checks import check_attend, check_declared, check_linear, check_store
+from hexinfer.ports import Kernels, check_attend, check_declared, check_linear, check_store
 from hexinfer.testing import AdapterContract
 from support.adapters import FakeAdapter
 

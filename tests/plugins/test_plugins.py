@@ -49,7 +49,6 @@ FAULTS = {
     "bad_probe": ("Acme.probe = lambda self: 1 / 0", "ZeroDivisionError"),
     "no_facts": ("Acme.probe = lambda self: None", "probing gave None"),
 }
-SLOW = "gate = threading.Event(); gate.wait(60)"
 
 
 @pytest.fixture
@@ -68,7 +67,7 @@ def install(tmp_path, monkeypatch):
 
     yield write
     for name in names:
-        getattr(sys.modules.pop(name, None), "gate", threading.Event()).set()
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture
@@ -124,9 +123,11 @@ def test_a_plugin_that_must_be_named_is_not_imported_until_it_is(install, tiny_m
 
 def test_auto_does_not_wait_for_a_slow_import_and_a_name_does(install, tiny_model, monkeypatch):
     monkeypatch.setattr(discovery, "IMPORT_SECONDS", 0.01)
+    monkeypatch.setattr(sys, "gate", threading.Event(), raising=False)
     before = adapter_of(tiny_model)
-    install("slow", "import time; time.sleep(0.3)")
+    install("slow", "import sys; sys.gate.wait(60)")
     assert adapter_of(tiny_model) == before
+    threading.Timer(0.2, sys.gate.set).start()
     assert adapter_of(tiny_model, device="slow") == "slow"
 
 
@@ -164,7 +165,7 @@ def test_what_a_plugin_prints_stays_out_of_the_plans_json(install, tiny_model):
 def test_doctor_gives_each_plugin_one_line_whatever_it_does(install):
     faults = {name: FAULTS[name] for name in ("future", "raising")} | {
         "crashing": ("os.kill(os.getpid(), 9)", "ended the process with signal 9"),
-        "slow": (SLOW, "importing it takes over 1 s"),
+        "slow": ("threading.Event().wait()", "importing it takes over 1 s"),
     }
     for name, (fault, _) in faults.items():
         install(name, f"print('noise')\n{fault}")

@@ -1,5 +1,7 @@
 """The routing table, on declared backends that stand for those of XPU and CUDA."""
 
+import json
+
 import attrs
 import pytest
 
@@ -13,6 +15,7 @@ from hexinfer.domain import (
     Platform,
     route_attention,
 )
+from hexinfer.domain.profile_format import read_profile, write_profile
 from support.planning import PROFILES, SMALL, plan_on, refusal, suggestions
 
 TURBOQUANT = tuple(dtype for dtype in KVDType if dtype.is_turboquant)
@@ -88,6 +91,18 @@ def test_when_none_serves_the_refusal_gives_each_ones_reason():
     with pytest.raises(HexinferError) as caught:
         route_attention(XPU, attrs.evolve(PLAIN, kv_dtype=TURBOQUANT[0], prefix_lm=True))
     assert all(f"{backend.name} lacks" in str(caught.value) for backend in BACKENDS)
+
+
+def test_a_backend_that_is_not_installed_gives_way_on_that_machine_and_in_its_profile():
+    missing = {"missing_backends": {"flash_attn": "its compiled kernels"}}
+    device = attrs.evolve(PROFILES["arc-b580"][1], **missing)
+    assert (
+        read_profile(json.loads(json.dumps(write_profile("xpu", device))), "file").device == device
+    )
+    for chosen in ("Auto", "flash_attn"):
+        plan = plan_on((XPU, device), attention_backend=chosen)
+        assert plan.attention_backend == "triton_attn"
+        assert "Using triton_attn: flash_attn lacks its compiled kernels." in plan.notes
 
 
 def test_the_plan_routes_by_the_model_and_keeps_the_warning():
