@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from .budget import Budget, CacheDemand, Footprint, share_memory
+from .budget import Budget, CacheDemand, Footprint, TooLargeError, share_memory
 from .cache import CacheSpec
 from .checks import one_of
 from .decision import Decision
@@ -119,7 +119,7 @@ def make_plan(
     dtype = choose_dtype(options.dtype, model, device)
     quantization = _choose_quantization(model, options)
     kv_dtype = choose_kv_dtype(options.kv_cache_dtype, model, dtype.value, device)
-    backend = _route(model, platform, options, dtype.value, kv_dtype.value)
+    backend = _route(model, platform, device, options, dtype.value, kv_dtype.value)
     layout = choose_layout(backend.value, options.kv_cache_layout, environment)
     linear = _choose_linear_backend(platform, options)
     graphs = _choose_graphs(platform, options, environment)
@@ -134,18 +134,29 @@ def make_plan(
     demand = _demand(model, options, cache_specs, limits)
     activation_dtype = DType.FLOAT32 if platform.float32_activations else dtype.value
     count_graphs = graphs.value and device.measures_graph_memory
-    footprint = measured or estimate_footprint(
-        model,
-        platform,
-        limits,
-        weights=weight_bytes(model, dtype.value, quantization.value, linear.value),
-        activation_dtype=activation_dtype,
-        context=demand.context,
-        block_size=options.block_size,
-        count_graphs=count_graphs,
-    )
-    if not count_graphs:
-        footprint = attrs.evolve(footprint, graphs=0)
+    weights = weight_bytes(model, dtype.value, quantization.value, linear.value)
+
+    def footprint_at(context: int) -> Footprint:
+        footprint = measured or estimate_footprint(
+            model,
+            platform,
+            limits,
+            weights=weights,
+            activation_dtype=activation_dtype,
+            context=context,
+            block_size=options.block_size,
+            count_graphs=count_graphs,
+        )
+        return footprint if count_graphs else attrs.evolve(footprint, graphs=0)
+
+    try:
+        memory = share_memory(device, footprint_at, demand, host_memory=platform.host_memory)
+    except TooLargeError as error:
+        if quantization.value != UNQUANTIZED or not _fits_as_int8(
+            model, platform, device, options, environment
+        ):
+            raise
+        raise HexinferError(f"{error.finding} Run with --quantization w8a8.") from None
     return Plan(
         model=model,
         platform=platform,
@@ -162,7 +173,7 @@ def make_plan(
         threads=options.threads or device.cores,
         limits=limits,
         cache_specs=cache_specs,
-        memory=share_memory(device, footprint, demand, host_memory=platform.host_memory),
+        memory=memory,
         decisions={
             "adapter": adapter or Decision(platform.name, "as requested"),
             "reference_ops": _borrowed_ops(platform),
@@ -175,6 +186,21 @@ def make_plan(
             "graphs": _named(graphs, "on" if graphs.value else "off"),
         },
     )
+
+
+def _fits_as_int8(
+    model: ModelSpec,
+    platform: Platform,
+    device: DeviceFacts,
+    options: EngineOptions,
+    environment: Mapping[str, str],
+) -> bool:
+    quantized = attrs.evolve(options, quantization="w8a8")
+    try:
+        make_plan(model, platform, device, quantized, environment=environment)
+    except HexinferError:
+        return False
+    return True
 
 
 def _named(decision: Decision[object], name: str) -> Decision[str]:
@@ -213,7 +239,12 @@ def _choose_quantization(model: ModelSpec, options: EngineOptions) -> Decision[Q
 
 
 def _route(
-    model: ModelSpec, platform: Platform, options: EngineOptions, dtype: DType, kv_dtype: KVDType
+    model: ModelSpec,
+    platform: Platform,
+    device: DeviceFacts,
+    options: EngineOptions,
+    dtype: DType,
+    kv_dtype: KVDType,
 ) -> Decision[AttentionBackendSpec]:
     request = AttentionRequest(
         dtype=dtype,
@@ -222,8 +253,9 @@ def _route(
         kind=model.kind,
         prefix_lm=model.prefix_lm,
     )
-    chosen = options.attention_backend
-    return route_attention(platform, request, None if chosen == "auto" else chosen)
+    chosen = options.attention_backend or "auto"
+    named = None if chosen.lower() == "auto" else chosen
+    return route_attention(platform, request, named, device.missing_backends)
 
 
 def _choose_linear_backend(
