@@ -125,11 +125,9 @@ int main() {
   lanes_swap_with_their_partners<1, 2, 4, 8>();
   for (Index count = 1; count <= kLanes; ++count) {
     min_and_max_of_the_first_lanes_leave_the_rest_usable(count);
-    [&]<typename... T>(T...) {
-      (the_first_lanes_are_stored_and_no_more<T>(count), ...);
-    }(float{}, std::int8_t{}, std::uint8_t{});
-    [&]<typename... T>(T...) {
-      (the_first_lanes_are_loaded_and_the_rest_are_zero<T>(count), ...);
-    }(float{}, std::int8_t{}, Half{}, BFloat{}, E4M3{}, E5M2{});
+    [&]<typename... T>(T...) { (the_first_lanes_are_stored_and_no_more<T>(count), ...); }(
+        float{}, std::int8_t{}, std::uint8_t{});
+    [&]<typename... T>(T...) { (the_first_lanes_are_loaded_and_the_rest_are_zero<T>(count), ...); }(
+        float{}, std::int8_t{}, Half{}, BFloat{}, E4M3{}, E5M2{});
   }
 }

@@ -91,7 +91,7 @@ void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, In
       : [stride] "r"(stride), [last_chunk] "r"(last_chunk), [width] "r"(kPanel),
         [pair] "r"(2 * kPanel), [rows] "n"(Rows), [early] "n"(int{early}), [bytes] "n"(bytes),
         [odd_weights] "n"(most(1, 512 / kVectorBits))
-      : "memory", "vl", "vtype", "a0", "a1", "a2", "a3", "a4", "a5", "t0", "t1", "t2", "t3", "t4",
+      : "memory", RVV_SETTINGS, "a0", "a1", "a2", "a3", "a4", "a5", "t0", "t1", "t2", "t3", "t4",
         "t5", "s2", "s3", "s4", "s5", "s6", "s7", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7",
         "v8", "v9", "v10", "v11", "v12", "v13", "v14", "v15", "v16", "v17", "v18", "v19", "v20",
         "v21", "v22", "v23", "v24", "v25", "v26", "v27", "v28", "v29", "v30", "v31");

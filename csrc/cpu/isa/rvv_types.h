@@ -6,7 +6,7 @@
 #include "kernels/scalar.h"
 
 // The register groups that hold 16, 32, 64 or 128 bytes, as the suffixes of RVV's names, and the
-// mask that goes with sixteen floats. From 2048 bits on, a register is longer than they need.
+// mask that goes with sixteen floats. Above 1024 bits the groups are longer than they need be.
 // clang-format off
 #if __riscv_v_fixed_vlen == 128
 #define HEXINFER_GROUPS(pick, name) pick(name, m1, m2, m4, m8, 8)
@@ -31,6 +31,13 @@
 #define RVV_TYPE(bytes, name) HEXINFER_GROUPS(HEXINFER_PICK_TYPE_##bytes, name)
 #define RVV_TEXT(bytes) HEXINFER_GROUPS(HEXINFER_PICK_TEXT_##bytes, )
 // clang-format on
+
+// What assembly with a vsetvli clobbers. Older clangs have no names for these, and assume it.
+#if defined(__clang__) && __clang_major__ < 19
+#define RVV_SETTINGS "cc"
+#else
+#define RVV_SETTINGS "vl", "vtype"
+#endif
 
 namespace hexinfer {
 namespace {
@@ -68,7 +75,7 @@ HEXINFER_INLINE Floats widened(const BFloat* p, std::size_t count) {
       "vfwcvtbf16.f.f.v %0, %1"
       : "=&vr"(floats)
       : "vr"(bits), "r"(count)
-      : "vl", "vtype");
+      : RVV_SETTINGS);
   return floats;
 #else
   return as_floats(__riscv_vsll(__riscv_vsext_vf2(bits, count), 16, count));
@@ -128,7 +135,8 @@ struct FP32Vec16 {
 };
 
 using Vec = const FP32Vec16&;
-#define HEXINFER_LANEWISE(operation) return {__riscv_##operation(a.get(), b.get(), kLanes)}
+#define HEXINFER_LANEWISE(operation) \
+  return { __riscv_##operation(a.get(), b.get(), kLanes) }
 HEXINFER_INLINE FP32Vec16 operator+(Vec a, Vec b) { HEXINFER_LANEWISE(vfadd); }
 HEXINFER_INLINE FP32Vec16 operator-(Vec a, Vec b) { HEXINFER_LANEWISE(vfsub); }
 HEXINFER_INLINE FP32Vec16 operator*(Vec a, Vec b) { HEXINFER_LANEWISE(vfmul); }
