@@ -110,6 +110,18 @@ void every_16_bit_float_widens_exactly() {
   }
 }
 
+// Apart from E4M3's NaN, which no ISA's load keeps.
+void every_8_bit_float_widens_exactly() {
+  for (int bits = 0; bits < 256; ++bits) {
+    const E5M2 wide = E5M2(bits);
+    const E4M3 fine = E4M3(bits);
+    EXPECT(same(load(&wide, 1).first(), half_value(bits << 8)));
+    const int exponent = bits >> 3 & 15, digits = (exponent ? 8 : 0) + (bits & 7);
+    const float size = std::ldexp(float(digits), std::max(exponent, 1) - 10);
+    EXPECT(bits % 128 == 127 || same(load(&fine, 1).first(), bits >> 7 ? -size : size));
+  }
+}
+
 template <int... Distances>
 void lanes_swap_with_their_partners() {
   for (int i = 0; i < kLanes; ++i)
@@ -122,6 +134,7 @@ int main() {
   int8_rounds_ties_to_even_and_saturates();
   min_and_max_give_the_second_of_two_zeros_or_beside_a_nan();
   every_16_bit_float_widens_exactly();
+  every_8_bit_float_widens_exactly();
   lanes_swap_with_their_partners<1, 2, 4, 8>();
   for (Index count = 1; count <= kLanes; ++count) {
     min_and_max_of_the_first_lanes_leave_the_rest_usable(count);

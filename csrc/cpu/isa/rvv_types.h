@@ -22,6 +22,7 @@
 #define HEXINFER_PICK_64(name, a, b, c, d, mask) name##c
 #define HEXINFER_PICK_MASK(name, a, b, c, d, mask) name##mask
 #define HEXINFER_PICK_TYPE_16(name, a, b, c, d, mask) name##a##_t
+#define HEXINFER_PICK_TYPE_32(name, a, b, c, d, mask) name##b##_t
 #define HEXINFER_PICK_TYPE_64(name, a, b, c, d, mask) name##c##_t
 #define HEXINFER_PICK_TEXT_32(name, a, b, c, d, mask) #b
 #define HEXINFER_PICK_TEXT_64(name, a, b, c, d, mask) #c
@@ -82,18 +83,33 @@ HEXINFER_INLINE Floats widened(const BFloat* p, std::size_t count) {
 #endif
 }
 
-HEXINFER_INLINE Floats widened(const Half* p, std::size_t count) {
+HEXINFER_INLINE Floats from_halves(RVV_TYPE(32, vint16) bits, std::size_t count) {
 #ifdef __riscv_zvfh
-  return __riscv_vfwcvt_f(RVV(32, vle16_v_f16)(reinterpret_cast<const _Float16*>(p), count), count);
+  return __riscv_vfwcvt_f(RVV(32, vreinterpret_f16)(bits), count);
 #else
   // The sign spreads into the exponent's top three bits, which are then cleared.
-  const auto bits = RVV(32, vle16_v_i16)(reinterpret_cast<const std::int16_t*>(p), count);
   const auto shifted = __riscv_vand(__riscv_vwmul(bits, 1 << 13, count), ~0x70000000, count);
   const Floats finite = __riscv_vfmul(as_floats(shifted), 0x1p112f, count);  // subnormals too
   const auto special = __riscv_vmfge(__riscv_vfabs(finite, count), 65536.0f, count);
   return as_floats(
       __riscv_vor_mu(special, RVV(64, vreinterpret_i32)(finite), shifted, 0x7f800000, count));
 #endif
+}
+
+HEXINFER_INLINE Floats widened(const Half* p, std::size_t count) {
+  return from_halves(RVV(32, vle16_v_i16)(reinterpret_cast<const std::int16_t*>(p), count), count);
+}
+
+// Both fp8 formats are a float16 with fewer bits.
+HEXINFER_INLINE Floats widened(const E5M2* p, std::size_t count) {
+  const auto bytes = RVV(16, vle8_v_i8)(reinterpret_cast<const std::int8_t*>(p), count);
+  return from_halves(__riscv_vsll(__riscv_vsext_vf2(bytes, count), 8, count), count);
+}
+
+HEXINFER_INLINE Floats widened(const E4M3* p, std::size_t count) {
+  const auto bytes = RVV(16, vle8_v_i8)(reinterpret_cast<const std::int8_t*>(p), count);
+  const auto shifted = __riscv_vsll(__riscv_vsext_vf2(bytes, count), 7, count);
+  return __riscv_vfmul(from_halves(__riscv_vand(shifted, ~0x4000, count), count), 256.0f, count);
 }
 
 struct FP32Vec16 {
@@ -109,8 +125,7 @@ struct FP32Vec16 {
     return {widened(p, kLanes)};
   }
   template <typename T>
-  static HEXINFER_INLINE auto load_first(const T* p, Index count)
-      -> decltype(FP32Vec16{widened(p, 0)}) {
+  static HEXINFER_INLINE FP32Vec16 load_first(const T* p, Index count) {
     return {__riscv_vmv_v_tu(all(0).get(), widened(p, std::size_t(count)), std::size_t(count))};
   }
 
@@ -133,6 +148,9 @@ struct FP32Vec16 {
     return {as_floats(__riscv_vsll(RVV(64, vreinterpret_i32)(get()), 23, kLanes))};
   }
 };
+
+HEXINFER_INLINE FP32Vec16 load(const E5M2* p) { return FP32Vec16::load(p); }
+HEXINFER_INLINE FP32Vec16 load(const E4M3* p) { return FP32Vec16::load(p); }
 
 using Vec = const FP32Vec16&;
 #define HEXINFER_LANEWISE(operation) \

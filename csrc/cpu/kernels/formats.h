@@ -12,13 +12,15 @@ HEXINFER_INLINE FP32Vec16 load(const T* p) {
   return FP32Vec16::load(p);
 }
 
-// Both fp8 formats are a float16 with fewer bits.
+// Both fp8 formats are a float16 with fewer bits. As templates, these yield to an ISA's own.
+template <typename = void>
 HEXINFER_INLINE FP32Vec16 load(const E5M2* p) {
   Half halves[kLanes];
   for (int i = 0; i < kLanes; ++i) halves[i] = Half(std::uint16_t(std::uint16_t(p[i]) << 8));
   return FP32Vec16::load(halves);
 }
 
+template <typename = void>
 HEXINFER_INLINE FP32Vec16 load(const E4M3* p) {
   Half halves[kLanes];
   for (int i = 0; i < kLanes; ++i)
