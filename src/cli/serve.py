@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -14,13 +15,15 @@ from ..domain import EngineOptions, HexinferError
 from ..domain.checks import brief, one_of
 from ..domain.units import parse_bytes
 from ..engine import AsyncEngine
-from ..server.settings import MAX_BODY_BYTES, MAX_QUEUE_LENGTH, ServerSettings
+from ..server.settings import MAX_BODY_BYTES, MAX_QUEUE_LENGTH, MAX_STREAM_DELAY, ServerSettings
 from ..wiring import build_engine
 from .options import ModelArgument, with_engine_options
 
 T = TypeVar("T")
 _log = logging.getLogger("hexinfer")
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-q": "--quantization"}
+_COUNT_FLAGS = ("--max-model-len", "--max-num-batched-tokens")
+_MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 _LIST_FLAGS = ("--served-model-name", "--api-key")
 # They ask for what is so anyway. In particular, no code from a checkpoint ever runs.
 _IDLE_FLAGS = (
@@ -41,22 +44,27 @@ class ServeCommand(TyperCommand):
 
 
 def respell(arguments: list[str]) -> list[str]:
-    """Rewrites what only vLLM's parser takes: underscores, `--model`, and lists after one flag."""
+    """Rewrites what only vLLM's parser takes: underscores, `--model`, `8k`, and lists."""
     result: list[str] = []
     flag, has_model = "", bool(arguments) and not arguments[0].startswith("-")
     for argument in arguments:
         if not argument.startswith("-"):
             # Until the model is known, a second value may be the model.
             repeated = has_model and flag in _LIST_FLAGS and result[-1] != flag
-            result += [flag, argument] if repeated else [argument]
+            result += [flag, argument] if repeated else [_plain(flag, argument)]
             continue
         name, equals, value = argument.partition("=")
         flag = _SHORT_FLAGS.get(name, name.replace("_", "-") if name.startswith("--") else name)
         if flag == "--model":
             result, has_model = result + ([value] if equals else []), True
         elif flag not in _IDLE_FLAGS:
-            result.append(flag + equals + value)
+            result.append(flag + equals + _plain(flag, value))
     return result
+
+
+def _plain(flag: str, value: str) -> str:
+    short = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value) if flag in _COUNT_FLAGS else None
+    return str(round(float(short[1]) * _MULTIPLES[short[2]])) if short else value
 
 
 def _flag(description: str, *names: str, **settings: Any) -> Any:
@@ -89,6 +97,9 @@ def serve(
     max_queue_length: Annotated[
         int, _flag("Answers that may wait beyond --max-num-seqs.", min=0)
     ] = MAX_QUEUE_LENGTH,
+    max_stream_delay: Annotated[
+        float, _flag("Seconds that a busy server may gather a stream's tokens.", min=0)
+    ] = MAX_STREAM_DELAY,
     shutdown_timeout: Annotated[
         int, _flag("Seconds that open requests get after SIGTERM.", min=0)
     ] = 300,
@@ -122,6 +133,7 @@ def serve(
         sampling_overrides=overrides,
         max_body_bytes=parse_bytes("--max-body-bytes", max_body_bytes),
         max_queue_length=max_queue_length,
+        max_stream_delay=max_stream_delay,
     )
     engine_options = EngineOptions.from_keywords(options)
     if ssl_keyfile and not ssl_certfile:

@@ -73,8 +73,7 @@ class RequestReader:
             self._check_id("A stop token id", token)
         for token in params.logit_bias or ():
             self._check_id("A logit_bias token id", token)
-        for token in params.allowed_token_ids or ():
-            self._check_id("An allowed token id", token)
+        self._check_id("An allowed token id", max(params.allowed_token_ids or (0,)))
 
     def _filter(self, params: SamplingParams) -> TokenFilter | None:
         if not (params.allowed_token_ids or params.bad_words or params.structured_outputs):

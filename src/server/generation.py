@@ -11,7 +11,9 @@ from ..engine import AsyncEngine
 from .errors import ApiError
 from .job import Job
 from .metrics import AnswerTimes, Metrics
+from .pacing import Pacer
 from .schema import JsonObject
+from .settings import ServerSettings
 
 _log = logging.getLogger("hexinfer")
 
@@ -19,9 +21,10 @@ _log = logging.getLogger("hexinfer")
 class Dispatcher:
     """Counts the answers under way, and turns away what would overfill the queue."""
 
-    def __init__(self, engine: AsyncEngine, metrics: Metrics, queue_length: int) -> None:
+    def __init__(self, engine: AsyncEngine, metrics: Metrics, settings: ServerSettings) -> None:
         self.engine, self.metrics = engine, metrics
-        self._capacity = engine.engine.plan.limits.sequences + queue_length
+        self.pacer = Pacer(settings.max_stream_delay)
+        self._capacity = engine.engine.plan.limits.sequences + settings.max_queue_length
         self._taken = 0
         self._failure_logged = False
 
@@ -88,10 +91,14 @@ class Generation:
 
         Returns none at the end.
         """
-        if self._unfinished:
-            await self._ready.wait()
+        streaming = self._job.body.stream
+        while self._unfinished and not (streaming and self._deltas):
             self._ready.clear()
-        if self._error and not (self._deltas and self._job.body.stream):
+            try:
+                await self._ready.wait()
+            except asyncio.CancelledError:  # uvicorn's way to end a drain that takes too long
+                self.stop(ApiError(503, "The server shut down before the answer was complete."))
+        if self._error and not (streaming and self._deltas):
             raise self._error
         deltas, self._deltas = self._deltas, []
         return deltas
@@ -130,8 +137,10 @@ class Generation:
             self._unfinished -= 1
         if delta.finished:
             metrics.note_request(times.tokens)
-        if body.stream or not self._unfinished:
+        if not self._unfinished or (body.stream and times.tokens == 1):
             self._ready.set()
+        elif body.stream:
+            self._dispatcher.pacer.wake(self._ready)
 
 
 def usage(prompt: int, answers: int) -> JsonObject:

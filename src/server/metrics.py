@@ -10,6 +10,10 @@ from prometheus_client.registry import Collector
 from ..engine import AsyncEngine
 
 _LABELS = ("engine", "model_name")
+_OLDER_NAMES = {
+    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
+}
 _SECONDS = [
     float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 2.5, 4, 5, 7.5)
 ]
@@ -44,10 +48,7 @@ class Metrics:
         self.ended = {reason: ended.labels(*self._labels, reason) for reason in reasons}
         histogram = self._histogram
         self._first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._gaps = [
-            histogram(name, "From one token to the next.")
-            for name in ("inter_token_latency_seconds", "time_per_output_token_seconds")
-        ]
+        self._gaps = histogram("inter_token_latency_seconds", "From one token to the next.")
         self._pace = histogram("request_time_per_output_token_seconds", "An answer's mean gap.")
         self._whole = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self._queue = histogram("request_queue_time_seconds", "From arrival to the first step.")
@@ -62,8 +63,7 @@ class Metrics:
 
     def note_token(self, times: AnswerTimes, now: float) -> None:
         if times.tokens:
-            for histogram in self._gaps:
-                histogram.observe(now - times.latest)
+            self._gaps.observe(now - times.latest)
         else:
             times.first = now
             self._first.observe(now - times.arrived)
@@ -87,7 +87,7 @@ class Metrics:
         self._longest.observe(longest_answer)
 
     def render(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(_WithOlderNames(self._registry))
 
     def _counter(self, name: str, meaning: str) -> prometheus.Counter:
         counter = prometheus.Counter(f"vllm:{name}", meaning, _LABELS, registry=self._registry)
@@ -99,6 +99,20 @@ class Metrics:
         return prometheus.Histogram(
             f"vllm:{name}", meaning, _LABELS, registry=self._registry, buckets=buckets
         ).labels(*self._labels)
+
+
+class _WithOlderNames(Collector):
+    def __init__(self, registry: prometheus.CollectorRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            yield family
+            if older := _OLDER_NAMES.get(family.name):
+                twin = Metric(older, family.documentation, family.type)
+                for name, labels, value, *_ in family.samples:
+                    twin.add_sample(name.replace(family.name, older), labels, value)
+                yield twin
 
 
 class _EngineCollector(Collector):
@@ -113,7 +127,6 @@ class _EngineCollector(Collector):
             (gauge, "num_requests_running", "Answers in the batch.", stats.running),
             (gauge, "num_requests_waiting", "Answers in the queue.", stats.waiting),
             (gauge, "kv_cache_usage_perc", "The share of blocks in use, up to 1.", used),
-            (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", used),
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_queries),
             (counter, "prefix_cache_hits", "Tokens found in the cache.", stats.prefix_hits),
             (counter, "num_preemptions", "Answers that gave up their blocks.", stats.preemptions),

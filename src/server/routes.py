@@ -1,6 +1,7 @@
 """The routes. Whatever takes time in proportion to a request's size runs off the event loop."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ from .tokens import detokenize, tokenize
 
 T = TypeVar("T")
 _SMALL_BODY = 1 << 15
-_GRAMMAR_HINTS = (b'"response_format"', b'"structured_outputs"', b'"guided_', b'"tool_choice"')
+_FILTER_HINT = re.compile(rb'"(response_format|structured_outputs|guided_|tool_choice|bad_words)')
 
 
 class Routes:
@@ -32,7 +33,7 @@ class Routes:
         self._settings = settings
         self._reader = PromptReader(engine.engine, settings)
         self._metrics = Metrics(engine, settings.names[0])
-        self._dispatcher = Dispatcher(engine, self._metrics, settings.max_queue_length)
+        self._dispatcher = Dispatcher(engine, self._metrics, settings)
         self._started = int(time.time())
         # Separate workers, so that a plain request never waits behind a huge one or a grammar.
         self._workers = {
@@ -98,7 +99,7 @@ class Routes:
     async def _read(self, request: Request, use: Callable[[JsonObject], T]) -> T:
         raw = await read_bytes(request, self._settings.max_body_bytes)
         lane = "large" if len(raw) > _SMALL_BODY else "small"
-        if lane == "small" and any(hint in raw for hint in _GRAMMAR_HINTS):
+        if lane == "small" and _FILTER_HINT.search(raw):
             lane = "grammar"
         # A request that waits for a worker holds a place in the queue too.
         self._dispatcher.take(1)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from .settings import MAX_BAD_WORDS, MAX_N, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
+from .settings import MAX_BAD_WORDS, MAX_EDITED_TOKENS, MAX_N, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 
 JsonObject = dict[str, Any]
 _Phrase = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -53,13 +53,13 @@ class SamplingBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, float] | None = Field(None, max_length=MAX_EDITED_TOKENS)
     seed: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int | None = None
     stop: Annotated[list[_Phrase], Field(max_length=MAX_STOPS)] | _Phrase | None = None
-    stop_token_ids: Annotated[_Ids, Field(max_length=1024)] | None = None
+    stop_token_ids: Annotated[_Ids, Field(max_length=MAX_EDITED_TOKENS)] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None

@@ -15,9 +15,11 @@ MAX_ANSWERS = 1024
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_BAD_WORDS = 128
+MAX_EDITED_TOKENS = 1024
 MAX_TOOLS = 128
 MAX_BODY_BYTES = 8 << 20
 MAX_QUEUE_LENGTH = 1024
+MAX_STREAM_DELAY = 0.05
 
 
 @attrs.frozen(kw_only=True)
@@ -36,6 +38,7 @@ class ServerSettings:
     sampling_overrides: Mapping[str, object] = attrs.Factory(dict)
     max_body_bytes: int = MAX_BODY_BYTES
     max_queue_length: int = MAX_QUEUE_LENGTH
+    max_stream_delay: float = MAX_STREAM_DELAY
 
     def __attrs_post_init__(self) -> None:
         for name, known in (

@@ -10,6 +10,9 @@ import pytest
 
 from support.server import PATIENCE, events, serving, wait_until
 
+# The client marks the completions route so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 TEXT = "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 130_000, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -101,6 +104,18 @@ def test_sigterm_lets_a_chat_run_to_the_end_of_its_context(tiny_model, tmp_path)
             usage = json.load(open_request.getresponse())["usage"]
         assert (usage["prompt_tokens"], usage["total_tokens"]) == (len("Hello!"), 512)
         assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.slow
+def test_a_drain_that_takes_too_long_ends_its_requests_with_an_error(long_model):
+    flags = (*SMALL, "--kv-cache-memory-bytes", "256MiB", "--shutdown-timeout", 1)
+    with serving(long_model, *flags) as server:
+        whole, stream = (server.send(TEXT, ENDLESS | {"stream": on}) for on in (False, True))
+        wait_until(lambda: under_way(server) == 2)
+        server.process.send_signal(signal.SIGTERM)
+        assert "shut down" in events(stream.getresponse().read().decode())[-1]["error"]["message"]
+        assert whole.getresponse().status == 503
+        assert server.process.wait(PATIENCE) == 0 and "Traceback" not in server.log
 
 
 def test_a_dead_engine_fails_its_requests_and_the_health_check(tiny_model, tmp_path):

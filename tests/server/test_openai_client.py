@@ -10,6 +10,9 @@ from pydantic import BaseModel, Field
 
 from hexinfer import SamplingParams
 
+# The client marks the completions route so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 HELLO = [{"role": "user", "content": "Héllo {{ 7 * 7 }}"}]
 NO_THINKING = {"258": -100}
 SETTINGS = [
@@ -218,6 +221,7 @@ def test_metrics_follow_a_request(server, client):
         "request_success_total": 1,
         "time_to_first_token_seconds_count": 1,
         "inter_token_latency_seconds_count": 4,
+        "time_per_output_token_seconds_count": 4,
         "request_time_per_output_token_seconds_count": 1,
         "request_queue_time_seconds_count": 1,
         "e2e_request_latency_seconds_count": 1,

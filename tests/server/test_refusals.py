@@ -46,6 +46,8 @@ def refusal(reply):
         (TEXT, {"stop": "a" * 257}, "at most 256"),
         (TEXT, {"logprobs": 21}, "logprobs"),
         (TEXT, {"logit_bias": {"a": 1}}, "token ids"),
+        (TEXT, {"logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1024"),
+        (TEXT, {"allowed_token_ids": [1, 320]}, "from 0 to 319"),
         (TEXT, {"suffix": "end"}, "suffix is not supported"),
         (TEXT, {"best_of": 3}, "best_of is not supported"),
         (TEXT, {"use_beam_search": True}, "not supported"),
@@ -134,6 +136,7 @@ def test_a_bad_set_up_is_refused_before_the_model_is_read(flags, cause):
     ("typed", "read"),
     [
         ("m --api-key a b --max_model_len=9", "m --api-key a --api-key b --max-model-len=9"),
+        ("m --max-model-len 8K --api-key 8k", "m --max-model-len 8192 --api-key 8k"),
         ("--served-model-name a my_model", "--served-model-name a my_model"),
         ("--api-key a --model m -q w8a8 --trust_remote_code", "--api-key a m --quantization w8a8"),
     ],

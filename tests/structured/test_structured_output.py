@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from hexinfer import LLM, HexinferError, RequestError, SamplingParams, StructuredOutputsParams
 from hexinfer.adapters.torch_device import TorchDevice
@@ -134,6 +134,21 @@ def test_the_grammar_starts_after_the_reasoning(model_copy, opening):
     for answer in results:
         assert re.fullmatch(rf"(?s){opening}.*</think>\s*\d{{3}}", answer.text)
     assert max(len(answer.token_ids) for answer in results) > 8
+
+
+def test_a_sentencepiece_vocabulary_is_read_with_its_spaces_and_bytes(model_copy):
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", "▁", "a", "▁a"]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save(str(model_copy / "tokenizer.json"))
+    with LLM(model_copy, device="cpu", threads=1) as llm:
+        texts = {answer.text for answer in answers(llm, {"choice": ["a é a", " a€"]}, n=16)}
+        assert llm.engine.tokenizer.fragment(0xC3) == b"\xc3"
+    assert texts == {"a é a", " a€"}
 
 
 def test_reasoning_markers_may_be_plain_text(llm):
