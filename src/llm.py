@@ -29,9 +29,12 @@ class LLM:
     """A model, loaded and ready. Calls from several threads share its batches.
 
     `model` is a hub name or a folder, and `options` are the fields of `EngineOptions`.
+    `trust_remote_code` is accepted for vLLM's users. A checkpoint's code never runs.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: object) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], *, trust_remote_code: object = False, **options: object
+    ) -> None:
         self.engine = build_engine(model, EngineOptions.from_keywords(options))
         self._turn = RLock()
         self._inboxes: dict[str, list[OutputDelta]] = {}
