@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ WIDE = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 2048,
 }
+CHECKPOINTS = Path(__file__).parents[1] / "data" / "llmcompressor"
 SMALL = {"device": "cuda", "kv_cache_memory_bytes": "256MiB", "max_num_batched_tokens": 256}
 
 
@@ -63,6 +65,19 @@ def test_no_request_compiles_a_kernel(tiny_model, quantization, monkeypatch):
         for count, length in ((1, 1), (1, 16), (3, 17), (40, 5), (2, 400)):
             prompts = [random_prompt(length, seed) for seed in range(count)]
             assert {len(o.outputs[0].token_ids) for o in llm.generate(prompts, params)} == {9}
+
+
+@pytest.mark.parametrize("folder", sorted(CHECKPOINTS.iterdir()), ids=lambda folder: folder.name)
+def test_a_w8a8_checkpoint_follows_the_reference(folder):
+    def logprobs(**options):
+        with LLM(folder, dtype="float32", **options) as llm:
+            output = llm.generate(random_prompt(40, vocabulary=64), greedy(1, prompt_logprobs=0))[0]
+        steps = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+        return torch.tensor([step[token].logprob for token, step in steps])
+
+    # A last bit may tip a rounding to int8, and so move the tokens after it a little.
+    errors = (logprobs(**SMALL) - logprobs(device="reference")).abs()
+    assert errors.min() < 1e-5 and errors.mean() < 0.02
 
 
 def test_running_out_of_memory_gives_the_budget_and_the_flag(model_copy):

@@ -8,8 +8,12 @@ from hexinfer.adapters.cuda import CudaAdapter
 from hexinfer.adapters.cuda.tuning import choose_tuning
 from hexinfer.adapters.torch_device import TorchDevice
 from hexinfer.adapters.triton_ops.ops import triton_kernels
-from hexinfer.domain import AttentionSpec, KVDType, Layout, kv_dtype_refusal
+from hexinfer.domain import AttentionSpec, DType, HexinferError, KVDType, Layout, kv_dtype_refusal
 from hexinfer.ports import StepShape, Weight
+from hexinfer.testing.rig import Rig
+from hexinfer.testing.sample import Sampler
+from hexinfer.testing.sample_oracle import Row
+from hexinfer.testing.variants import Variant
 from support.triton_ops import BLOCK, Scene, relative_error
 
 LLAMA = AttentionSpec(32, 8, 128)
@@ -102,3 +106,34 @@ def test_each_card_s_tiles_compute_the_same(capability):
             out.fill_(torch.nan)
             command.run(StepShape(rows))
             assert out[:rows].double().equal(exact[:rows]) and out[rows:].isnan().all()
+
+
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8_e4m3"])
+@pytest.mark.parametrize("size", [64, 80, 96, 256])
+def test_each_head_size_attends_within_a_window(runtime, size, kv_dtype):
+    require(torch.bfloat16, kv_dtype)
+    spec, spans = AttentionSpec(14, 2, size, window=777), [(2000, 1), (1200, 500), (30, 1)]
+    hold_attention(Scene(runtime, spec, spans, torch.bfloat16, kv_dtype, Layout.HND))
+
+
+def test_a_tensor_on_the_host_is_refused(runtime):
+    tokens, out = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 8, device="cuda")
+    with pytest.raises(HexinferError, match="cpu and cuda"):
+        runtime.embed.bind(tokens, torch.ones_like(out), out)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [Row(), Row(top_k=50), Row(top_p=0.9), Row(temperature=0.7, top_k=900, top_p=0.8, min_p=1e-4)],
+)
+def test_sampling_a_full_vocabulary_matches_python_s_floats(row):
+    backend = CudaAdapter.platform.backends[0]
+    variant = Variant(
+        dtype=DType.FLOAT32,
+        linear_backend="native",
+        backend=backend,
+        kv_dtype=KVDType.FLOAT32,
+        layout=Layout.NHD,
+    )
+    rig = Rig(CudaAdapter(), variant, threads=1)
+    Sampler.of(rig, 128_256, 128_000).hold(rig.normal(128_256, scale=4), row)

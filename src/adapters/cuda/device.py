@@ -3,32 +3,19 @@
 import gc
 from collections.abc import Callable, Sequence
 
-import attrs
 import torch
 
 from ...domain.dtypes import DType
 from ...domain.units import MIB
-from ...ports import Command, Mirror, Program, StepShape
+from ...ports import Command, Mirror, Program
 from ..torch_device import PinnedMirror, TorchDevice, memory_errors
-from ..triton_ops.graphs import GraphProgram, Work
+from ..triton_ops.graphs import GraphProgram, ScopedProgram, Work
 
 # The driver's share shows only in the device's free memory, which other processes move too.
 # It is believed between these bounds.
 _LEAST_DRIVER_BYTES = 2 * MIB
 _MOST_DRIVER_BYTES = 256 * MIB
 _MOST_DRIVER_BYTES_PER_COMMAND = 64 << 10
-
-
-@attrs.frozen
-class _OnDevice:
-    """Each thread has a current device of its own, and any thread may run a program."""
-
-    _program: Program
-    _device: torch.device
-
-    def run(self, shape: StepShape) -> None:
-        with torch.cuda.device(self._device):
-            self._program.run(shape)
 
 
 class CudaDevice(TorchDevice):
@@ -59,7 +46,7 @@ class CudaDevice(TorchDevice):
             if self._buckets:
                 torch.cuda.current_blas_handle()  # cuBLAS cannot start during a capture
             program = GraphProgram(commands, self._buckets, capture)
-        return _OnDevice(program, self.torch_device)
+        return ScopedProgram(program, lambda: torch.cuda.device(self.torch_device))
 
     def measure_graphs(self, commands: Sequence[Command]) -> int:
         """Captures them all, which takes a fraction of a second, and lets them go."""

@@ -17,24 +17,40 @@ class TensorCoreTuning(Tuning):
     def decode(self, job: AttentionJob) -> AttentionTiles:
         if job.operand_bytes == 4:
             return super().decode(job)
-        return self.fit_attention(job, AttentionTiles(16, 64, warps=4, stages=3, residents=4))
+        # Many small programs hide each other's waits better than a few wide ones do.
+        if job.width > 128:
+            return self.fit_attention(job, AttentionTiles(16, 32, warps=4, stages=5))
+        if job.stored_bytes == 1:
+            return self.fit_attention(job, AttentionTiles(16, 64, warps=2, stages=5, residents=4))
+        return self.fit_attention(job, AttentionTiles(16, 32, warps=2, stages=5, residents=3))
 
     def prefill(self, job: AttentionJob) -> AttentionTiles:
         if job.operand_bytes == 4 or job.width > 128:
             return super().prefill(job)
-        return self.fit_attention(job, AttentionTiles(128, 64, warps=8, stages=3))
+        if self.hopper and job.stored_bytes == 2:
+            return self.fit_attention(job, AttentionTiles(256, 64, warps=8, stages=5))
+        return self.fit_attention(job, AttentionTiles(128, 32, warps=4, stages=5))
 
     def products(self, job: ProductJob) -> dict[int, ProductTiles]:
         if job.operand_bytes == 4:
             return super().products(job)
-        return {
-            1: ProductTiles(16, 32, 512, warps=4, stages=4),
-            17: ProductTiles(64, 32, 256, warps=4, stages=4),
-            129: ProductTiles(128, 128, 128, warps=8, stages=3),
-        }
+        square = ProductTiles(128, 128, 128, warps=4, stages=3)
+        # With few rows, the widest tile that still gives most processors a program.
+        if self._fills(job, 128):
+            few, some = ProductTiles(16, 128, 256, 4, 3), ProductTiles(64, 128, 128, 4, 5)
+            return {1: few, 17: some, 65: square}
+        if self._fills(job, 64):
+            few, some = ProductTiles(16, 64, 512, 4, 4), ProductTiles(64, 64, 256, 4, 6)
+        else:
+            few, some = ProductTiles(16, 32, 1024, 4, 4), ProductTiles(64, 32, 512, 4, 4)
+        return {1: few, 17: some, 65: ProductTiles(64, 64, 128, 4, 6), 257: square}
 
     def library_rows(self, job: ProductJob) -> int:
-        return 17 if self.hopper and job.operand_bytes == 2 else 1
+        """cuBLAS wins, but for few rows of a layer as wide as a large model's gate and up."""
+        return 65 if self.hopper and job.operand_bytes == 2 and self._fills(job, 256) else 1
+
+    def _fills(self, job: ProductJob, outputs: int) -> bool:
+        return job.outputs / outputs >= 0.7 * self.processors
 
 
 def choose_tuning(
@@ -47,7 +63,7 @@ def choose_tuning(
         shared_memory=shared_memory,
         processors=processors,
         int8_dot=capability >= _AMPERE,
-        library_widens=capability >= _AMPERE and "dtype_out" in torch.ops.aten.mm.overloads(),
+        library_widens="dtype_out" in torch.ops.aten.mm.overloads(),
     )
     if capability < _AMPERE:
         return portable

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import attrs
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from ...domain.dtypes import KVDType
@@ -44,10 +45,10 @@ class _Heads:
 
 class _Plane(NamedTuple):
     data: Tensor
-    strides: tuple[int, ...]
+    strides: tuple[object, ...]
     scale: float
     scales: Tensor
-    scale_strides: tuple[int, ...]
+    scale_strides: tuple[object, ...]
 
 
 class _Batch(NamedTuple):
@@ -199,7 +200,11 @@ def _plane(cache: LayerCache, name: str, scale: float) -> _Plane:
     values = cache.planes[name]
     scales = cache.planes.get(f"{name}_scale", values)  # read only for int8
     scale = float(scale) if cache.dtype.uses_fp8 else 1.0
-    return _Plane(values, values.stride()[:3], scale, scales, scales.stride()[:3])
+    return _Plane(values, _strides(values), scale, scales, _strides(scales))
+
+
+def _strides(plane: Tensor) -> tuple[object, ...]:
+    return tuple(map(tl.constexpr, plane.stride()[:3]))
 
 
 def _operand(queries: torch.dtype, stored: torch.dtype) -> torch.dtype:

@@ -2,9 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
-from ...ports import Command, StepShape
+import attrs
+
+from ...ports import Command, Program, StepShape
 from ..torch_device import Loop
 
 Work = Callable[[], None]
@@ -36,6 +39,18 @@ class GraphProgram:
             return
         for replay in self._replays[bucket]:
             replay()
+
+
+@attrs.frozen
+class ScopedProgram:
+    """Each thread has a current device of its own, and any thread may run a program."""
+
+    _program: Program
+    _scope: Callable[[], AbstractContextManager[object]]
+
+    def run(self, shape: StepShape) -> None:
+        with self._scope():
+            self._program.run(shape)
 
 
 def _capturable(command: Command) -> bool:

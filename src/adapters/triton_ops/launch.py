@@ -1,9 +1,10 @@
 """A kernel with its arguments bound, and the commands that launch kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
+from torch import Tensor
 
 from ...domain.errors import HexinferError
 from ...ports import StepShape
@@ -19,6 +20,9 @@ class Launch:
     def __init__(self, kernel: Any, *, warps: int, stages: int = 1, **arguments: object) -> None:
         counts = len(kernel.arg_names) - len(arguments)
         self._arguments = [arguments[name] for name in kernel.arg_names[counts:]]
+        if len(devices := _devices(self._arguments)) > 1:
+            listed = " and ".join(sorted(devices))
+            raise HexinferError(f"The tensors are on {listed}. Make them all with `device.zeros`.")
         with memory_errors():
             compiled = kernel.warmup(
                 *[0] * counts, *self._arguments, grid=(1,), num_warps=warps, num_stages=stages
@@ -29,6 +33,11 @@ class Launch:
 
     def __call__(self, programs: int, *counts: int) -> None:
         self._kernel[programs, 1, 1](*counts, *self._arguments)
+
+
+def _devices(arguments: Iterable[object]) -> set[str]:
+    found = {str(each.device) for each in arguments if isinstance(each, Tensor)}
+    return found.union(*(_devices(each) for each in arguments if isinstance(each, tuple)))
 
 
 @attrs.frozen

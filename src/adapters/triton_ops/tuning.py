@@ -35,7 +35,8 @@ class AttentionTiles:
         """An upper bound: the queries, the loads in flight, a converted tile and the weights."""
         converted = self.keys * job.width if job.stored_bytes != job.operand_bytes else 0
         operands = self.rows * (job.width + self.keys) + converted
-        in_flight = self.stages * self.keys * (2 * job.width * job.stored_bytes + 16)
+        # The block table's loads take half of the stages.
+        in_flight = (self.stages // 2 + 1) * self.keys * (2 * job.width * job.stored_bytes + 16)
         return operands * job.operand_bytes + in_flight
 
     def smaller(self) -> Iterator["AttentionTiles"]:

@@ -112,9 +112,9 @@ def decode(
     start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
     table = batch.tables + sequence.to(tl.int64) * table_stride
     oldest = oldest_key(length - count, H)
-    size = tl.cdiv(length - oldest, KEYS)
-    first = oldest + run * size // runs * KEYS
-    end = tl.minimum(oldest + (run + 1) * size // runs * KEYS, length)
+    skipped, size = oldest // KEYS, tl.cdiv(length, KEYS) - oldest // KEYS
+    first = tl.maximum((skipped + run * size // runs) * KEYS, oldest)
+    end = tl.minimum((skipped + (run + 1) * size // runs) * KEYS, length)
 
     for first_row in range(0, count * H.group, ROWS):
         rows = first_row + tl.arange(0, ROWS)

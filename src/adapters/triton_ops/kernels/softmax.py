@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from .cache import place
-from .numbers import clamp_index
 
 # Finite, so that a row which has seen no key yet computes no inf - inf.
 LOWEST = tl.constexpr(-1e30)
@@ -48,7 +47,8 @@ def row_places(matrix, start, rows, head, H: tl.constexpr):
 
 @triton.jit
 def row_mask(live, H: tl.constexpr):
-    return live[:, None] & (tl.arange(0, H.width) < H.size)[None, :]
+    mask = live[:, None]
+    return mask if H.size == H.width else mask & (tl.arange(0, H.width) < H.size)[None, :]
 
 
 @triton.jit
@@ -72,10 +72,27 @@ def empty_state(ROWS: tl.constexpr, H: tl.constexpr):
 
 
 @triton.jit
-def _read(plane, block, offset, head, H: tl.constexpr):
-    dims = tl.arange(0, H.width)[None, :]
-    at = plane.data + place(plane.strides, block, offset, head)[:, None] + dims
-    return tl.load(at) if H.size == H.width else tl.load(at, dims < H.size, 0.0)
+def _places(strides, block, offset, head, STRETCH: tl.constexpr):
+    """Of each key in a tile. Only a stretch's first costs 64-bit arithmetic in the loop."""
+    firsts = place(strides, block, offset, head)[:, None]
+    KEYS: tl.constexpr = block.shape[0] * STRETCH
+    places = tl.reshape(firsts + tl.arange(0, STRETCH)[None, :] * strides[1], [KEYS])
+    # The compiler loses the alignment at a reshape, and would load single elements.
+    BITS: tl.constexpr = strides[0] | strides[1] | strides[2] | 16
+    return tl.multiple_of(places, BITS & -BITS)
+
+
+@triton.jit
+def _read(plane, block, offset, head, live, H: tl.constexpr, STRETCH: tl.constexpr):
+    """Unused slots may hold NaN, so they are not read at all."""
+    at = plane.data + _places(plane.strides, block, offset, head, STRETCH)[:, None]
+    return tl.load(at + tl.arange(0, H.width)[None, :], row_mask(live, H), 0.0)
+
+
+@triton.jit
+def _scales(plane, block, offset, head, live, STRETCH: tl.constexpr):
+    at = plane.scales + _places(plane.scale_strides, block, offset, head, STRETCH)
+    return tl.load(at, live, 0.0)
 
 
 @triton.jit
@@ -83,18 +100,25 @@ def fold_keys(
     state, q, factor, positions, first, end, table, keys, values, blocks, head,
     H: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Keys `first` to `end`. Unless MASKED they are whole tiles, and every row sees them all."""
+    """Keys `first` to `end`. Unless MASKED they are whole tiles, and every row sees them all.
+
+    A tile is made of stretches of keys, none of which crosses the end of a block.
+    """
+    STRETCH: tl.constexpr = min(KEYS, H.block_size & -H.block_size)
     mixed, top, total = state
-    for tile in range(first, end, KEYS):
+    for tile in range(first // STRETCH * STRETCH, end, KEYS):
         seen = tile + tl.arange(0, KEYS)
-        # Unused slots may hold NaN, so a short tile reads its last key again in their place.
-        read = (tl.minimum(seen, end - 1) if MASKED else seen).to(tl.uint32)
-        block = clamp_index(tl.load(table + read // H.block_size), blocks)
-        offset = (read % H.block_size).to(tl.int32)
-        k = _read(keys, block, offset, head, H).to(H.operand)
+        live = tl.full([KEYS], True, tl.int1)
+        if MASKED:
+            live = seen < end if H.window is None else (seen >= first) & (seen < end)
+        starts = (tile + tl.arange(0, KEYS // STRETCH) * STRETCH).to(tl.uint32)
+        block = tl.load(table + starts // H.block_size, starts < end.to(tl.uint32), 0)
+        block = tl.minimum(block.to(tl.uint32), blocks.to(tl.uint32) - 1)
+        offset = 0 if H.block_size == STRETCH else (starts % H.block_size).to(tl.int32)
+        k = _read(keys, block, offset, head, live, H, STRETCH).to(H.operand)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if H.int8:
-            scores *= tl.load(keys.scales + place(keys.scale_strides, block, offset, head))[None, :]
+            scores *= _scales(keys, block, offset, head, live, STRETCH)[None, :]
         if MASKED:
             visible = seen[None, :] <= tl.minimum(positions, end - 1)[:, None]
             if H.window is not None:
@@ -104,9 +128,9 @@ def fold_keys(
         weights = tl.exp2(scores * factor[:, None] - highest[:, None])
         decay = tl.exp2(top - highest)
         top, total = highest, total * decay + tl.sum(weights, 1)
-        v = _read(values, block, offset, head, H)
+        v = _read(values, block, offset, head, live, H, STRETCH)
         if H.int8:
-            v *= tl.load(values.scales + place(values.scale_strides, block, offset, head))[:, None]
+            v *= _scales(values, block, offset, head, live, STRETCH)[:, None]
         mixed *= decay[:, None]
         mixed = tl.dot(weights.to(H.operand), v.to(H.operand), mixed, input_precision="ieee")
     return mixed, top, total
