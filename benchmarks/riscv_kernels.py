@@ -119,7 +119,9 @@ def peak(core: str) -> float:
 def modelled_rates(core: str, side: str, rows: int) -> tuple[float, float]:
     """Multiply-adds a cycle: in the pieces that multiply, and over the whole op."""
     trace = emulate(CORES[core], side, rows, MODELLED_LAYER, ",trace=on")
-    assembly = run(LLVM / "llvm-mc", "--disassemble", "-triple=riscv64", f"-mcpu={core}", text=trace)
+    assembly = run(
+        LLVM / "llvm-mc", "--disassemble", "-triple=riscv64", f"-mcpu={core}", text=trace
+    )
     costs = [(piece, modelled_cycles(core, piece)) for piece in pieces(assembly)]
     multiplying = sum(cycles for piece, cycles in costs if re.search("vwmacc|vwmul", piece))
     work = rows * math.prod(MODELLED_LAYER)

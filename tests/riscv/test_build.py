@@ -67,9 +67,7 @@ def test_only_what_every_hart_can_run_is_used(vector_unit, has_v, vtype, harts, 
 
 
 def configure(folder, length):
-    return run(
-        *(SCRIPTS / "configure", folder), HEXINFER_RVV_VLEN=length, RISCV_COMPILER="clang"
-    )
+    return run(*(SCRIPTS / "configure", folder), HEXINFER_RVV_VLEN=length, RISCV_COMPILER="clang")
 
 
 @pytest.mark.parametrize("length", ["64", "192", "-128", "wide", "OFF", "131072"])

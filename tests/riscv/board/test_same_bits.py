@@ -1,9 +1,9 @@
 """RISC-V gives what x86 gives, to the bit, on every kernel and on both linear backends."""
 
 import pytest
+from riscv.scenarios import REAL, TINY, generate, on_x86
 
 from hexinfer.adapters.native import usable_isas
-from riscv.scenarios import REAL, TINY, generate, on_x86
 
 
 @pytest.mark.parametrize("name", TINY)
