@@ -116,25 +116,30 @@ def peak(core: str) -> float:
     return 7000 * lanes / modelled_cycles(core, assembly)
 
 
-def modelled_rates(core: str, side: str, rows: int) -> tuple[float, float]:
-    """Multiply-adds a cycle: in the pieces that multiply, and over the whole op."""
+def executed(core: str, side: str, rows: int) -> list[str]:
     trace = emulate(CORES[core], side, rows, MODELLED_LAYER, ",trace=on")
-    assembly = run(
-        LLVM / "llvm-mc", "--disassemble", "-triple=riscv64", f"-mcpu={core}", text=trace
-    )
-    costs = [(piece, modelled_cycles(core, piece)) for piece in pieces(assembly)]
-    multiplying = sum(cycles for piece, cycles in costs if re.search("vwmacc|vwmul", piece))
-    work = rows * math.prod(MODELLED_LAYER)
-    return work / multiplying, work / sum(cycles for _, cycles in costs)
+    disassemble = (LLVM / "llvm-mc", "--disassemble", "-triple=riscv64", f"-mcpu={core}")
+    return list(pieces(run(*disassemble, text=trace)))
+
+
+def inner_loop(piece: str) -> str:
+    """From the vsetvli before the first vwmacc, to the last vwmacc."""
+    start = piece.rindex("vset", 0, piece.index("vwmacc"))
+    return piece[start:].rpartition("vwmacc")[0] + re.findall("vwmacc.*", piece)[-1]
 
 
 def model_cycles() -> None:
-    print("| core | M | peak | product | of peak | whole op | ggml, whole op |")
+    print("| core | M | peak | inner loop | of peak | whole op | ggml, whole op |")
     print("|---|" + "---:|" * 6)
     for core, rows in itertools.product(CORES, ROWS):
-        (product, whole), top = modelled_rates(core, "hexinfer", rows), peak(core)
-        _, ggml = modelled_rates(core, "ggml", rows)
-        cells = f"{top:.1f} | {product:.1f} | {product / top:.0%} | {whole:.1f} | {ggml:.1f}"
+        ours, ggml = executed(core, "hexinfer", rows), executed(core, "ggml", rows)
+        loops = [inner_loop(piece) for piece in ours if "vwmacc" in piece]
+        inner, whole, theirs = (
+            rows * math.prod(MODELLED_LAYER) / sum(modelled_cycles(core, piece) for piece in each)
+            for each in (loops, ours, ggml)
+        )
+        top = peak(core)
+        cells = f"{top:.1f} | {inner:.1f} | {inner / top:.0%} | {whole:.1f} | {theirs:.1f}"
         print(f"| {core} | {rows} | {cells} |", flush=True)
 
 
