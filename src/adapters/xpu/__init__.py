@@ -1,47 +1,58 @@
-"""Intel GPUs, through `torch.xpu`."""
+"""Intel GPUs, through `torch.xpu`: SYCL kernels for attention, and Triton's for the rest."""
 
-from ...domain.errors import UnavailableError
-from ...domain.platform import DeviceFacts, Platform, Profile
+import attrs
+
+from ...domain.platform import REFERENCE_BACKEND, DeviceFacts, Op, Platform
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..accelerator import with_free_memory
+from ..triton_ops.declaration import TRITON_ATTENTION
+from .declaration import FLASH_ATTENTION
+from .facts import PROFILES, probe_gpu
+from .queue import Submit, on_current_stream
 
-_PROFILES = tuple(
-    Profile(name=key, adapter="xpu", device=DeviceFacts(name=name, total_memory=gibibytes * GIB))
-    for key, name, gibibytes in (
-        ("arc-b580", "Intel Arc B580", 12),
-        # Each of its two stacks shows as a device.
-        ("max-1550", "Intel Data Center GPU Max 1550 (one stack)", 64),
-    )
-)
+# What a work-group may use on every Xe.
+_LOCAL_MEMORY = 64 << 10
 
 
+@attrs.frozen(kw_only=True)
 class XpuAdapter:
+    """Another `tensor_device` and `submit` run the same code on another SYCL device."""
+
+    tensor_device: str = "xpu"
+    submit: Submit = on_current_stream
+
     ports_version = 1
     platform = Platform(
         name="xpu",
+        backends=(FLASH_ATTENTION, TRITON_ATTENTION, REFERENCE_BACKEND),
+        ops=frozenset(Op),
         priority=90,
         float32_activations=False,
         graph_switches=("HEXINFER_XPU_ENABLE_GRAPH", "VLLM_XPU_ENABLE_XPU_GRAPH"),
         overhead=GIB,
         max_num_seqs=128,
         max_num_batched_tokens=2048,
-        profiles=_PROFILES,
+        profiles=PROFILES,
     )
 
     def probe(self) -> DeviceFacts:
-        import torch
-
-        if not torch.xpu.is_available():
-            raise UnavailableError(f"torch {torch.__version__} sees no Intel GPU")
-        device = torch.xpu.get_device_properties(torch.xpu.current_device())
-        facts = DeviceFacts(name=device.name, total_memory=device.total_memory)
-        return with_free_memory(facts, lambda: torch.xpu.mem_get_info()[0])
+        return probe_gpu()
 
     def open(self, settings: KernelSettings) -> Kernels:
-        from ..torch_device import TorchDevice
+        import torch
 
-        return Kernels(device=TorchDevice("xpu"))
+        from ..triton_ops.ops import triton_kernels
+        from ..triton_ops.target import Target
+        from ..triton_ops.tuning import Tuning
+        from .attention import FlashAttention
+        from .device import XpuDevice
+
+        facts, device = self.probe(), XpuDevice(self.tensor_device, settings.graph_buckets)
+        xe_cores = torch.xpu.get_device_properties(device.index).gpu_subslice_count
+        tuning = Tuning(shared_memory=_LOCAL_MEMORY, processors=max(1, xe_cores))
+        kernels = triton_kernels(device, facts, tuning)
+        flash = FlashAttention(Target(device, facts, tuning), device.index, self.submit)
+        return attrs.evolve(kernels, attention={FLASH_ATTENTION.name: flash, **kernels.attention})
 
 
 @hookimpl

@@ -1,0 +1,34 @@
+"""The facts of the Intel GPU that torch sees, and of some well-known ones."""
+
+from ...domain.errors import UnavailableError
+from ...domain.platform import DeviceFacts, Profile
+from ...domain.units import GIB
+from ..accelerator import with_free_memory
+from ..triton_ops.declaration import require_triton
+from .declaration import FLASH_ATTENTION
+from .extension import extension_lacks
+
+PROFILES = tuple(
+    Profile(name=key, adapter="xpu", device=DeviceFacts(name=name, total_memory=gibibytes * GIB))
+    for key, name, gibibytes in (
+        ("arc-b580", "Intel Arc B580", 12),
+        # Each of its two stacks shows as a device.
+        ("max-1550", "Intel Data Center GPU Max 1550 (one stack)", 64),
+    )
+)
+
+
+def probe_gpu() -> DeviceFacts:
+    import torch
+
+    if not torch.xpu.is_available():
+        raise UnavailableError(f"torch {torch.__version__} sees no Intel GPU")
+    require_triton()
+    device, lacks = torch.xpu.get_device_properties(torch.xpu.current_device()), extension_lacks()
+    facts = DeviceFacts(
+        name=device.name,
+        total_memory=device.total_memory,
+        missing_backends={FLASH_ATTENTION.name: lacks} if lacks else {},
+    )
+    torch.xpu.empty_cache()  # what a closed engine left with torch is free too
+    return with_free_memory(facts, lambda: torch.xpu.mem_get_info()[0])
