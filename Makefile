@@ -1,12 +1,12 @@
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-CPP := $(shell find csrc -name '*.cpp' -o -name '*.h')
+CPP := $(shell find csrc tests/xpu -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # These folders have lanes of their own, which bring their toolchains.
-PYTEST := $(BIN)/python -m pytest --ignore tests/cuda --ignore tests/riscv --ignore tests/triton_ops
-LANES := test-sanitizers test-package test-examples test-clients test-triton test-riscv test-cuda
+PYTEST := $(BIN)/python -m pytest --ignore tests/cuda --ignore tests/riscv --ignore tests/triton_ops --ignore tests/xpu
+LANES := test-sanitizers test-package test-examples test-clients test-triton test-riscv test-cuda test-xpu
 
-.PHONY: install demo test test-slow lint format $(LANES)
+.PHONY: install demo test test-slow lint format check-xpu-spills $(LANES)
 
 install: .venv/.installed
 
@@ -28,6 +28,9 @@ test-slow: .venv/.developing
 	$(PYTEST) -m slow
 
 $(LANES): .venv/.developing
+	scripts/$@
+
+check-xpu-spills:
 	scripts/$@
 
 lint: .venv/.developing

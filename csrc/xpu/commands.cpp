@@ -48,7 +48,7 @@ Cache cache_of(const Layer& layer) {
   require(layer.keys.shape.size() == 4, "The key plane must have 4 dimensions.");
   return {plane_of("The key plane", layer.keys, layer, layer.key_scale),
           plane_of("The value plane", layer.values, layer, layer.value_scale),
-          counted("The number of blocks", layer.keys.shape[0]),
+          counted("The number of blocks", layer.keys.shape[0], 1),
           counted("The block size", layer.keys.shape[1], 1)};
 }
 

@@ -1,8 +1,8 @@
 // Attention for lone queries, split along the keys: [tokens, heads * size] over the paged cache.
 //
 // One query is too little work for a GPU, so its keys are cut into runs, and a sub-group takes one
-// run for 4 heads of a group (2 above head size 128). Each key is used once, so it goes from the
-// cache straight to registers; only the queries are in local memory. A run leaves its unnormalised
+// run for 4 heads of a group (2 above head size 64). Each key is used once, so it goes from the
+// cache straight to registers; the queries are in local memory. A run leaves its unnormalised
 // result in scratch, and `Merge` joins them.
 #pragma once
 
@@ -66,7 +66,8 @@ class Split {
 
 template <int kWidth>
 class Decode : public Split {
-  using State = Softmax<kWidth>;
+  // Its addresses differ by lane, which leaves fewer registers for rows than prefill has.
+  using State = Softmax<kWidth, kWidth <= 64 ? 4 : 2>;
   static constexpr int kItems = kRunsPerWorkGroup * kLanes;
 
  public:
@@ -82,9 +83,10 @@ class Decode : public Split {
     const sycl::sub_group lanes = item.get_sub_group();
     const Query query = find_query(item);
     if (!query.piece.exists()) return;
-    const int id = int(item.get_group(1)), spread = runs_ / kRunsPerWorkGroup;
-    const int run = id % spread * kRunsPerWorkGroup + int(lanes.get_group_linear_id());
-    const int kv_head = id / spread / bundles(), member = id / spread % bundles() * State::kRows;
+    // Bundles that read the same keys are neighbours, so that they meet in the GPU's cache.
+    const int id = int(item.get_group(1)) / bundles(), spread = runs_ / kRunsPerWorkGroup;
+    const int run = id % spread * kRunsPerWorkGroup + index_of(lanes);
+    const int kv_head = id / spread, member = int(item.get_group(1)) % bundles() * State::kRows;
     const int head = kv_head * job_.heads.group() + member, rows = job_.heads.group() - member;
     stage_queries<kWidth>(item, job_, staged_, State::kRows, [&](int row) {
       return row < rows ? head_at(job_, job_.queries, query.token(), head + row) : -1;
@@ -101,18 +103,18 @@ class Decode : public Split {
           [&](int element) {
             return load_cached<kWide>(job_, job_.cache.keys, slot, kv_head, element);
           },
-          [&](int) { return base + lane < end; },
+          [&](int) { return slot.exists(); },
           [&](int key, int element) {
             const Slot other = {sycl::group_broadcast(lanes, slot.block, key),
                                 sycl::group_broadcast(lanes, slot.token, key)};
-            return load_cached<kQuad>(job_, job_.cache.values, other, kv_head, element);
+            return load_cached<State::kBurst * kQuad>(job_, job_.cache.values, other, kv_head,
+                                                      element);
           });
     }
 
     HEXINFER_UNROLL
     for (int row = 0; row < State::kRows; ++row) {
-      const float total = state.total(lanes, row);
-      if (row < rows && first < end) keep(record(item, head + row, run), state, row, lane, total);
+      if (row < rows && first < end) keep(record(item, head + row, run), state, row, lane);
     }
   }
 
@@ -120,14 +122,14 @@ class Decode : public Split {
   // A group's heads go in bundles of as many as a sub-group holds.
   int bundles() const { return pieces(job_.heads.group(), State::kRows); }
 
-  void keep(float* record, const State& state, int row, int lane, float total) const {
+  void keep(float* record, const State& state, int row, int lane) const {
     const int size = job_.heads.size;
     HEXINFER_UNROLL
     for (int i = 0; i < State::kSlice * kQuad; ++i) {
       const int element = State::element(lane, i / kQuad) + i % kQuad;
       if (element < size) record[element] = state.sums[row][i / kQuad][i % kQuad];
     }
-    if (lane < 2) record[size + lane] = lane == 0 ? state.top[row] : total;
+    if (lane < 2) record[size + lane] = lane == 0 ? state.top[row] : state.total[row];
   }
 
   LocalQuads staged_;
@@ -163,7 +165,9 @@ class Merge : public Split {
         HEXINFER_UNROLL
         for (int i = 0; i < kQuad; ++i) sum[i] += weight * kept[element + i];
       }
-      store(job_.out, at + element, size - element, sum * (job_.cache.values.scale / total));
+      // The top key alone weighs 1, so the total is less only if every block was out of range.
+      const float scale = job_.cache.values.scale / sycl::fmax(total, 1.f);
+      store(job_.out, at + element, size - element, sum * scale);
     }
   }
 };

@@ -17,10 +17,9 @@ namespace hexinfer::xpu {
 constexpr int kLanes = 16;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-template <int N>
-using Floats = sycl::vec<float, N>;
-template <int N>
-using Codes = sycl::vec<std::uint16_t, N>;
+// Four floats are the widest load from local memory.
+constexpr int kQuad = 4;
+using Quad = sycl::vec<float, kQuad>;
 
 template <typename T>
 constexpr T pieces(T size, T piece) {
@@ -30,6 +29,8 @@ constexpr T pieces(T size, T piece) {
 inline bool is_fp8(Format format) { return format == Format::e4m3 || format == Format::e5m2; }
 
 inline float from_f16(unsigned code) { return sycl::bit_cast<sycl::half>(std::uint16_t(code)); }
+
+inline float from_bf16(unsigned code) { return sycl::bit_cast<float>(code << 16); }
 
 // Moved into a float16's fields, an e4m3 is 256 times too small, subnormals included.
 inline float from_e4m3(unsigned code) {
@@ -60,63 +61,84 @@ inline unsigned encoded(Format format, float value) {
   return format == Format::e4m3 ? narrowed<4, 3>(value, 448) : narrowed<5, 2>(value, 57344);
 }
 
-template <typename Code, int N>
-Codes<N> read_codes(const Elements& from, std::int64_t at, int left) {
-  const Code* first = static_cast<const Code*>(from.data) + at;
-  Codes<N> codes(0);
-  if (from.wide) {
-    if (left > 0)
-      codes = reinterpret_cast<const sycl::vec<Code, N>*>(first)->template convert<std::uint16_t>();
-  } else {
-    HEXINFER_UNROLL
-    for (int i = 0; i < N; ++i)
-      if (i < left) codes[i] = first[i];
-  }
-  return codes;
-}
-
-template <typename Code, int N>
-void write_codes(const Elements& to, std::int64_t at, int left, Codes<N> codes) {
-  Code* first = static_cast<Code*>(to.data) + at;
-  if (to.wide) {
-    if (left > 0) *reinterpret_cast<sycl::vec<Code, N>*>(first) = codes.template convert<Code>();
-  } else {
-    HEXINFER_UNROLL
-    for (int i = 0; i < N; ++i)
-      if (i < left) first[i] = Code(codes[i]);
-  }
-}
-
-template <int N, typename Decode>
-Floats<N> decoded(Codes<N> codes, Decode decode) {
-  Floats<N> values;
-  HEXINFER_UNROLL
-  for (int i = 0; i < N; ++i) values[i] = decode(codes[i]);
-  return values;
+inline std::uint8_t* address_of(const Elements& in, std::int64_t at) {
+  return static_cast<std::uint8_t*>(in.data) + (at << !is_fp8(in.format));
 }
 
 // N elements from `at`, where the head has `left` more. Those past its end are 0, and not read.
+// They stay as they were stored until a quad is asked for, which takes the fewest registers.
 template <int N>
-Floats<N> load(const Elements& from, std::int64_t at, int left) {
-  if (is_fp8(from.format)) {
-    const Codes<N> codes = read_codes<std::uint8_t, N>(from, at, left);
-    if (from.format == Format::e4m3) return decoded(codes, [](unsigned c) { return from_e4m3(c); });
-    return decoded(codes, [](unsigned c) { return from_f16(c << 8); });
+class Loaded {
+ public:
+  Loaded(const Elements& from, std::int64_t at, int left) : format_(from.format) {
+    const std::uint8_t* first = address_of(from, at);
+    if (!from.wide) {
+      // The bytes shift in through a rolled loop. Unrolled, it would keep an address for each.
+      HEXINFER_ROLLED
+      for (int i = (sycl::clamp(left, 0, N) << !is_fp8(format_)) - 1; i >= 0; --i) {
+        HEXINFER_UNROLL
+        for (int j = N / 2 - 1; j > 0; --j) words_[j] = words_[j] << 8 | words_[j - 1] >> 24;
+        words_[0] = words_[0] << 8 | first[i];
+      }
+    } else if (left > 0 && is_fp8(format_)) {
+      read<N / 4>(first);
+    } else if (left > 0) {
+      read<N / 2>(first);
+    }
   }
-  const Codes<N> codes = read_codes<std::uint16_t, N>(from, at, left);
-  if (from.format == Format::f16) return decoded(codes, [](unsigned c) { return from_f16(c); });
-  return decoded(codes, [](unsigned c) { return sycl::bit_cast<float>(c << 16); });
+
+  Quad operator()(int quad) const {
+    const auto byte = [&](int i) { return words_[quad] >> 8 * i & 0xff; };
+    const auto pair = [&](int i) { return words_[2 * quad + i / 2] >> 16 * (i % 2) & 0xffff; };
+    const auto each = [](auto at) { return Quad(at(0), at(1), at(2), at(3)); };
+    if (format_ == Format::f16) return each([&](int i) { return from_f16(pair(i)); });
+    if (format_ == Format::bf16) return each([&](int i) { return from_bf16(pair(i)); });
+    if (format_ == Format::e4m3) return each([&](int i) { return from_e4m3(byte(i)); });
+    return each([&](int i) { return from_f16(byte(i) << 8); });
+  }
+
+ private:
+  template <int kWords>
+  void read(const std::uint8_t* first) {
+    const auto words = *reinterpret_cast<const sycl::vec<unsigned, kWords>*>(first);
+    HEXINFER_UNROLL
+    for (int i = 0; i < kWords; ++i) words_[i] = words[i];
+  }
+
+  Format format_;
+  unsigned words_[N / 2] = {};
+};
+
+// Writes those of the 4 that lie within the `left` elements that the head has from `at`.
+inline void store(const Elements& to, std::int64_t at, int left, Quad values) {
+  const int size = is_fp8(to.format) ? 1 : 2;
+  std::uint64_t codes = 0;
+  HEXINFER_UNROLL
+  for (int i = 0; i < kQuad; ++i)
+    codes |= std::uint64_t(encoded(to.format, values[i])) << 8 * size * i;
+  std::uint8_t* first = address_of(to, at);
+  if (!to.wide) {
+    HEXINFER_ROLLED
+    for (int i = 0; i < sycl::clamp(left, 0, kQuad) * size; ++i, codes >>= 8)
+      first[i] = std::uint8_t(codes);
+  } else if (left > 0 && size == 1) {
+    *reinterpret_cast<std::uint32_t*>(first) = std::uint32_t(codes);
+  } else if (left > 0) {
+    *reinterpret_cast<std::uint64_t*>(first) = codes;
+  }
 }
 
-template <int N>
-void store(const Elements& to, std::int64_t at, int left, Floats<N> values) {
-  Codes<N> codes;
-  HEXINFER_UNROLL
-  for (int i = 0; i < N; ++i) codes[i] = std::uint16_t(encoded(to.format, values[i]));
-  if (is_fp8(to.format))
-    write_codes<std::uint8_t>(to, at, left, codes);
-  else
-    write_codes<std::uint16_t>(to, at, left, codes);
+// Activations are never fp8, and saying so leaves half of the code out.
+inline Elements sixteen_bit(const Activations& rows) {
+  return {rows.data, rows.format == Format::f16 ? Format::f16 : Format::bf16, rows.wide};
+}
+
+inline Quad load(const Activations& from, std::int64_t at, int left) {
+  return Loaded<kQuad>(sixteen_bit(from), at, left)(0);
+}
+
+inline void store(const Activations& to, std::int64_t at, int left, Quad values) {
+  store(sixteen_bit(to), at, left, values);
 }
 
 }  // namespace hexinfer::xpu

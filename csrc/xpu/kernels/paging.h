@@ -69,9 +69,9 @@ inline Slot slot_of(const AttendJob& job, const Sequence& sequence, int position
 
 // N elements of a cached head from `element` on, or zeros if there is no slot.
 template <int N>
-Floats<N> load_cached(const AttendJob& job, const Plane& plane, Slot slot, int head, int element) {
+Loaded<N> load_cached(const AttendJob& job, const Plane& plane, Slot slot, int head, int element) {
   const int left = slot.exists() ? job.heads.size - element : 0;
-  return load<N>(plane, slot.in(plane, head) + element, left);
+  return {plane, slot.in(plane, head) + element, left};
 }
 
 // Where a query head starts, in the queries or the output.

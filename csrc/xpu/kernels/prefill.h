@@ -12,7 +12,7 @@ namespace hexinfer::xpu {
 
 template <int kWidth>
 class Prefill {
-  using State = Softmax<kWidth>;
+  using State = Softmax<kWidth, kWidth <= 128 ? 4 : 2>;
   static constexpr int kSubGroups = 8, kItems = kSubGroups * kLanes;
   static constexpr int kRows = kSubGroups * State::kRows;
   // Each lane reads a key of its own. The odd pitch puts those in different banks.
@@ -20,10 +20,7 @@ class Prefill {
 
  public:
   Prefill(const AttendJob& job, sycl::handler& handler)
-      : job_(job),
-        queries_(kRows * State::kQuads, handler),
-        keys_(kLanes * kPitch, handler),
-        values_(kLanes * kPitch, handler) {}
+      : job_(job), queries_(kRows * State::kQuads, handler), tile_(2 * kLanes * kPitch, handler) {}
 
   // Each sequence may end in a tile that is not full.
   sycl::nd_range<2> range() const {
@@ -49,29 +46,22 @@ class Prefill {
                           [&](int row) { return start(job_.queries, row); });
 
     const int lane = int(lanes.get_local_linear_id());
-    const int own = int(lanes.get_group_linear_id()) * State::kRows, end = position(rows - 1) + 1;
-    // Lane r keeps row r's position: one register for all the rows.
-    const int positions = position(own + lane);
+    const int own = index_of(lanes) * State::kRows, end = position(rows - 1) + 1;
     State state;
     for (int base = first_visible(job_, position(0)); base < end; base += kLanes) {
       stage_tile(item, sequence, base, end);
       state.absorb(
-          lanes, queries_, own, job_.heads.size,
-          [&](int element) {
-            const int quad = lane * kPitch + element / kQuad;
-            return Floats<kWide>(keys_[quad], keys_[quad + 1]);
-          },
+          lanes, queries_, own, job_.heads.size, [&](int element) { return staged(lane, element); },
           [&](int row) {
-            const int behind = sycl::group_broadcast(lanes, positions, row) - (base + lane);
-            return behind >= 0 && behind < job_.window;
+            return unsigned(position(own + row) - base - lane) < unsigned(job_.window);
           },
-          [&](int key, int element) { return values_[key * kPitch + element / kQuad]; });
+          [&](int key, int element) { return staged(kLanes + key, element); });
       sycl::group_barrier(item.get_group());
     }
 
     HEXINFER_UNROLL
     for (int row = 0; row < State::kRows; ++row) {
-      const float scale = job_.cache.values.scale / state.total(lanes, row);
+      const float scale = job_.cache.values.scale / state.total[row];
       const std::int64_t at = start(job_.out, own + row);
       HEXINFER_UNROLL
       for (int quad = 0; quad < State::kSlice; ++quad) {
@@ -83,26 +73,34 @@ class Prefill {
   }
 
  private:
-  // Eight items share a key, and so read 128 neighbouring bytes of it at once.
+  // Half of the sub-groups take the keys, and half the values. Each reads a whole head at once.
   void stage_tile(sycl::nd_item<2> item, const Sequence& sequence, int base, int end) const {
-    constexpr int kSharing = kItems / kLanes;
-    const int id = int(item.get_local_id(1)), key = id / kSharing, head = int(item.get_group(1));
-    const Slot slot = slot_of(job_, sequence, base + key, end);
+    constexpr int kEach = 2 * kLanes / kSubGroups;
+    const sycl::sub_group lanes = item.get_sub_group();
+    const int first = index_of(lanes) * kEach, head = int(item.get_group(1));
+    const Plane plane = first < kLanes ? job_.cache.keys : job_.cache.values;
     HEXINFER_ROLLED
-    for (int element = id % kSharing * kWide; element < kWidth; element += kSharing * kWide) {
-      const auto stage = [&](const Plane& plane, const LocalQuads& tile) {
-        const Floats<kWide> wide = load_cached<kWide>(job_, plane, slot, head, element);
-        tile[key * kPitch + element / kQuad] = wide.lo();
-        tile[key * kPitch + element / kQuad + 1] = wide.hi();
-      };
-      stage(job_.cache.keys, keys_);
-      stage(job_.cache.values, values_);
+    for (int line = first; line < first + kEach; ++line) {
+      const Slot slot = slot_of(job_, sequence, base + line % kLanes, end);
+      HEXINFER_ROLLED
+      for (int burst = 0; burst < State::kSlice; burst += State::kBurst) {
+        const int element = State::element(int(lanes.get_local_linear_id()), burst);
+        const auto quads = load_cached<State::kBurst * kQuad>(job_, plane, slot, head, element);
+        HEXINFER_UNROLL
+        for (int quad = 0; quad < State::kBurst; ++quad)
+          tile_[line * kPitch + element / kQuad + quad] = quads(quad);
+      }
     }
     sycl::group_barrier(item.get_group());
   }
 
+  auto staged(int line, int element) const {
+    return [=, this](int quad) { return tile_[line * kPitch + element / kQuad + quad]; };
+  }
+
   AttendJob job_;
-  LocalQuads queries_, keys_, values_;
+  LocalQuads queries_;
+  LocalQuads tile_;  // 16 keys, then their values
 };
 
 }  // namespace hexinfer::xpu

@@ -9,22 +9,27 @@
 
 namespace hexinfer::xpu {
 
-// Four floats are the widest load from local memory.
-constexpr int kQuad = 4;
-using Quad = Floats<kQuad>;
 using LocalQuads = sycl::local_accessor<Quad>;
 
+// The broadcast tells the compiler that the lanes agree. What follows from the index then takes one
+// scalar each, and not a register of 16.
+inline int index_of(sycl::sub_group lanes) {
+  return sycl::group_broadcast(lanes, int(lanes.get_group_linear_id()), 0);
+}
+
 // `kWidth` is the head size, rounded up to 64, 128 or 256.
-template <int kWidth>
+template <int kWidth, int kRowCount>
 struct Softmax {
-  static constexpr int kRows = kWidth <= 128 ? 4 : 2;
+  static constexpr int kRows = kRowCount;
   static constexpr int kQuads = kWidth / kQuad;
   static constexpr int kSlice = kQuads / kLanes;
+  // The quads that a lane loads at once.
+  static constexpr int kBurst = std::min(kSlice, kWide / kQuad);
   // Finite, so that a row that has seen no key yet makes no NaN.
   static constexpr float kLowest = -3e38f;
 
   float top[kRows];
-  float lane_total[kRows] = {};
+  float total[kRows] = {};
   Quad sums[kRows][kSlice] = {};
 
   Softmax() {
@@ -34,24 +39,28 @@ struct Softmax {
 
   // The element at which a lane's `quad`th part of `sums` starts. Neighbouring lanes hold
   // neighbouring parts, so that together they read whole cache lines.
-  static int element(int lane, int quad) { return (quad * kLanes + lane) * kQuad; }
+  static int element(int lane, int quad) {
+    return ((quad / kBurst * kLanes + lane) * kBurst + quad % kBurst) * kQuad;
+  }
 
-  // `key(element)` gives 8 elements of this lane's key, `visible(row)` whether a row attends to it,
-  // and `value(key, element)` 4 elements of any of the 16 values.
+  // `key(element)` gives two quads of this lane's key, `visible(row)` whether a row attends to it,
+  // and `value(key, element)` a burst of any of the 16 values.
   template <typename Key, typename Visible, typename Value>
   void absorb(sycl::sub_group lanes, const LocalQuads& queries, int first_row, int size, Key key,
               Visible visible, Value value) {
     float weights[kRows] = {};
     HEXINFER_ROLLED
     for (int at = 0; at < size; at += kWide) {
-      const Floats<kWide> k = key(at);
+      const auto quads = key(at);
       HEXINFER_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const int quad = (first_row + row) * kQuads + at / kQuad;
-        const Quad low = queries[quad], high = queries[quad + 1];
+      for (int quad = 0; quad < kWide / kQuad; ++quad) {
+        const Quad k = quads(quad);
         HEXINFER_UNROLL
-        for (int i = 0; i < kQuad; ++i)
-          weights[row] = sycl::fma(high[i], k[kQuad + i], sycl::fma(low[i], k[i], weights[row]));
+        for (int row = 0; row < kRows; ++row) {
+          const Quad q = queries[(first_row + row) * kQuads + at / kQuad + quad];
+          HEXINFER_UNROLL
+          for (int i = 0; i < kQuad; ++i) weights[row] = sycl::fma(q[i], k[i], weights[row]);
+        }
       }
     }
     HEXINFER_UNROLL
@@ -62,17 +71,17 @@ struct Softmax {
     HEXINFER_ROLLED
     for (int other = 0; other < kLanes; ++other) {
       HEXINFER_UNROLL
-      for (int quad = 0; quad < kSlice; ++quad) {
-        const Quad v = value(other, element(lane, quad));
+      for (int first = 0; first < kSlice; first += kBurst) {
+        const auto quads = value(other, element(lane, first));
         HEXINFER_UNROLL
-        for (int row = 0; row < kRows; ++row)
-          sums[row][quad] += v * sycl::group_broadcast(lanes, weights[row], other);
+        for (int quad = 0; quad < kBurst; ++quad) {
+          const Quad v = quads(quad);
+          HEXINFER_UNROLL
+          for (int row = 0; row < kRows; ++row)
+            sums[row][first + quad] += v * sycl::group_broadcast(lanes, weights[row], other);
+        }
       }
     }
-  }
-
-  float total(sycl::sub_group lanes, int row) const {
-    return sycl::reduce_over_group(lanes, lane_total[row], sycl::plus<float>());
   }
 
  private:
@@ -81,7 +90,7 @@ struct Softmax {
         sycl::fmax(top[row], sycl::reduce_over_group(lanes, score, sycl::maximum<float>()));
     const float kept = sycl::exp2(top[row] - highest), weight = sycl::exp2(score - highest);
     top[row] = highest;
-    lane_total[row] = lane_total[row] * kept + weight;
+    total[row] = total[row] * kept + sycl::reduce_over_group(lanes, weight, sycl::plus<float>());
     HEXINFER_UNROLL
     for (Quad& sum : sums[row]) sum *= kept;
     return weight;
@@ -99,8 +108,7 @@ void stage_queries(sycl::nd_item<2> item, const AttendJob& job, const LocalQuads
   for (int i = int(item.get_local_id(1)); i < rows * kQuads; i += int(item.get_local_range(1))) {
     const std::int64_t at = start(i / kQuads);
     const int element = i % kQuads * kQuad;
-    staged[i] =
-        load<kQuad>(job.queries, at + element, at < 0 ? 0 : job.heads.size - element) * scale;
+    staged[i] = load(job.queries, at + element, at < 0 ? 0 : job.heads.size - element) * scale;
   }
   sycl::group_barrier(item.get_group());
 }

@@ -10,9 +10,6 @@
 namespace hexinfer::xpu {
 
 class Store {
-  static constexpr int kPairs = 4;
-  using Part = Floats<kPairs>;
-
  public:
   Store(const StoreJob& job, sycl::handler&) : job_(job) {}
 
@@ -39,17 +36,17 @@ class Store {
     const float scale = is_query ? 1 : plane.scale;
     const float* angles = job_.rope + position * job_.rope_stride;
 
-    for (int i = int(item.get_local_id(1)) * kPairs; i < half; i += kLanes * kPairs) {
+    for (int i = int(item.get_local_id(1)) * kQuad; i < half; i += kLanes * kQuad) {
       const int left = half - i;
-      Part low = load<kPairs>(job_.qkv, from + i, left);
-      Part high = load<kPairs>(job_.qkv, from + half + i, left);
+      Quad low = load(job_.qkv, from + i, left);
+      Quad high = load(job_.qkv, from + half + i, left);
       if (norm.weight) {
         low *= gain * read(norm.weight + i, left);
         high *= gain * read(norm.weight + half + i, left);
       }
       if (!is_value) {
-        const Part cos = read(angles + i, left), sin = read(angles + half + i, left);
-        const Part turned = low * cos - high * sin;
+        const Quad cos = read(angles + i, left), sin = read(angles + half + i, left);
+        const Quad turned = low * cos - high * sin;
         high = high * cos + low * sin;
         low = turned;
       }
@@ -59,10 +56,10 @@ class Store {
   }
 
  private:
-  static Part read(const float* from, int left) {
-    Part part(0);
+  static Quad read(const float* from, int left) {
+    Quad part(0);
     HEXINFER_UNROLL
-    for (int i = 0; i < kPairs; ++i)
+    for (int i = 0; i < kQuad; ++i)
       if (i < left) part[i] = from[i];
     return part;
   }
@@ -70,8 +67,8 @@ class Store {
   float inverse_rms(sycl::nd_item<2> item, std::int64_t from, float eps) const {
     const int size = job_.heads.size;
     float squares = 0;
-    for (int i = int(item.get_local_id(1)) * kPairs; i < size; i += kLanes * kPairs) {
-      const Part part = load<kPairs>(job_.qkv, from + i, size - i);
+    for (int i = int(item.get_local_id(1)) * kQuad; i < size; i += kLanes * kQuad) {
+      const Quad part = load(job_.qkv, from + i, size - i);
       squares += sycl::dot(part, part);
     }
     squares = sycl::reduce_over_group(item.get_sub_group(), squares, sycl::plus<float>());
