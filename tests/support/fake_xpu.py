@@ -113,7 +113,7 @@ class FakeXpu:
     @contextlib.contextmanager
     def _capture(self, xpu_graph, pool, stream):
         queue = self._open_queue("side")
-        assert stream.sycl_queue == queue.address, "torch captures on no default stream."
+        assert stream.sycl_queue == queue.address, "It captures on the stream that others use."
         self.graphs, self._current = self.graphs + 1, "side"
         queue.begin_graph()
         try:

@@ -168,7 +168,8 @@ def test_nothing_that_the_adapter_imports_names_cuda():
     code = (
         "import sys, hexinfer.adapters.triton_ops.ops\n"
         "from hexinfer.adapters.xpu import attention, device\n"
-        "print(*(m.__file__ for n, m in sys.modules.items() if n.startswith('hexinfer.')), sep='\\n')"
+        "for name, module in list(sys.modules.items()):\n"
+        "    if name.startswith('hexinfer.'): print(module.__file__)"
     )
     files = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert any("triton_ops" in file for file in files)

@@ -28,7 +28,9 @@ def every_code(dtype):
 
 
 def assert_same(found, expected):
-    torch.testing.assert_close(found.cpu().float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        found.cpu().float(), expected.float(), rtol=0, atol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -23,7 +23,9 @@ def run(adapter, answer=None, **options):
     """The tokens, and each one's log-probability. A given `answer` is scored as more prompt."""
     limits = {"max_model_len": 128, "max_num_seqs": 1, "max_num_batched_tokens": CHUNK}
     with build_engine(MODEL, EngineOptions(**limits, **options), adapters=[adapter]) as engine:
-        prompt = engine.tokenizer.encode(PROSE[:1000], add_special_tokens=False)[:PROMPT] + (answer or [])
+        prompt = engine.tokenizer.encode(PROSE[:1000], add_special_tokens=False)[:PROMPT] + (
+            answer or []
+        )
         count = 1 if answer else ANSWER
         params = SamplingParams(temperature=0, max_tokens=count, logprobs=0, prompt_logprobs=0)
         engine.add(engine.prepare({"prompt_token_ids": prompt}, params))

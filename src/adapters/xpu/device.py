@@ -2,29 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
-import attrs
 import torch
 
 from ...domain.dtypes import DType
 from ...domain.errors import HexinferError
-from ...ports import Command, Mirror, Program, StepShape
+from ...ports import Command, Mirror, Program
 from ..discovery import one_line
 from ..torch_device import Loop, PinnedMirror, TorchDevice, memory_errors
-from ..triton_ops.graphs import GraphProgram, Work
+from ..triton_ops.graphs import GraphProgram, ScopedProgram, Work
 
 _WITHOUT_GRAPHS = "Run with --enforce-eager, or set HEXINFER_XPU_ENABLE_GRAPH=0."
-
-
-@attrs.frozen
-class _Selecting:
-    """Triton launches on the calling thread's current device, which may be another."""
-
-    _index: int
-    _program: Program
-
-    def run(self, shape: StepShape) -> None:
-        with torch.xpu.device(self._index):
-            self._program.run(shape)
 
 
 class XpuDevice(TorchDevice):
@@ -48,7 +35,7 @@ class XpuDevice(TorchDevice):
     def compile(self, commands: Sequence[Command]) -> Program:
         with torch.xpu.device(self.index):
             program = self._captured(commands) if self._buckets else Loop(tuple(commands))
-        return _Selecting(self.index, program)
+        return ScopedProgram(program, lambda: torch.xpu.device(self.index))
 
     def _captured(self, commands: Sequence[Command]) -> Program:
         pool, stream = torch.xpu.graph_pool_handle(), torch.xpu.Stream(self.index)
