@@ -120,6 +120,15 @@ def test_a_revision_is_fetched_and_then_starts_with_no_network(hub, tmp_path, re
     assert (fetch(tmp_path)[0], fetch(tmp_path, revision=revision)[0]) == ("main", "v2")
 
 
+def test_a_whole_cache_asks_nothing_and_one_that_lacks_a_setting_is_filled(hub, tmp_path):
+    fetch(tmp_path)
+    hub.requests.clear()
+    fetch(tmp_path)
+    assert hub.requests == []
+    next(tmp_path.glob("*/snapshots/*/tokenizer_config.json")).unlink()
+    assert fetch(tmp_path) == ("main", 257, 21)
+
+
 def test_an_interrupted_download_is_completed(hub, tmp_path):
     fetch(tmp_path)
     max(tmp_path.glob("*/snapshots/*/model-*")).unlink()

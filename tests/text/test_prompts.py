@@ -1,7 +1,7 @@
 """Tokenising, and chat templates beside transformers' `apply_chat_template`."""
 
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, normalizers, processors
 from transformers import AutoTokenizer
 
 from hexinfer import LLM, RequestError, SamplingParams
@@ -40,6 +40,7 @@ MESSAGES = [
         "content": "",
         "tool_calls": [{"function": {"arguments": {"city": "Zürich"}}}],
     },
+    {"role": "tool", "content": {"degrees": 2}},
     {"role": "user", "content": "Hi 🙂 "},
 ]
 
@@ -118,7 +119,8 @@ def test_truncation_and_padding_stored_in_a_tokenizer_are_ignored(model_copy):
         ([{"role": "user", "content": 3}], None, "must be text"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], None, "Only text parts"),
         ([{"role": "banned", "content": "a"}], TEMPLATE, "That role is not allowed"),
-        (MESSAGES, "{% if %}", "template"),
+        (MESSAGES, "{% if %}", "does not compile"),
+        (MESSAGES, "./template.jinja", "Jinja text itself"),
         (MESSAGES, "{{ messages.__class__.__mro__ }}", "unsafe"),
     ],
     ids=lambda value: "",
@@ -135,3 +137,41 @@ def test_a_model_with_no_template_or_no_tokenizer_says_so(model_copy):
     (model_copy / "tokenizer.json").unlink()
     with pytest.raises(RequestError, match=r"no tokenizer\.json"):
         LLM(model_copy, device="cpu").generate("a", ONE)
+
+
+def assert_encodes_as_transformers(folder, texts):
+    ours, oracle = HuggingFaceModel(str(folder)).tokenizer(), AutoTokenizer.from_pretrained(folder)
+    assert [ours.encode(t, add_special_tokens=True) for t in texts] == list(
+        map(oracle.encode, texts)
+    )
+    assert (ours.end_id, ours.vocabulary) == (oracle.eos_token_id, len(oracle))
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}], ids=str)
+def test_a_tokenizer_of_llama_2s_generation_places_spaces_as_transformers_does(
+    model_copy, settings
+):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")]))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(model_copy / "tokenizer.json"))
+    edit_json(model_copy / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **settings)
+    assert_encodes_as_transformers(model_copy, ["a b", " a", "b</s>a", "a</s> <s>b"])
+
+
+def test_tokens_that_only_the_config_lists_are_added(model_copy):
+    texts = {"256": "<s>", "257": "</s>", "258": "<think>", "259": "<|end|>"}
+    listed = {n: {"content": text, "special": text != "<think>"} for n, text in texts.items()}
+    edit_json(
+        model_copy / "tokenizer_config.json", added_tokens_decoder=listed, eos_token="<|end|>"
+    )
+    assert_encodes_as_transformers(model_copy, ["<think>a<|end|>"])
+
+
+def test_the_older_map_of_special_tokens_is_read(model_copy):
+    (model_copy / "special_tokens_map.json").write_text('{"eos_token": "<s>"}')
+    assert_encodes_as_transformers(model_copy, ["a"])

@@ -46,8 +46,11 @@ class ChatTemplates:
         return _cut_at_mark(text) if continuing else text
 
     def _source(self, template: str | None, *, has_tools: bool) -> str:
+        if template in self._sources:
+            return self._sources[template]
         if template is not None:
-            return self._sources.get(template, template)
+            check_chat_template(template)
+            return template
         name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise RequestError(
@@ -55,6 +58,15 @@ class ChatTemplates:
                 "or pass chat_template."
             )
         return self._sources[name]
+
+
+def check_chat_template(text: object) -> None:
+    if not isinstance(text, str) or not ("{{" in text or "{%" in text):
+        raise RequestError(f"A chat template must be the Jinja text itself, not {brief(text)}.")
+    try:
+        _compiled(text)
+    except (jinja2.TemplateError, RecursionError) as error:
+        raise RequestError(f"The chat template does not compile: {error}") from None
 
 
 def _from_files(folder: Path) -> dict[str, str]:
@@ -83,12 +95,19 @@ def _conversation(messages: object) -> list[dict[str, object]]:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise RequestError(f"A message needs a role and content, not {brief(message)}.")
         kept = {key: value for key, value in message.items() if value is not None}
-        if isinstance(kept.get("content"), list):
-            kept["content"] = "\n".join(map(_text_part, kept["content"]))
-        if not isinstance(kept.get("content", "" if "tool_calls" in kept else None), str):
+        content = kept.get("content", "" if "tool_calls" in kept else None)
+        # A tool may answer with any data, which templates write out as JSON.
+        is_data = kept["role"] in ("tool", "ipython") and content is not None
+        if isinstance(content, list) and (not is_data or all(map(_is_part, content))):
+            kept["content"] = "\n".join(map(_text_part, content))
+        elif not (is_data or isinstance(content, str)):
             raise RequestError(f"A message's content must be text: {brief(message)}.")
         conversation.append(kept)
     return conversation
+
+
+def _is_part(item: object) -> bool:
+    return isinstance(item, Mapping) and item.get("type") == "text"
 
 
 def _text_part(part: object) -> str:

@@ -1,5 +1,6 @@
 """Fetching a model's files from the Hugging Face hub. What is cached needs no network."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 
 from ...domain.errors import HexinferError
 from ...domain.units import format_bytes
@@ -33,7 +34,12 @@ class HubModel:
             return self._whole
         listed = self._listing[1]
         templates = (name for name in listed if name.startswith(f"{files.MORE_CHAT_TEMPLATES}/"))
-        return self._download([*(name for name in files.SETTINGS if name in listed), *templates])
+        folder = self._download([*(name for name in files.SETTINGS if name in listed), *templates])
+        for marker in (_absence(folder, name) for name in files.SETTINGS if name not in listed):
+            with contextlib.suppress(OSError):  # a read-only cache asks again next time
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+        return folder
 
     def with_weights(self) -> Path:
         if self._whole:
@@ -59,18 +65,26 @@ class HubModel:
 
     @functools.cached_property
     def _whole(self) -> Path | None:
-        """The cached snapshot, if nothing is missing from it. Weights are fetched last."""
+        """The cached snapshot, if nothing is missing from it or nothing more can be had."""
         folder = self._cached
         if folder is None:
             return None
-        present = files.files_in(folder)
         try:
-            shards = files.weight_files(folder, present, self._name)
+            shards = files.weight_files(folder, files.files_in(folder), self._name)
         except HexinferError:
             return None
-        # Another program may have fetched the weights and left the tokenizer.
-        needed = shards if constants.HF_HUB_OFFLINE else [*shards, files.TOKENIZER]
-        return folder if all((folder / name).exists() for name in needed) else None
+        if not all((folder / shard).exists() for shard in shards):
+            return None
+        # Another program may have fetched the weights and left the rest.
+        if all(
+            (folder / name).exists() or _absence(folder, name).exists() for name in files.SETTINGS
+        ):
+            return folder
+        try:
+            self._listing  # noqa: B018 (asks the hub)
+        except HexinferError:
+            return folder
+        return None
 
     @functools.cached_property
     def _listing(self) -> tuple[str | None, dict[str, int]]:
@@ -128,3 +142,8 @@ class HubModel:
             f"{name} is not in the cache, and fetching it failed: {cause} "
             "Check the network, the disk and HF_HUB_OFFLINE, or give the path of a folder."
         )
+
+
+def _absence(snapshot: Path, name: str) -> Path:
+    """Where the hub's cache records that a commit has no such file."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / name

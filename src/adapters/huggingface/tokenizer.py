@@ -5,13 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import tokenizers
-
-from ...domain.errors import HexinferError
 from ...domain.json_fields import Fields
 from ...ports import Message
 from . import folder as files
 from .chat_template import ChatTemplates
+from .tokenizer_file import read_tokenizer
 
 # Byte-level BPE writes a printable byte as itself, and the others as the letters from U+0100 on.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
@@ -22,17 +20,14 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class HuggingFaceTokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / files.TOKENIZER
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise HexinferError(f"Cannot read {path}: {error}. Fetch it again.") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         config = files.read_json(folder / files.TOKENIZER_CONFIG)
-        named = _named_tokens(files.read_json(folder / files.SPECIAL_TOKENS)) | _named_tokens(
-            config
+        self._tokenizer = read_tokenizer(folder / files.TOKENIZER, config)
+        named, old = (
+            _named_tokens(config),
+            _named_tokens(files.read_json(folder / files.SPECIAL_TOKENS)),
         )
+        # As in transformers, the older file counts for less once the config lists added tokens.
+        named = old | named if config.has("added_tokens_decoder") else named | old
         added = self._tokenizer.get_added_tokens_decoder()
         ids = {name: self._tokenizer.token_to_id(text) for name, text in named.items()}
         self.vocabulary: int = max(
