@@ -30,6 +30,10 @@ class TokenSequence:
     def length(self) -> int:
         return len(self.tokens) + self.in_flight
 
+    @property
+    def remaining(self) -> int:
+        return self.length - self.computed
+
 
 S = TypeVar("S", bound=TokenSequence)
 
@@ -46,7 +50,8 @@ class Chunk(NamedTuple, Generic[S]):
 class Scheduler(Generic[S]):
     """First come, first served. When blocks run out the newest sequence gives its own up.
 
-    The oldest is never preempted and any one sequence fits the pool, so none starves.
+    The oldest is never preempted and any one sequence fits the pool, so none starves. A long
+    prompt lends up to half of each step to much shorter ones, so that it stalls nobody.
     """
 
     def __init__(
@@ -72,17 +77,34 @@ class Scheduler(Generic[S]):
 
     def schedule(self) -> list[Chunk[S]]:
         """The next step. Its tokens count as computed: call `reset` if it does not run."""
+        preemptions = self.preemptions
+        ready = [
+            sequence
+            for sequence in list(self.running)
+            if sequence.length < sequence.max_length
+            and sequence in self.running
+            and self._grow(sequence)
+        ]
+        may_admit = self.preemptions == preemptions
         chunks: list[Chunk[S]] = []
         room = self._limits.tokens
-        preemptions = self.preemptions
-        for sequence in list(self.running):
-            wants_more = sequence.length < sequence.max_length
-            if room and wants_more and sequence in self.running and self._grow(sequence):
-                chunks.append(self._take(sequence, room))
-                room -= chunks[-1].end - chunks[-1].start
-        while room and self.preemptions == preemptions and (admitted := self._admit()):
-            chunks.append(self._take(admitted, room))
-            room -= chunks[-1].end - chunks[-1].start
+
+        def take(sequence: S, most: int) -> int:
+            chunks.append(self._take(sequence, most))
+            return chunks[-1].end - chunks[-1].start
+
+        prefill = next((sequence for sequence in ready if sequence.remaining > 1), None)
+        kept = min(prefill.remaining, room // 2, room - len(ready) + 1) if prefill else 0
+        for sequence in sorted(ready, key=lambda each: each.remaining):
+            if sequence is not prefill and room > kept:
+                room -= take(sequence, room - kept)
+        if prefill:
+            # Another answer to the same prompt is never so short, and waits to share its blocks.
+            while may_admit and room > kept and (short := self._admit(prefill.remaining // 2)):
+                room -= take(short, room - kept)
+            room -= take(prefill, room)
+        while may_admit and room and (admitted := self._admit()):
+            room -= take(admitted, room)
         return chunks
 
     def reset(self) -> None:
@@ -117,11 +139,13 @@ class Scheduler(Generic[S]):
         sequence.blocks = []
         sequence.computed, sequence.published, sequence.prefix = 0, 0, ROOT
 
-    def _admit(self) -> S | None:
+    def _admit(self, most_tokens: int | None = None) -> S | None:
         if not self.waiting or len(self.running) >= self._limits.sequences:
             return None
         sequence = next(iter(self.waiting))
         hits = self._cached_prefix(sequence)
+        if most_tokens is not None and sequence.length - len(hits) * self._block_size > most_tokens:
+            return None
         # Room for the whole prompt is taken at once: half a prefill would only be thrown away.
         needed = self._blocks_for(sequence.length)
         if needed - sum(self.pool.references(hit.block) > 0 for hit in hits) > self.pool.free:

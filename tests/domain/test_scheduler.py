@@ -41,7 +41,7 @@ class World:
         assert sum(end - start for _, start, end, _ in chunks) <= self.limits.tokens
         assert len(chunks) <= self.limits.sequences
         if self.live:
-            assert chunks[0].sequence is self.live[0], "the oldest must advance at every step"
+            assert self.live[0] in [chunk.sequence for chunk in chunks], "the oldest must advance"
         written = [(s, p) for s, start, end, _ in chunks for p in range(start, end)]
         assert len({self.slot(s, p) for s, p in written}) == len(written)
         for sequence, position in written:
@@ -113,6 +113,25 @@ def test_prompts_in_one_step_share_their_prefix():
         world.add(range(9), 1)
     world.step()
     assert (world.live, world.tokens_run) == ([], 9 + 1 + 1)
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    world = World(blocks=64, block_size=4, tokens=16, sequences=4)
+    long = world.add(range(200), 1)
+    world.step()
+    world.add([7] * 12, 3)
+    for _ in range(4):
+        world.step()
+    assert world.live == [long]
+    assert long.computed == 5 * 16 - 12 - 2
+
+
+def test_answers_to_one_long_prompt_compute_it_once():
+    world = World(blocks=64, block_size=4, tokens=16, sequences=4)
+    for _ in range(3):
+        world.add(range(101), 1)
+    world.drain()
+    assert world.tokens_run == 101 + 1 + 1
 
 
 def test_the_newest_sequence_is_preempted_and_keeps_its_place_in_the_queue():
