@@ -13,6 +13,8 @@ from .domain import (
 )
 from .llm import LLM
 
+__version__ = "0.1.0"
+
 __all__ = [
     "LLM",
     "CompletionOutput",

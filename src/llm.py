@@ -1,5 +1,6 @@
 """The offline front end."""
 
+import logging
 import os
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
@@ -19,9 +20,11 @@ from .domain import (
 )
 from .domain.outputs import join_deltas
 from .engine import Prompt, Request
-from .ports import Message
+from .models import ArchitectureReader
+from .ports import Adapter, Message
 from .wiring import build_engine
 
+_log = logging.getLogger("hexinfer")
 _Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -29,13 +32,21 @@ class LLM:
     """A model, loaded and ready. Calls from several threads share its batches.
 
     `model` is a hub name or a folder, and `options` are the fields of `EngineOptions`.
+    `adapters` and `architectures` are as in `hexinfer.wiring.build_engine`.
     `trust_remote_code` is accepted for vLLM's users. A checkpoint's code never runs.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, trust_remote_code: object = False, **options: object
+        self,
+        model: str | os.PathLike[str],
+        *,
+        adapters: Sequence[Adapter] | None = None,
+        architectures: Mapping[str, ArchitectureReader] | None = None,
+        trust_remote_code: object = False,
+        **options: object,
     ) -> None:
-        self.engine = build_engine(model, EngineOptions.from_keywords(options))
+        settings = EngineOptions.from_keywords(options)
+        self.engine = build_engine(model, settings, adapters=adapters, architectures=architectures)
         self._turn = RLock()
         self._inboxes: dict[str, list[OutputDelta]] = {}
 
@@ -53,6 +64,7 @@ class LLM:
         """Completes the prompts together, in their order. One bad prompt refuses the whole call.
 
         `sampling_params` is one for all or one for each; by default, what the model suggests.
+        An answer that cannot go on ends with `finish_reason="error"`, and the others are kept.
         `use_tqdm=False` hides the progress bar.
         """
         listed = cast(Sequence[Prompt], prompts if isinstance(prompts, list | tuple) else [prompts])
@@ -107,7 +119,7 @@ class LLM:
         )
         if ready and sampling_params is not None:
             raise RequestError("A prepared request has its sampling settings already.")
-        return (delta for _, delta in self._run([request]))
+        return self._stream(request)
 
     def close(self) -> None:
         """Releases the weights and the cache."""
@@ -124,12 +136,21 @@ class LLM:
     ) -> None:
         self.close()
 
+    def _stream(self, request: Request) -> Generator[OutputDelta, None, None]:
+        with closing(self._run([request])) as run:
+            for _, delta in run:
+                if delta.finish_reason == "error":
+                    raise HexinferError(str(delta.stop_reason))
+                yield delta
+
     def _complete(self, requests: Sequence[Request], show_progress: bool) -> list[RequestOutput]:
         deltas: list[list[OutputDelta]] = [[] for _ in requests]
         progress = terminal_progress if show_progress and len(requests) > 1 else no_progress
         with progress("Generating", len(requests)) as advance, closing(self._run(requests)) as run:
             for place, delta in run:
                 deltas[place].append(delta)
+                if delta.finish_reason == "error":
+                    _log.warning("The answer to prompt %d failed: %s", place, delta.stop_reason)
                 if delta.finished:
                     advance(1)
         return [
@@ -149,8 +170,6 @@ class LLM:
             unfinished = len(requests)
             while unfinished:
                 for delta in self._receive(inbox):
-                    if delta.finish_reason == "error":
-                        raise HexinferError(str(delta.stop_reason))
                     unfinished -= delta.finished
                     yield places[delta.request_id], delta
         finally:

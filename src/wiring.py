@@ -23,7 +23,6 @@ from .ports import (
     Checkpoint,
     KernelSettings,
     ModelSource,
-    OpenTokenizer,
     Progress,
     Runtime,
 )
@@ -80,18 +79,16 @@ def build_engine(
         threads=plan.threads,
         graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
     )
-    engine = start_engine(
+    return start_engine(
         architecture,
         source,
         _open(chosen.adapter, settings),
         plan,
         checkpoint=functools.partial(_checkpoint, source, options),
         replan=lambda measured: planner(measured=measured),
+        grammars=LLGuidanceCompiler,
         progress=progress,
     )
-    if isinstance(engine.tokenizer, OpenTokenizer):
-        engine.use_grammars(LLGuidanceCompiler(engine.tokenizer))
-    return engine
 
 
 def open_runtime(device: str | Adapter = "auto", settings: KernelSettings | None = None) -> Runtime:

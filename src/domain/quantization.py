@@ -101,7 +101,9 @@ def _read_scheme(group: Fields, default_format: str) -> W8A8:
         raise HexinferError(
             f"The checkpoint has {'' if weights.flag('symmetric', True) else 'asymmetric '}"
             f"{_summary(weights)} weights and {'dynamic ' if dynamic else ''}{_summary(inputs)} "
-            f"activations, stored as {storage}. {_SUPPORTED}"
+            f"activations, stored as {storage}. The weights must be symmetric int8 per tensor or "
+            "channel, and the activations int8, static per tensor or dynamic per token. "
+            "Or use the float model, with --quantization w8a8."
         )
     return W8A8(dynamic=dynamic, symmetric=inputs.flag("symmetric", True))
 

@@ -75,6 +75,10 @@ class SamplingParams:
         known_names("sampling setting", keywords, attrs.fields_dict(cls), RequestError)
         return cls(**keywords)  # type: ignore[arg-type]  # each value is checked on construction
 
+    def replace(self, **changes: object) -> "SamplingParams":
+        """A copy with some settings changed."""
+        return self.from_keywords(attrs.asdict(self, recurse=False) | changes)
+
     @property
     def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)

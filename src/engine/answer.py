@@ -11,9 +11,10 @@ from .detokenizer import Detokenizer
 from .logit_edits import LogitEdits
 from .requests import Request
 
-_NO_TOKEN_REASON = (
-    "No token could be chosen: the model's logits are not finite, or every token is ruled out. "
-    "Check the weights, or try dtype float32."
+_NOT_FINITE = "The model's logits are not finite. Check the weights, or try dtype float32."
+_RULED_OUT = (
+    "Every token is ruled out here, unless the logits are not finite. Loosen the grammar, "
+    "allowed_token_ids, bad_words or min_tokens."
 )
 
 
@@ -71,7 +72,8 @@ class Answer(TokenSequence):
         )
         self.prompt_logprobs = None
         if token == NO_TOKEN:
-            delta.finish_reason, delta.stop_reason = "error", _NO_TOKEN_REASON
+            delta.finish_reason = "error"
+            delta.stop_reason = _RULED_OUT if self.filter else _NOT_FINITE
         else:
             self._extend(token, delta)
             if logprobs is not None:

@@ -35,7 +35,7 @@ class EngineStats:
 
 
 class Engine:
-    """Built by `hexinfer.wiring.build_engine`.
+    """Built by `hexinfer.wiring.build_engine`; its constructor is not public.
 
     Any thread may call any method. `prepare` and `prepare_chat` never wait; the others wait for a
     step that is under way. A step's deltas go to whoever called it, so let one thread step.
@@ -49,6 +49,7 @@ class Engine:
         *,
         end_ids: Collection[int],
         default_params: SamplingParams,
+        grammars: GrammarCompiler | None,
     ) -> None:
         self.plan = plan
         self.tokenizer = tokenizer
@@ -61,6 +62,7 @@ class Engine:
             vocab_size=plan.model.vocab_size,
             max_model_len=plan.max_model_len,
             end_ids=end_ids,
+            grammars=grammars,
         )
         self._scheduler: Scheduler[Answer] = Scheduler(
             plan.memory.blocks,
@@ -73,10 +75,8 @@ class Engine:
         self._numbers = itertools.count()
         self._seeds = random.Random(plan.options.seed)
         self._lock = threading.RLock()
-
-    def use_grammars(self, grammars: GrammarCompiler) -> None:
-        """Sets what compiles `structured_outputs` for the requests prepared from now on."""
-        self._reader = attrs.evolve(self._reader, grammars=grammars)
+        self._driver: threading.Thread | None = None  # an AsyncEngine's, once it has taken over
+        self._late_aborts: list[str] | None = None  # a list while a step is under way
 
     def prepare(
         self,
@@ -107,7 +107,7 @@ class Engine:
             **(chat_template_kwargs or {}),
         }
         text = self._reader.render_chat(messages, chat_template, variables)
-        params = self.default_params if params is None else params
+        params = self.default_params.replace(max_tokens=None) if params is None else params
         # The template has written the special tokens already.
         return self._reader.read(text, params, add_special_tokens=False)
 
@@ -115,6 +115,10 @@ class Engine:
         """Queues a prepared request, and returns its id."""
         with self._lock:
             self._open_runner()
+            if not isinstance(request, Request) or request.reader is not self._reader:
+                raise RequestError(
+                    "A request must come from this engine's prepare or prepare_chat."
+                )
             if request_id is None:
                 request_id = next(n for n in map(str, self._numbers) if n not in self._requests)
             if request_id in self._requests:
@@ -140,6 +144,10 @@ class Engine:
     def abort(self, request_id: str) -> None:
         """Frees a request's blocks at once. It yields nothing more. An unknown id is ignored."""
         with self._lock:
+            # The garbage collector may close an abandoned stream in the middle of a step.
+            if self._late_aborts is not None:
+                self._late_aborts.append(request_id)
+                return
             for answer in self._requests.pop(request_id, ()):
                 answer.finished = True
                 self._scheduler.remove(answer)
@@ -153,11 +161,17 @@ class Engine:
         """Runs one batch. If it raises, every request is dropped and the engine can start anew."""
         with self._lock:
             runner = self._open_runner()
+            aborted = self._late_aborts = []
             try:
-                return self._step(runner)
+                deltas = self._step(runner)
             except BaseException:
                 self._drop_everything()
                 raise
+            finally:
+                self._late_aborts = None
+            for request_id in aborted:
+                self.abort(request_id)
+            return [delta for delta in deltas if delta.request_id not in aborted]
 
     def stats(self) -> EngineStats:
         with self._lock:
@@ -192,6 +206,8 @@ class Engine:
     def _open_runner(self) -> Runner:
         if self._runner is None:
             raise HexinferError("The engine is closed. Build a new one.")
+        if self._driver not in (None, threading.current_thread()):
+            raise HexinferError("An AsyncEngine drives this engine. Stream through that.")
         return self._runner
 
     def _drop_everything(self) -> None:

@@ -13,7 +13,15 @@ from ..domain.plan import Plan
 from ..domain.sampling import SamplingParams
 from ..domain.units import format_bytes
 from ..models import Architecture, Model, WeightLoader
-from ..ports import Checkpoint, GraphMeter, ModelSource, Progress, Runtime
+from ..ports import (
+    Checkpoint,
+    GrammarCompiler,
+    GraphMeter,
+    ModelSource,
+    OpenTokenizer,
+    Progress,
+    Runtime,
+)
 from .core import Engine
 from .replay_check import replay_differs
 from .runner import BoundModel, EagerProgram, Runner
@@ -31,9 +39,12 @@ def start_engine(
     *,
     checkpoint: Callable[[], Checkpoint],
     replan: Callable[[Footprint], Plan],
+    grammars: Callable[[OpenTokenizer], GrammarCompiler],
     progress: Progress,
 ) -> Engine:
     """Loads the weights, plans again with what they really took, and allocates the cache."""
+    import torch
+
     tokenizer = source.tokenizer()
     config = Fields(source.config(), "config.json")
     generation = Fields(source.generation_config(), "generation_config.json")
@@ -56,7 +67,7 @@ def start_engine(
         estimated, plan = plan, replan(measured)
         bound = BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks)
         runner, plan = _checked_runner(bound, plan)
-    except MemoryError as error:
+    except (MemoryError, torch.OutOfMemoryError) as error:
         raise _out_of_memory(plan) from error
     for note in plan.notes:
         if note not in estimated.notes:
@@ -67,6 +78,7 @@ def start_engine(
         tokenizer,
         end_ids={token for token in end_ids if token < plan.model.vocab_size},
         default_params=default_params,
+        grammars=grammars(tokenizer) if isinstance(tokenizer, OpenTokenizer) else None,
     )
 
 

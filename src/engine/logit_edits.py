@@ -14,18 +14,15 @@ class LogitEdits:
     def __init__(
         self, params: SamplingParams, prompt: Iterable[int], ends: Collection[int]
     ) -> None:
-        self.tokens = array("i")
-        self.penalties = array("f")
-        self.biases = array("f")
         self._params = params
-        self._places: dict[int, int] = {}
+        self.tokens = array("i", set(prompt) if params.repetition_penalty != 1 else ())
+        self.penalties = array("f", [params.repetition_penalty]) * len(self.tokens)
+        self.biases = array("f", [0]) * len(self.tokens)
+        self._places = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         self._counts: Counter[int] = Counter()
         self._banned = ends if params.min_tokens else ()
         for token in (*(params.logit_bias or ()), *self._banned):
             self._update(token)
-        if params.repetition_penalty != 1:
-            for token in set(prompt):
-                self.penalties[self._update(token)] = params.repetition_penalty
 
     def count(self, token: int) -> None:
         """Notes a token of the answer."""

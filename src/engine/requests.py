@@ -20,12 +20,16 @@ _TOKENS_PER_CUT = 32
 
 @attrs.frozen
 class Request:
-    """A prompt and its settings, known to be fit for the engine that prepared them."""
+    """A prompt and its settings, known to be fit for the engine that prepared them.
+
+    Only `Engine.prepare` makes one, and only its first three fields are public.
+    """
 
     text: str | None
     token_ids: tuple[int, ...]
     params: SamplingParams
-    filter: TokenFilter | None = attrs.field(default=None, eq=False, repr=False)
+    filter: TokenFilter | None = attrs.field(eq=False, repr=False)
+    reader: "RequestReader" = attrs.field(eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)
@@ -40,14 +44,14 @@ class RequestReader:
         self._check_params(params)
         if isinstance(prompt, Mapping) and set(prompt) - {"prompt"} == {"prompt_token_ids"}:
             ids = self._checked_ids(prompt["prompt_token_ids"])
-            return Request(None, ids, params, self._filter(params))
+            return Request(None, ids, params, self._filter(params), self)
         text = prompt.get("prompt") if isinstance(prompt, Mapping) and len(prompt) == 1 else prompt
         if not isinstance(text, str):
             raise RequestError(
                 f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}.'
             )
         ids = self._checked_ids(self._encode(text, add_special_tokens))
-        return Request(text, ids, params, self._filter(params))
+        return Request(text, ids, params, self._filter(params), self)
 
     def render_chat(
         self, messages: Sequence[Message], template: str | None, variables: Mapping[str, object]

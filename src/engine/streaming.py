@@ -1,6 +1,7 @@
 """An engine stepped on its own thread, for asyncio programs."""
 
 import asyncio
+import atexit
 import contextlib
 import itertools
 import queue
@@ -8,9 +9,9 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import NamedTuple
 
-from ..domain.errors import HexinferError
+from ..domain.errors import HexinferError, RequestError
 from ..domain.outputs import OutputDelta
-from .core import Engine
+from .core import Engine, EngineStats
 from .requests import Request
 
 _Item = OutputDelta | BaseException
@@ -27,8 +28,7 @@ class AsyncEngine:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.stats = engine.stats()
-        """As of the last step or abort. Unlike `engine.stats()`, reading it never waits."""
+        self._stats = engine.stats()
         self.failure: BaseException | None = None
         """What a step last raised. It failed every request that was open then."""
         self._readers: dict[str, _Reader] = {}
@@ -37,7 +37,15 @@ class AsyncEngine:
         self._closed = False
         self._gate = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="hexinfer-engine", daemon=True)
+        engine._open_runner()
+        engine._driver = self._thread
         self._thread.start()
+        # Python aborts if it shuts down around a thread that is inside the kernels.
+        atexit.register(self.close)
+
+    def stats(self) -> EngineStats:
+        """As of the last step or abort. Unlike `engine.stats()`, it never waits."""
+        return self._stats
 
     async def stream(self, request: Request) -> AsyncGenerator[OutputDelta, None]:
         """Yields a request's deltas. Closing or cancelling the stream aborts the request."""
@@ -73,11 +81,15 @@ class AsyncEngine:
             self._closed = True
             self._orders.put(None)
         self._thread.join()
+        atexit.unregister(self.close)
         self.engine.close()
 
     def _admit(self, request_id: str, request: Request, reader: _Reader) -> None:
         self._readers[request_id] = reader
-        self.engine.add(request, request_id)
+        try:
+            self.engine.add(request, request_id)
+        except RequestError as error:
+            _post([(self._readers.pop(request_id), error)])
 
     def _forget(self, request_id: str) -> None:
         self._readers.pop(request_id, None)
@@ -101,12 +113,12 @@ class AsyncEngine:
             if order is None:
                 return False
             order()
-            self.stats = self.engine.stats()
+            self._stats = self.engine.stats()
         return True
 
     def _step(self) -> None:
         deltas = self.engine.step()
-        self.stats = self.engine.stats()
+        self._stats = self.engine.stats()
         _post((self._readers[delta.request_id], delta) for delta in deltas)
         for delta in deltas:
             if delta.finished:
@@ -116,7 +128,7 @@ class AsyncEngine:
         readers = self._readers.copy()
         for request_id in readers:
             self._forget(request_id)
-        self.stats = self.engine.stats()
+        self._stats = self.engine.stats()
         _post((reader, error) for reader in readers.values())
 
 

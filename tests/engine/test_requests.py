@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import gc
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -141,14 +143,17 @@ def test_an_interrupted_step_leaves_nothing_half_written_in_the_prefix_cache(tin
 @pytest.mark.parametrize(
     "options", [{}, {"quantization": "w8a8", "kv_cache_dtype": "fp8"}], ids=str
 )
-def test_logits_that_are_not_finite_are_an_error_and_no_text(model_copy, options):
+def test_logits_that_are_not_finite_are_an_error_and_no_text(model_copy, options, caplog):
     tensors = {k: v.clone() for k, v in load_file(model_copy / "model.safetensors").items()}
     tensors["model.embed_tokens.weight"][3] = float("nan")
     save_file(tensors, model_copy / "model.safetensors")
     llm = LLM(model_copy, device="cpu", **options)
     with pytest.raises(HexinferError, match="not finite"):
-        llm.generate({"prompt_token_ids": [1, 3]}, GREEDY)
-    assert len(llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=1))) == 1
+        next(llm.stream({"prompt_token_ids": [1, 3]}, GREEDY))
+    prompts = [{"prompt_token_ids": ids} for ids in ([1, 3], [1])]
+    bad, good = (each.outputs[0] for each in llm.generate(prompts, GREEDY.replace(max_tokens=1)))
+    assert (bad.finish_reason, bad.token_ids, good.finish_reason) == ("error", [], "length")
+    assert "prompt 0 failed" in caplog.text
 
 
 def test_closing_releases_the_model_and_refuses_more_work(tiny_model):
@@ -220,3 +225,56 @@ def test_async_streams_get_their_own_answers_and_a_dropped_one_is_aborted(tiny_m
     assert asyncio.run(main()) == [result.outputs for result in llm.generate(prompts, GREEDY)]
     assert served.engine.stats().used_blocks == 0
     served.close()
+
+
+def test_an_abort_from_inside_a_step_waits_for_its_end(tiny_model):
+    class Collector(LogitHook):
+        def visit(self, logits):
+            engine.abort("dropped")
+            assert engine.unfinished == 2
+
+    engine = build_engine(tiny_model, adapters=[Collector()])
+    for name in ("dropped", "kept"):
+        engine.add(engine.prepare("a", GREEDY), name)
+    assert [delta.request_id for delta in engine.step()] == ["kept"]
+    assert engine.unfinished == 1
+
+
+def test_a_request_of_another_engine_is_refused_alone(tiny_model, llm):
+    small = LLM(tiny_model, device="cpu", max_model_len=16)
+    foreign = llm.engine.prepare(random_prompt(200), GREEDY)
+    with pytest.raises(RequestError, match="this engine"):
+        next(small.stream(foreign))
+    with contextlib.closing(AsyncEngine(small.engine)) as served:
+
+        async def first_delta(request):
+            return await anext(served.stream(request))
+
+        with pytest.raises(RequestError, match="this engine"):
+            asyncio.run(first_delta(foreign))
+        with pytest.raises(HexinferError, match="An AsyncEngine drives"):
+            small.generate("a")
+        assert served.failure is None
+
+
+FORK_THEN_LEAVE = """
+import asyncio, os, sys
+from hexinfer import LLM, SamplingParams
+from hexinfer.engine import AsyncEngine
+
+llm, params = LLM(sys.argv[1], device="cpu", threads=2), SamplingParams(seed=1, ignore_eos=True)
+expected = llm.generate("a", params)[0].outputs
+if (child := os.fork()) == 0:
+    os._exit(llm.generate("a", params)[0].outputs != expected)
+assert os.waitpid(child, 0)[1] == 0
+
+async def leave_running():
+    AsyncEngine(llm.engine).submit(llm.engine.prepare("a", params.replace(n=999)), lambda _: None)
+    await asyncio.sleep(0.05)
+
+asyncio.run(leave_running())
+"""
+
+
+def test_a_forked_child_generates_and_a_process_may_end_in_mid_answer(tiny_model):
+    subprocess.run([sys.executable, "-c", FORK_THEN_LEAVE, tiny_model], check=True, timeout=120)

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from hexinfer import LLM, HexinferError, RequestError, SamplingParams, StructuredOutputsParams
+from hexinfer import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from hexinfer.adapters.torch_device import TorchDevice
 from support.models import oracle_logprobs, random_prompt
 
@@ -189,8 +189,9 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(llm):
 
 
 def test_filters_that_leave_no_token_fail_the_request_alone(llm):
-    with pytest.raises(HexinferError, match="ruled out"):
-        answers(llm, {"choice": ["a"]}, bad_words=["a"])
+    failed = answers(llm, {"choice": ["a"]}, bad_words=["a"])[0]
+    assert failed.finish_reason == "error"
+    assert "ruled out" in failed.stop_reason
     assert answers(llm, {"choice": ["a"]})[0].text == "a"
 
 

@@ -2,6 +2,7 @@
 
 #ifdef _OPENMP
 #include <omp.h>
+#include <unistd.h>
 #else
 #include <condition_variable>
 #include <mutex>
@@ -18,6 +19,9 @@ struct Team::Pool {};
 Team::Team(int count) : threads(count) {}
 
 void Team::run(const std::function<void(int)>& work) {
+  // OpenMP's threads do not survive a fork, and it would wait for them for ever.
+  static const pid_t first_process = getpid();
+  if (getpid() != first_process) return work(0);
 #pragma omp parallel num_threads(threads)
   work(omp_get_thread_num());
 }
