@@ -1,7 +1,9 @@
 """The `hexinfer` command. Results go to standard output, and all else to standard error."""
 
+import io
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -10,7 +12,8 @@ from .bench import bench
 from .doctor import doctor
 from .generate import chat, generate
 from .plan import plan
-from .serve import ServeCommand, serve
+from .serve import serve
+from .spelling import RespellingCommand
 
 app = typer.Typer(
     help="Run Hugging Face language models, fast and exactly.",
@@ -18,12 +21,30 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, plan, doctor, bench):
-    app.command()(command)
-app.command(cls=ServeCommand)(serve)
+for command in (generate, chat, plan, doctor, bench, serve):
+    app.command(cls=RespellingCommand)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from .. import __version__
+
+        print(f"hexinfer {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_flags(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write any character
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
     logging.getLogger("hexinfer").addHandler(handler)

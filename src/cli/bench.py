@@ -1,7 +1,7 @@
 """The `bench` command."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import attrs
 import typer
@@ -19,7 +19,7 @@ def bench(
     batch: Annotated[int, typer.Option(min=1, help="Sequences in the batched decode.")] = 16,
     repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
     as_json: JsonFlag = False,
-    options: dict[str, object],
+    options: dict[str, Any],
 ) -> None:
     """Time prefill, decode and batched decode, beside this machine's limits."""
     from .measure import Workload, decode_bytes, measure_limits, measure_rates

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import attrs
 import typer
@@ -39,7 +39,7 @@ def generate(
     top_k: _TopK = None,
     stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
     as_json: JsonFlag = False,
-    options: dict[str, object],
+    options: dict[str, Any],
 ) -> None:
     """Stream the answer to one prompt."""
     text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
@@ -80,7 +80,7 @@ def chat(
     temperature: _Temperature = None,
     top_p: _TopP = None,
     top_k: _TopK = None,
-    options: dict[str, object],
+    options: dict[str, Any],
 ) -> None:
     """Hold a conversation in the terminal."""
     chosen = _checked(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k)

@@ -1,15 +1,13 @@
-"""The `serve` command, which reads its flags as vLLM's does."""
+"""The `serve` command."""
 
 import contextlib
 import json
 import logging
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from typer.core import TyperCommand
 
 from ..domain import EngineOptions, HexinferError
 from ..domain.checks import brief, one_of
@@ -21,50 +19,7 @@ from .options import ModelArgument, with_engine_options
 
 T = TypeVar("T")
 _log = logging.getLogger("hexinfer")
-_SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-q": "--quantization"}
-_COUNT_FLAGS = ("--max-model-len", "--max-num-batched-tokens")
-_MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
-_LIST_FLAGS = ("--served-model-name", "--api-key")
-# They ask for what is so anyway. In particular, no code from a checkpoint ever runs.
-_IDLE_FLAGS = (
-    "--trust-remote-code",
-    "--no-trust-remote-code",
-    "--enable-chunked-prefill",
-    "--enable-prompt-tokens-details",
-    "--disable-log-requests",
-    "--no-enable-log-requests",
-    "--disable-log-stats",
-)
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
-
-
-class ServeCommand(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, respell(args))
-
-
-def respell(arguments: list[str]) -> list[str]:
-    """Rewrites what only vLLM's parser takes: underscores, `--model`, `8k`, and lists."""
-    result: list[str] = []
-    flag, has_model = "", bool(arguments) and not arguments[0].startswith("-")
-    for argument in arguments:
-        if not argument.startswith("-"):
-            # Until the model is known, a second value may be the model.
-            repeated = has_model and flag in _LIST_FLAGS and result[-1] != flag
-            result += [flag, argument] if repeated else [_plain(flag, argument)]
-            continue
-        name, equals, value = argument.partition("=")
-        flag = _SHORT_FLAGS.get(name, name.replace("_", "-") if name.startswith("--") else name)
-        if flag == "--model":
-            result, has_model = result + ([value] if equals else []), True
-        elif flag not in _IDLE_FLAGS:
-            result.append(flag + equals + _plain(flag, value))
-    return result
-
-
-def _plain(flag: str, value: str) -> str:
-    short = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value) if flag in _COUNT_FLAGS else None
-    return str(round(float(short[1]) * _MULTIPLES[short[2]])) if short else value
 
 
 def _flag(description: str, *names: str, **settings: Any) -> Any:
@@ -168,9 +123,14 @@ def _json(flag: str, text: str, kind: type[T]) -> T:
 
 
 def _template(given: str | None) -> str | None:
-    if given is None or "{{" in given or "{%" in given:
-        return given
+    if given is None:
+        return None
+    from ..adapters.huggingface.chat_template import check_chat_template
+
     try:
-        return Path(given).expanduser().read_text("utf-8-sig")
+        inline = "{{" in given or "{%" in given
+        text = given if inline else Path(given).expanduser().read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise HexinferError(f"--chat-template is neither Jinja nor a file: {error}.") from None
+    check_chat_template(text)
+    return text

@@ -1,7 +1,8 @@
 """`/v1/chat/completions`."""
 
 import functools
-import uuid
+import secrets
+import string
 
 import attrs
 
@@ -100,6 +101,11 @@ def _reasoning_markers(prompt: str, settings: ServerSettings) -> tuple[str, str]
     return "" if prompt.rstrip().endswith(opening) else opening, closing
 
 
+def _call_id() -> str:
+    """Mistral's template takes back only ids of nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
 @attrs.define
 class _Writer:
     index: int
@@ -159,7 +165,7 @@ class _Writer:
         if piece.name is None:
             return call | {"function": {"arguments": piece.arguments}}
         return call | {
-            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "id": _call_id(),
             "type": "function",
             "function": {"name": piece.name, "arguments": piece.arguments},
         }

@@ -11,6 +11,7 @@ from ..engine import Request
 from .errors import ApiError
 from .job import Job, envelope
 from .logprobs import LogprobWriter, prompt_logprobs
+from .offsets import TextOffsets, echo_offsets
 from .prompts import PromptReader, requested_structure
 from .schema import CompletionBody, JsonObject
 from .settings import MAX_ANSWERS
@@ -40,11 +41,15 @@ def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
         for prompt in prompts
     ]
     writers: list[_Writer] = []
+    tokenizer, skip = reader.engine.tokenizer, params.skip_special_tokens
+    scores = LogprobWriter(tokenizer, as_ids=body.return_tokens_as_token_ids)
     for request in requests:
         prompt = _Prompt(request, _echo(request, reader) if body.echo else "")
+        if body.echo and body.logprobs is not None:
+            prompt.offsets = echo_offsets(tokenizer, request.token_ids, prompt.echo)
         for _ in range(body.n):
-            scores = LogprobWriter(reader.engine.tokenizer, as_ids=body.return_tokens_as_token_ids)
-            writers.append(_Writer(len(writers), body, prompt, scores, prompt_only))
+            offsets = TextOffsets(tokenizer, request.token_ids, len(prompt.echo), skip_special=skip)
+            writers.append(_Writer(len(writers), body, prompt, scores, offsets, prompt_only))
     return Job(
         body=body,
         requests=requests,
@@ -65,6 +70,7 @@ class _Prompt:
 
     request: Request
     echo: str
+    offsets: Sequence[int] = ()
     scores: Sequence[TokenLogprobs | None] = ()
 
 
@@ -74,6 +80,7 @@ class _Writer:
     body: CompletionBody
     prompt: _Prompt
     scores: LogprobWriter
+    offsets: TextOffsets
     prompt_only: bool
     started: bool = False
 
@@ -92,18 +99,21 @@ class _Writer:
         }
         tokens: Sequence[int] = delta.token_ids
         steps: Sequence[TokenLogprobs | None] = delta.logprobs or ()
+        echoed: Sequence[int] = ()
         if not self.started:
             self.started, prompt = True, self.prompt
             prompt.scores = delta.prompt_logprobs or prompt.scores
             if body.echo:
                 choice["text"] = prompt.echo + delta.text
                 tokens, steps = [*prompt.request.token_ids, *tokens], [*prompt.scores, *steps]
+                echoed = prompt.offsets
             if body.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = prompt_logprobs(prompt.scores)
             if body.return_token_ids:
                 choice["prompt_token_ids"] = prompt.request.token_ids
         if body.logprobs is not None:
-            choice["logprobs"] = self.scores.for_completion(tokens, steps)
+            offsets = [*echoed, *map(self.offsets.place, delta.token_ids)]
+            choice["logprobs"] = self.scores.for_completion(tokens, steps, offsets)
         if body.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice

@@ -10,12 +10,9 @@ from .schema import JsonObject
 
 
 class LogprobWriter:
-    """One for each choice, because `text_offset` runs on from chunk to chunk."""
-
     def __init__(self, tokenizer: Tokenizer | None, *, as_ids: bool) -> None:
         self._tokenizer = tokenizer
         self._as_ids = as_ids or tokenizer is None
-        self._offset = 0
 
     def for_chat(self, steps: Sequence[TokenLogprobs], top: int) -> JsonObject:
         content = []
@@ -26,15 +23,13 @@ class LogprobWriter:
         return {"content": content}
 
     def for_completion(
-        self, tokens: Sequence[int], steps: Sequence[TokenLogprobs | None]
+        self, tokens: Sequence[int], steps: Sequence[TokenLogprobs | None], offsets: list[int]
     ) -> JsonObject:
         """A step is None for a prompt's first token, which nothing predicts."""
-        names, offsets = [], []
-        for token, step in zip(tokens, steps, strict=True):
-            text = step[token].decoded_token if step else self._decode(token)
-            names.append(self._name(token, text))
-            offsets.append(self._offset)
-            self._offset += len(text)
+        names = [
+            self._name(token, step[token].decoded_token if step else self._decode(token))
+            for token, step in zip(tokens, steps, strict=True)
+        ]
         return {
             "tokens": names,
             "token_logprobs": [

@@ -120,7 +120,7 @@ class _EngineCollector(Collector):
         self._engine, self._labels = engine, labels
 
     def collect(self) -> Iterator[Metric]:
-        stats, plan = self._engine.stats, self._engine.engine.plan
+        stats, plan = self._engine.stats(), self._engine.engine.plan
         used = stats.used_blocks / stats.total_blocks
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, meaning, value in (

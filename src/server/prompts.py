@@ -98,12 +98,12 @@ def requested_structure(body: SamplingBody) -> StructuredOutputsParams | None:
     """From `structured_outputs`, its older `guided_` spelling, or `response_format`."""
     guided = {name: getattr(body, f"guided_{name}") for name in _GUIDED}
     sources: list[JsonObject] = [guided, body.structured_outputs or {}]
-    if (form := body.response_format) and form.type == "json_object":
-        sources.append({"json_object": True})
-    elif form and form.type == "json_schema":
-        if form.json_schema is None:
+    if (form := body.response_format) and form.type != "text":
+        if form.type == "json_schema" and form.json_schema is None:
             raise ApiError(400, "response_format needs its json_schema.", "response_format")
-        sources.append({"json": form.json_schema.content})
+        schemas = [form.json_schema.content] if form.json_schema else []
+        schemas += [form.content] if form.content else []
+        sources += [{"json": schema} for schema in schemas] or [{"json_object": True}]
     merged: JsonObject = {}
     for name, value in (item for source in sources for item in source.items()):
         if value is not None and value is not False and merged.setdefault(name, value) != value:
@@ -120,6 +120,8 @@ def _biases(biases: Mapping[str, float] | None) -> dict[int, float] | None:
 
 def _message(message: ChatMessage) -> Message:
     """As chat templates expect it, which is not quite as OpenAI's clients send it."""
+    if message.role != "assistant" and "content" not in message.model_fields_set:
+        raise ApiError(400, f"A {brief(message.role)} message needs its content.", "messages")
     values = message.model_dump(exclude=None if message.tool_calls else {"tool_calls"})
     if message.role == "developer":
         values["role"] = "system"

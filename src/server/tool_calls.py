@@ -16,10 +16,12 @@ class CallFormat(NamedTuple):
     opening: str
     """If empty, calls can only begin the answer."""
     fillers: tuple[str, ...]
+    closing: str = ""
+    """It ends a call even if the object is unfinished."""
 
 
 TOOL_CALL_PARSERS = {
-    "hermes": CallFormat("<tool_call>", ("<tool_call>", "</tool_call>")),
+    "hermes": CallFormat("<tool_call>", ("<tool_call>", "</tool_call>"), "</tool_call>"),
     "llama3_json": CallFormat("", ("<|python_tag|>", ";", ",")),
 }
 JSON_LIST = CallFormat("", ("[", ",", "]"))
@@ -28,6 +30,8 @@ _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
     r'"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
+# The rest of a JSON string, then the letter after it. That is empty if the text runs out first.
+_STRING_END = re.compile(r'(?:[^"\\\x00-\x1f]|\\.)*+(?:"\s*+(.?)|\\?\Z())', re.DOTALL)
 
 
 @attrs.define
@@ -56,7 +60,7 @@ class CallParser:
     def feed(self, text: str, *, last: bool) -> tuple[str, list[CallPiece]]:
         """Returns the content and the pieces of calls that are now certain."""
         self._unread += text
-        while self._unread and self._advance():
+        while self._unread and self._advance(last):
             pass
         if last and not self._named:
             unfinished = (self._object.text if self._object else "") + self._unread
@@ -65,11 +69,10 @@ class CallParser:
         self._content, self._pieces = "", []
         return result
 
-    def _advance(self) -> bool:
+    def _advance(self, last: bool) -> bool:
         """Returns False if it needs more text."""
         if self._object is not None:
-            self._read_object(self._object)
-            return True
+            return self._read_object(self._object, last)
         return self._read_prose() if self._in_prose else self._read_gap()
 
     def _read_prose(self) -> bool:
@@ -94,9 +97,16 @@ class CallParser:
             self._resume_prose("")
         return True
 
-    def _read_object(self, reading: "_JsonObject") -> None:
+    def _read_object(self, reading: "_JsonObject", last: bool) -> bool:
         text, self._unread = self._unread, ""
         for place, letter in enumerate(text):
+            if self._form.closing.startswith(letter):
+                ends = self._ends_call(text[place:], reading.in_string, last)
+                if ends is not False:
+                    self._unread = text[place:]
+                    if ends:
+                        self._close_object(reading.text)
+                    return bool(ends)
             depth = reading.depth
             reading.push(letter)
             if self._named and not reading.inner_closed_before:
@@ -109,7 +119,20 @@ class CallParser:
             if not reading.depth:
                 self._unread = text[place + 1 :]
                 self._close_object(reading.text)
-                return
+                break
+        return True
+
+    def _ends_call(self, text: str, in_string: bool, last: bool) -> bool | None:
+        """Whether `text` begins with a closing tag that is no string's own. None if it may yet."""
+        closing = self._form.closing
+        if not text.startswith(closing):
+            return None if closing.startswith(text) and not last else False
+        # A stray quote also opens a string, but not one that goes on to end as JSON's do.
+        if not (in_string and (end := _STRING_END.match(text))):
+            return True
+        if not end[1]:
+            return True if last else None
+        return end[1] not in ",:}]"
 
     def _close_object(self, text: str) -> None:
         if self._named or self._add_whole(text):
@@ -124,11 +147,11 @@ class CallParser:
             call = json.loads(text)
         except (ValueError, RecursionError):
             return False
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-        if not (isinstance(name, str) and self._is_tool(name)):
+        name = call.get("name")
+        arguments = _as_object(call.get("arguments", call.get("parameters")))
+        if not (isinstance(name, str) and self._is_tool(name) and arguments):
             return False
-        as_text = isinstance(arguments, str)
-        self._add(name, arguments if as_text else json.dumps(arguments, ensure_ascii=False))
+        self._add(name, arguments)
         return True
 
     def _is_tool(self, name: str) -> bool:
@@ -147,6 +170,18 @@ class CallParser:
             self._pieces.append(CallPiece(self.calls - 1, name, arguments))
 
 
+def _as_object(arguments: object) -> str | None:
+    """As the text of a JSON object, which alone may be sent back in the next turn."""
+    try:
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments or "{}")
+        if not isinstance(arguments, dict | None):
+            return None
+        return json.dumps(arguments or {}, ensure_ascii=False, allow_nan=False)
+    except (ValueError, RecursionError):
+        return None
+
+
 class _JsonObject:
     """Follows the nesting of a JSON object, letter by letter."""
 
@@ -155,7 +190,7 @@ class _JsonObject:
         self.inner_closed_before = False
         """Whether an object or list inside it had ended before the latest letter."""
         self._letters: list[str] = []
-        self._in_string = self._escaped = self._inner_closed = False
+        self.in_string = self._escaped = self._inner_closed = False
 
     @property
     def text(self) -> str:
@@ -166,10 +201,10 @@ class _JsonObject:
         self.inner_closed_before = self._inner_closed
         if self._escaped:
             self._escaped = False
-        elif self._in_string:
-            self._escaped, self._in_string = letter == "\\", letter != '"'
+        elif self.in_string:
+            self._escaped, self.in_string = letter == "\\", letter != '"'
         elif letter == '"':
-            self._in_string = True
+            self.in_string = True
         elif letter in "{[":
             self.depth += 1
         elif letter in "}]":

@@ -1,21 +1,29 @@
 """`generate`, `chat` and `bench`, as a user runs them."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from hexinfer import LLM, SamplingParams
+from hexinfer import LLM, SamplingParams, __version__
 from support.models import SMOLLM_135M
 
 HEXINFER = [sys.executable, "-m", "hexinfer"]
 
 
-def run(*arguments, stdin=""):
+def run(*arguments, stdin="", **variables):
     command = [*HEXINFER, *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=300)
+    return subprocess.run(
+        command,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=os.environ | variables,
+    )
 
 
 def test_generate_answers_a_question_and_then_gives_its_speed():
@@ -103,6 +111,23 @@ def test_bench_reports_each_rate_beside_the_machines_limits(tiny_model):
     report = json.loads(run("bench", tiny_model, *flags.split()).stdout)
     assert min(report[name] for name in ("prefill", "decode", "batch_decode")) > 0
     assert set(report["limits"]) == {"read_bytes", "multiply_adds", "prefill", "decode"}
+
+
+def test_text_that_the_output_cannot_encode_is_escaped(tiny_model):
+    flags = ["a", "--max-tokens", 40, "--temperature", 0, "--kv-cache-memory-bytes", "1MiB"]
+    done = run("generate", tiny_model, *flags, PYTHONIOENCODING="ascii")
+    params = SamplingParams(temperature=0, max_tokens=40)
+    text = LLM(tiny_model).generate("a", params)[0].outputs[0].text
+    assert done.returncode == 0 and not text.isascii()
+    assert (
+        done.stdout.splitlines()
+        == f"{text}\n".encode("ascii", "backslashreplace").decode().splitlines()
+    )
+
+
+def test_the_version_is_printed():
+    done = run("--version")
+    assert (done.returncode, done.stdout) == (0, f"hexinfer {__version__}\n")
 
 
 def test_help_lists_the_engines_options_and_imports_nothing_heavy():

@@ -132,10 +132,45 @@ def test_echo_scores_the_prompt_for_every_choice(client, library, stream):
     for choice in choices:
         assert choice.text == "abc" + expected.outputs[0].text
         assert choice.logprobs.tokens[:4] == ["<s>", "a", "b", "c"]
-        assert choice.logprobs.text_offset == [0, 3, 4, 5, 6]
+        assert choice.logprobs.text_offset == [0, 0, 1, 2, 3]
         scores = [step and step[token].logprob for token, step in zip(tokens, steps, strict=True)]
         assert choice.logprobs.token_logprobs == scores
         assert max(choice.logprobs.top_logprobs[-1].values()) == scores[-1]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "offsets"),
+    [
+        ("hi", [0, 0, 1]),
+        ("<s>hi", [0, 3, 4]),
+        ("é</s>a", [0, 0, 0, 1, 5]),
+        ([256, 64, 65], [0, 3, 4]),
+    ],
+)
+def test_echoed_offsets_point_into_the_text(client, prompt, offsets):
+    choice = complete(client, prompt, echo=True, logprobs=0, max_tokens=0).choices[0]
+    assert choice.logprobs.text_offset == offsets
+
+
+@pytest.mark.parametrize(("skip", "offsets"), [(True, [0, 0, 0]), (False, [0, 3, 6])])
+def test_a_hidden_token_in_an_answer_has_no_width(client, skip, offsets):
+    fields = {"allowed_token_ids": [256], "skip_special_tokens": skip, "max_tokens": 3}
+    chunks = complete(client, "a", True, logprobs=0, **fields)
+    assert [at for chunk in chunks for at in chunk.choices[0].logprobs.text_offset] == offsets
+
+
+def test_scalars_are_read_as_loosely_as_in_vllm(client):
+    loose = {"max_tokens": 4.0, "top_k": 40.0, "temperature": "0.9", "seed": "1", "n": "1"}
+    exact = {"max_tokens": 4, "top_k": 40, "temperature": 0.9, "seed": 1}
+    assert chat(client, logprobs=0, **loose).choices == chat(client, **exact).choices
+    (choice,) = complete(client, "a", logprobs=False, prompt_logprobs=False, **loose).choices
+    assert [choice] == complete(client, "a", **exact).choices and choice.logprobs is None
+
+
+def test_json_mode_honours_a_schema(client):
+    form = {"type": "json_object", "schema": {"const": {"a": 1}}}
+    text = complete(client, "a", seed=0, max_tokens=200, response_format=form).choices[0].text
+    assert json.loads(text) == {"a": 1}
 
 
 def test_echo_may_ask_for_no_new_token(client):

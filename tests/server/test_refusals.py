@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 
 from hexinfer import HexinferError
 from hexinfer.cli import app
-from hexinfer.cli.serve import respell
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 USUAL = {
@@ -16,6 +15,7 @@ USUAL = {
     TEXT: {"prompt": "a"},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+BARE_SCHEMA = {"type": "json_schema", "json_schema": {"type": "object"}}
 BROKEN_CALL = {"function": {"name": "f", "arguments": "{"}}
 
 
@@ -38,7 +38,19 @@ def refusal(reply):
         (TEXT, {"prompt": ["a"] * 1025}, "over 1024"),
         (TEXT, {"max_tokens": 131_071}, "maximum context length"),
         (TEXT, {"max_tokens": 0}, "max_tokens"),
-        (TEXT, {"temperature": "1"}, "temperature"),
+        (TEXT, {"temperature": "warm"}, "temperature"),
+        (TEXT, {"temperature": "NaN"}, "temperature"),
+        (TEXT, {"temperature": "inf"}, "temperature"),
+        (TEXT, {"logit_bias": {"1": "-inf"}}, "logit_bias"),
+        (TEXT, {"max_tokens": "inf"}, "max_tokens"),
+        (TEXT, {"max_tokens": 1e300}, "max_tokens"),
+        (TEXT, {"max_tokens": 4.5}, "max_tokens"),
+        (TEXT, {"max_tokens": True}, "max_tokens"),
+        (TEXT, {"prompt": [1, "2"]}, "prompt."),
+        (CHAT, {"logprobs": 5}, "logprobs"),
+        (CHAT, {"messages": [{"role": "user", "text": "x"}]}, "needs its content"),
+        (CHAT, {"messages": [{"role": "tool", "content": None}]}, "needs its content"),
+        (CHAT, {"response_format": BARE_SCHEMA}, "json_schema.schema: Field required"),
         (TEXT, {"temperature": -1}, "temperature"),
         (TEXT, {"n": 129}, "128"),
         (TEXT, {"n": 17}, "holds 16"),
@@ -77,11 +89,12 @@ def test_a_bad_field_is_refused_with_its_cause(server, path, fields, cause):
         (b"{", "not valid JSON"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
         (b'{"prompt": "a", "top_p": NaN}', "not valid JSON"),
+        (b'{"prompt": "a", "top_k": 1e999}', "top_k"),
         (b"[]", "must be a JSON object"),
         (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
         (b"[" * 100_000, "64 levels"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_body_is_refused(server, body, cause):
     status, message = refusal(server.ask(TEXT, body))
@@ -119,6 +132,7 @@ def test_only_listed_origins_may_call_from_a_browser(server, port, allowed):
         (["--enable-auto-tool-choice"], "needs --tool-call-parser"),
         (["--tool-call-parser", "mistral"], "hermes, llama3_json"),
         (["--chat-template", "missing.jinja"], "neither Jinja nor a file"),
+        (["--chat-template", "{{ messages }"], "template"),
         (["--api-key", ""], "is empty"),
         (["--override-generation-config", '{"top_p": 2}'], "top_p"),
         (["--allowed-origins", "*"], "JSON list"),
@@ -130,16 +144,3 @@ def test_a_bad_set_up_is_refused_before_the_model_is_read(flags, cause):
         port = str(taken.getsockname()[1])
         result = CliRunner().invoke(app, ["serve", "./missing", "--port", port, *flags])
     assert isinstance(result.exception, HexinferError) and cause in str(result.exception)
-
-
-@pytest.mark.parametrize(
-    ("typed", "read"),
-    [
-        ("m --api-key a b --max_model_len=9", "m --api-key a --api-key b --max-model-len=9"),
-        ("m --max-model-len 8K --api-key 8k", "m --max-model-len 8192 --api-key 8k"),
-        ("--served-model-name a my_model", "--served-model-name a my_model"),
-        ("--api-key a --model m -q w8a8 --trust_remote_code", "--api-key a m --quantization w8a8"),
-    ],
-)
-def test_vllms_spellings_of_flags_are_understood(typed, read):
-    assert respell(typed.split()) == read.split()

@@ -42,6 +42,7 @@ def answer(request, client):
 def calls(choice):
     found = choice.message.tool_calls or []
     assert len({call.id for call in found}) == len(found)
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", call.id) for call in found)  # as Mistral needs
     return [(call.function.name, json.loads(call.function.arguments)) for call in found]
 
 

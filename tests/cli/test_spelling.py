@@ -1,0 +1,47 @@
+"""Every command understands vLLM's spellings of flags."""
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from hexinfer.cli import app
+
+
+def read(line):
+    name, *arguments = line.split()
+    return typer.main.get_command(app).commands[name].make_context(name, arguments).params
+
+
+@pytest.mark.parametrize("command", ["serve m", "generate m a", "chat m", "plan m", "bench m"])
+def test_every_command_takes_the_same_spellings(command):
+    flags = "--trust-remote-code --max_model_len 4k --max-num-batched-tokens=2K -q w8a8"
+    names = ("model", "max_model_len", "max_num_batched_tokens", "quantization")
+    found = read(f"{command} {flags}")
+    assert [found[name] for name in names] == ["m", 4000, 2048, "w8a8"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --served_model_name a b",
+        "--port 0 m --served-model-name a b",
+        "--enable-auto-tool-choice m --served-model-name=a b",
+        "--served-model-name a b --model m",
+        "--served-model-name a b --port 0 m",
+        "--api-key 8k --served-model-name a b m",
+    ],
+)
+def test_the_model_is_told_from_a_list_wherever_it_stands(line):
+    found = read(f"serve {line}")
+    assert (found["model"], list(found["served_model_name"])) == ("m", ["a", "b"])
+
+
+def test_values_and_prompts_are_never_respelled():
+    found = read("generate --model my_model --stop --a_b --system 4k --top_k -1 -- --c_d")
+    assert (found["model"], found["prompt"], found["system"]) == ("my_model", "--c_d", "4k")
+    assert (list(found["stop"]), found["top_k"]) == (["--a_b"], -1)
+
+
+def test_a_flag_with_no_value_is_refused():
+    result = CliRunner().invoke(app, ["plan", "m", "--max_model_len"])
+    assert result.exit_code == 2 and "requires an argument" in result.output
