@@ -41,6 +41,8 @@ class _Heads:
     largest: float
     window: int | None = None
     operand: object = None
+    paired: bool = False
+    """8-bit values are read two at a time."""
 
 
 class _Plane(NamedTuple):
@@ -142,11 +144,16 @@ class TritonAttention:
             "values": _plane(cache, "value", cache.value_scale),
             "blocks": len(stored),
             "scale": spec.scale * keys.scale * math.log2(math.e),
-            "H": heads,
             "SEQUENCES": power_of_two(max(most_sequences, _FEWEST_SEQUENCES)),
         }
         launch_prefill = Launch(
-            prefill, warps=wide.warps, stages=wide.stages, ROWS=wide.rows, KEYS=wide.keys, **shared
+            prefill,
+            warps=wide.warps,
+            stages=wide.stages,
+            H=heads,
+            ROWS=wide.rows,
+            KEYS=wide.keys,
+            **shared,
         )
         launch_decode = Launch(
             decode,
@@ -154,6 +161,7 @@ class TritonAttention:
             stages=narrow.stages,
             partial=self._partial(runs + most_sequences, heads),
             pieces=runs,
+            H=attrs.evolve(heads, paired=_pairs_up(cache.planes["value"])),
             ROWS=narrow.rows,
             KEYS=narrow.keys,
             **shared,
@@ -205,6 +213,11 @@ def _plane(cache: LayerCache, name: str, scale: float) -> _Plane:
 
 def _strides(plane: Tensor) -> tuple[object, ...]:
     return tuple(map(tl.constexpr, plane.stride()[:3]))
+
+
+def _pairs_up(plane: Tensor) -> bool:
+    aligned = all(each % 2 == 0 for each in (plane.data_ptr(), *plane.stride()[:3]))
+    return plane.element_size() == 1 and aligned
 
 
 def _operand(queries: torch.dtype, stored: torch.dtype) -> torch.dtype:

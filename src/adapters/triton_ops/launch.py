@@ -24,9 +24,8 @@ class Launch:
             listed = " and ".join(sorted(devices))
             raise HexinferError(f"The tensors are on {listed}. Make them all with `device.zeros`.")
         with memory_errors():
-            compiled = kernel.warmup(
-                *[0] * counts, *self._arguments, grid=(1,), num_warps=warps, num_stages=stages
-            )
+            options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+            compiled = kernel.warmup(*[0] * counts, *self._arguments, grid=(1,), **options)
             # The interpreter compiles nothing.
             self._kernel = kernel if compiled is None else compiled
             self._kernel[1, 1, 1]  # loads it onto the device

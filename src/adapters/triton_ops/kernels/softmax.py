@@ -90,6 +90,26 @@ def _read(plane, block, offset, head, live, H: tl.constexpr, STRETCH: tl.constex
 
 
 @triton.jit
+def _read_pairs(plane, block, offset, head, live, H: tl.constexpr, STRETCH: tl.constexpr):
+    """The even and the odd bytes of each head. Only 16-bit loads can transpose as they go."""
+    at = plane.data + _places(plane.strides, block, offset, head, STRETCH)[:, None]
+    pairs = tl.arange(0, H.width // 2)[None, :]
+    mask = live[:, None] if H.size == H.width else live[:, None] & (pairs < H.size // 2)
+    both = tl.load(at.to(tl.pointer_type(tl.uint16)) + pairs, mask, 0)
+    stored: tl.constexpr = plane.data.dtype.element_ty
+    even, odd = both.to(tl.uint8), (both >> 8).to(tl.uint8)
+    return even.to(stored, bitcast=True), odd.to(stored, bitcast=True)
+
+
+@triton.jit
+def _mix(mixed, decay, weights, v, scales, H: tl.constexpr):
+    if scales is not None:
+        v *= scales[:, None]
+    mixed *= decay[:, None]
+    return tl.dot(weights.to(H.operand), v.to(H.operand), mixed, input_precision="ieee")
+
+
+@triton.jit
 def _scales(plane, block, offset, head, live, STRETCH: tl.constexpr):
     at = plane.scales + _places(plane.scale_strides, block, offset, head, STRETCH)
     return tl.load(at, live, 0.0)
@@ -106,6 +126,8 @@ def fold_keys(
     """
     STRETCH: tl.constexpr = min(KEYS, H.block_size & -H.block_size)
     mixed, top, total = state
+    if H.paired:
+        mixed = tl.split(tl.reshape(mixed, [q.shape[0], q.shape[1] // 2, 2]))
     for tile in range(first // STRETCH * STRETCH, end, KEYS):
         seen = tile + tl.arange(0, KEYS)
         live = tl.full([KEYS], True, tl.int1)
@@ -128,11 +150,18 @@ def fold_keys(
         weights = tl.exp2(scores * factor[:, None] - highest[:, None])
         decay = tl.exp2(top - highest)
         top, total = highest, total * decay + tl.sum(weights, 1)
-        v = _read(values, block, offset, head, live, H, STRETCH)
-        if H.int8:
-            v *= _scales(values, block, offset, head, live, STRETCH)[:, None]
-        mixed *= decay[:, None]
-        mixed = tl.dot(weights.to(H.operand), v.to(H.operand), mixed, input_precision="ieee")
+        scales = _scales(values, block, offset, head, live, STRETCH) if H.int8 else None
+        if H.paired:
+            even, odd = _read_pairs(values, block, offset, head, live, H, STRETCH)
+            mixed = (
+                _mix(mixed[0], decay, weights, even, scales, H),
+                _mix(mixed[1], decay, weights, odd, scales, H),
+            )
+        else:
+            v = _read(values, block, offset, head, live, H, STRETCH)
+            mixed = _mix(mixed, decay, weights, v, scales, H)
+    if H.paired:
+        mixed = tl.interleave(mixed[0], mixed[1])
     return mixed, top, total
 
 
