@@ -79,16 +79,20 @@ def build_engine(
         threads=plan.threads,
         graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
     )
-    return start_engine(
-        architecture,
-        source,
-        _open(chosen.adapter, settings),
-        plan,
-        checkpoint=functools.partial(_checkpoint, source, options),
-        replan=lambda measured: planner(measured=measured),
-        grammars=LLGuidanceCompiler,
-        progress=progress,
-    )
+    import torch
+
+    # Buffers made in a caller's inference mode could not be written outside it.
+    with torch.inference_mode(False):
+        return start_engine(
+            architecture,
+            source,
+            _open(chosen.adapter, settings),
+            plan,
+            checkpoint=functools.partial(_checkpoint, source, options),
+            replan=lambda measured: planner(measured=measured),
+            grammars=LLGuidanceCompiler,
+            progress=progress,
+        )
 
 
 def open_runtime(device: str | Adapter = "auto", settings: KernelSettings | None = None) -> Runtime:

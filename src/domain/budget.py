@@ -262,7 +262,9 @@ def _refusal(share: _Share, finding: str, longest: int = 0) -> HexinferError:
     if not share.overdrawn:  # then ask for one context, and not for all that there is
         percent = min(percent, 100 * (rest + share.one_context) // total + 1)
         cache = min(cache, share.one_context)
-    if not share.host_memory and share.given(utilization=percent / 100).starts:
+    elif not share.host_memory:  # leave a fiftieth, as the measured terms may pass their estimates
+        percent, cache = percent - 2, cache - total // 50
+    if not share.host_memory and percent > 0 and share.given(utilization=percent / 100).starts:
         cures.append(f"--gpu-memory-utilization {percent / 100:g}")
     if cache > 0 and share.given(cache_bytes=cache).starts:
         cures.append(f"--kv-cache-memory-bytes {cache}")

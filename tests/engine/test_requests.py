@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, EngineOptions, HexinferError, RequestError, SamplingParams
@@ -278,3 +279,9 @@ asyncio.run(leave_running())
 
 def test_a_forked_child_generates_and_a_process_may_end_in_mid_answer(tiny_model):
     subprocess.run([sys.executable, "-c", FORK_THEN_LEAVE, tiny_model], check=True, timeout=120)
+
+
+def test_a_model_loaded_in_inference_mode_runs_outside_it(tiny_model):
+    with torch.inference_mode():
+        llm = LLM(tiny_model, device="reference")
+    assert len(llm.generate("a", GREEDY)[0].outputs[0].token_ids) == 12

@@ -97,7 +97,7 @@ def test_a_value_that_the_user_gave_does_not_bend():
     assert "4.00 GiB" in refusal("spacemit-k1", MEDIUM, gpu_memory_utilization=0.5)
     message = refusal("rtx3090", facts={"free_memory": 20 * GIB}, gpu_memory_utilization=0.92)
     assert "has 20.00 GiB to give" in message
-    assert suggestions(message)[0] == {"gpu_memory_utilization": 0.83}
+    assert suggestions(message)[0] == {"gpu_memory_utilization": 0.81}
 
 
 def test_the_cache_is_no_larger_than_the_sequences_can_fill():
