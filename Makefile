@@ -1,6 +1,6 @@
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-CPP := $(shell find csrc tests benchmarks tests/xpu -name '*.cpp' -o -name '*.h')
+CPP := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # These folders have lanes of their own, which bring their toolchains.
 PYTEST := $(BIN)/python -m pytest --ignore tests/cuda --ignore tests/riscv --ignore tests/triton_ops --ignore tests/xpu
