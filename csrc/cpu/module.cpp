@@ -115,9 +115,9 @@ struct Program {
       const py::gil_scoped_acquire gil;
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     };
+    const auto [tokens, sequences, samples] = shape;
     const py::gil_scoped_release released;
-    executor->run(ops, std::make_from_tuple<StepShape>(shape),
-                  interruptible ? check_signals : nullptr);
+    executor->run(ops, {tokens, sequences, samples}, interruptible ? check_signals : nullptr);
   }
 };
 
