@@ -9,6 +9,7 @@ import attrs
 from .checks import brief, known_names, one_of, real_number, switch, whole_number
 from .dtypes import MODEL_DTYPES, KVDType, Layout
 from .errors import HexinferError
+from .speculation import SpeculativeConfig, read_speculative_config
 from .units import parse_bytes
 
 T = TypeVar("T")
@@ -81,7 +82,8 @@ class EngineOptions:
     kv_cache_dtype: str = _option(
         "auto",
         _choice(("auto", *KVDType), fp8="fp8_e4m3"),
-        "auto, float32, float16, bfloat16, fp8, fp8_e5m2 or int8_per_token_head.",
+        "auto, float32, float16, bfloat16, fp8, fp8_e5m2, int8_per_token_head, turboquant_k8v4, "
+        "turboquant_4bit_nc, turboquant_k3v4_nc or turboquant_3bit_nc.",
     )
     kv_cache_layout: str | None = _option(None, _choice(Layout), "NHD or HND.")
     attention_backend: str | None = _option(None, _text, "One of the device's attention backends.")
@@ -101,8 +103,14 @@ class EngineOptions:
         None, _size, "The KV cache's size, such as 2GiB, in place of a share of memory."
     )
     enable_prefix_caching: bool = _option(True, switch, "Reuse the cache of a repeated prefix.")
+    enable_prompt_embeds: bool = _option(
+        False, switch, "Accept prompt embeddings, and ranges of tokens that attend both ways."
+    )
+    speculative_config: SpeculativeConfig | None = _option(  # noqa: RUF009
+        None, read_speculative_config, "ngram, or vLLM's JSON: guess tokens by prompt lookup."
+    )
     enforce_eager: bool = _option(False, switch, "Never capture device graphs.")
-    tensor_parallel_size: int = _option(1, _count(1, 1), "Devices to split the model over: 1.")
+    tensor_parallel_size: int = _option(1, _count(1, 1024), "Devices to split the model over.")
     threads: int | None = _option(
         None, _count(1, 1024), "CPU threads. By default, one for each usable physical core."
     )

@@ -123,8 +123,9 @@ def make_plan(
     layout = choose_layout(backend.value, options.kv_cache_layout, environment)
     linear = _choose_linear_backend(platform, options)
     graphs = _choose_graphs(platform, options, environment)
+    running = attrs.evolve(model, dtype=dtype.value)
     cache_specs = tuple(
-        backend.value.cache_spec(model, layer, kv_dtype.value)
+        backend.value.cache_spec(running, layer, kv_dtype.value)
         for layer in range(len(model.attention))
     )
     tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
@@ -147,6 +148,9 @@ def make_plan(
             block_size=options.block_size,
             count_graphs=count_graphs,
         )
+        if options.enable_prompt_embeds and not measured:
+            embeds = limits.tokens * model.hidden_size * DType.FLOAT32.size
+            footprint = attrs.evolve(footprint, activations=footprint.activations + embeds)
         return footprint if count_graphs else attrs.evolve(footprint, graphs=0)
 
     try:
@@ -251,7 +255,7 @@ def _route(
         kv_dtype=kv_dtype,
         head_size=max(layer.head_size for layer in model.attention),
         kind=model.kind,
-        prefix_lm=model.prefix_lm,
+        prefix_lm=model.prefix_lm or options.enable_prompt_embeds,
     )
     chosen = options.attention_backend or "auto"
     named = None if chosen.lower() == "auto" else chosen

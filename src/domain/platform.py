@@ -30,8 +30,10 @@ class AttentionBackendSpec:
     dtypes: tuple[DType, ...] = MODEL_DTYPES
     kind: AttentionKind = AttentionKind.DENSE
     prefix_lm: bool = False
+    """It honours `AttentionBatch.horizons`."""
     max_head_size: int | None = None
     cache_spec: Callable[[ModelSpec, int, KVDType], CacheSpec] = dense_cache
+    """A layer's planes. The model that it is given has the dtype that it will run in."""
 
 
 # Plain torch runs on any device, so any platform may list this backend.

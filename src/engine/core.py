@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
@@ -50,12 +51,14 @@ class Engine:
         end_ids: Collection[int],
         default_params: SamplingParams,
         grammars: GrammarCompiler | None,
+        resources: ExitStack | None = None,
     ) -> None:
         self.plan = plan
         self.tokenizer = tokenizer
         self.default_params = default_params
         """The sampling settings that the model's `generation_config.json` suggests."""
         self._runner: Runner | None = runner
+        self._resources = resources or ExitStack()
         self._end_ids = end_ids
         self._reader = RequestReader(
             tokenizer=tokenizer,
@@ -191,6 +194,7 @@ class Engine:
         with self._lock:
             self._drop_everything()
             self._runner = None
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self

@@ -108,14 +108,15 @@ def _checked_runner(bound: BoundModel, plan: Plan) -> tuple[Runner, Plan]:
     """Graphs that do not compute what the commands do are dropped, and the plan says so."""
     program, eager = bound.device.compile(bound.step_commands), EagerProgram(bound.step_commands)
     bucket = replay_differs(bound, program, eager, plan) if plan.graphs else None
+    head = EagerProgram(bound.head_commands)
     if bucket is None:
-        return Runner(bound, program), plan
+        return Runner(bound, program, head), plan
     note = (
         f"Graphs are off: on {plan.device.name}, replaying a batch of {bucket} differs from "
         "running it eagerly. --enforce-eager skips this check."
     )
     decisions = {**plan.decisions, "graphs": Decision("off", "replay differs from eager", (note,))}
-    return Runner(bound, eager), attrs.evolve(plan, graphs=False, decisions=decisions)
+    return Runner(bound, eager, head), attrs.evolve(plan, graphs=False, decisions=decisions)
 
 
 def _suggested_params(generation: Fields) -> SamplingParams:

@@ -63,12 +63,12 @@ class EagerProgram:
 
 
 class Runner:
-    def __init__(self, bound: BoundModel, step: Program) -> None:
-        """`step` runs `bound.step_commands`."""
+    def __init__(self, bound: BoundModel, step: Program, head: Program) -> None:
+        """`step` runs `bound.step_commands`, and `head` runs `bound.head_commands`."""
         self._inputs, self._sampler = bound.inputs, bound.sampler
         self._asynchronous = bound.device.asynchronous
         self._step = step
-        self._head = EagerProgram(bound.head_commands)
+        self._head = head
 
     def launch(self, chunks: Sequence[Chunk[Answer]], before: LaunchedStep | None) -> LaunchedStep:
         """`before` is the step launched earlier, if it is not yet collected."""

@@ -34,6 +34,11 @@ class AttentionBatch:
     lengths: Tensor
     block_tables: Tensor
     """[sequences, blocks]. Entries past a sequence's length mean nothing."""
+    horizons: Tensor | None = None
+    """[tokens]: the last position that each token sees, from its own to its sequence's last.
+
+    Only a backend that declares `prefix_lm` is given any. A window still bounds how far back.
+    """
 
 
 @attrs.frozen(eq=False)

@@ -74,7 +74,7 @@ def _executor_of(command: Command) -> _kernels.Executor | None:
 
 
 def _tensors(group: AttentionBatch | SampleSettings | SampleResults) -> dict[str, Tensor]:
-    return attrs.asdict(group, recurse=False)
+    return attrs.asdict(group, recurse=False, filter=lambda _, tensor: tensor is not None)
 
 
 @attrs.frozen
