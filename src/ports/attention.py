@@ -40,6 +40,10 @@ class AttentionBatch:
     Only a backend that declares `prefix_lm` is given any. A window still bounds how far back.
     """
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that are present, by name."""
+        return attrs.asdict(self, recurse=False, filter=lambda _, tensor: tensor is not None)
+
 
 @attrs.frozen(eq=False)
 class LayerCache:

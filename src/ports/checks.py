@@ -113,10 +113,18 @@ def check_store(
 
 
 def check_attend(
-    queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache, out: Tensor
+    queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    out: Tensor,
+    *,
+    prefix_lm: bool = False,
 ) -> None:
-    """For a backend with the dense cache format."""
+    """For a backend with the dense cache format. Only one with `prefix_lm` takes horizons."""
     _check_attention(spec, batch, cache)
+    if batch.horizons is not None and not prefix_lm:
+        raise HexinferError("This backend lacks the prefix-LM mask. Pass no horizons.")
     check_tensor("queries", queries, (None, spec.heads * spec.head_size), MODEL_DTYPES)
     check_tensor("out", out, (None, spec.heads * spec.head_size), MODEL_DTYPES)
 
@@ -169,7 +177,7 @@ def _check_attention(spec: AttentionSpec, batch: AttentionBatch, cache: LayerCac
     sizes = (spec.heads, spec.kv_heads, spec.head_size, 1 if spec.window is None else spec.window)
     if min(sizes) < 1 or spec.heads % spec.kv_heads or spec.head_size % 2:
         raise HexinferError(f"KV heads must divide the heads, and the head size be even: {spec}.")
-    for name, tensor in attrs.asdict(batch, recurse=False).items():
+    for name, tensor in batch.tensors().items():
         check_tensor(name, tensor, (None, None) if name == "block_tables" else (None,), _INT)
     if cache.dtype not in DENSE_KV_DTYPES:
         raise HexinferError(f"This backend has no {cache.dtype} cache.")

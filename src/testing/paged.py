@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -72,7 +71,7 @@ class Paged:
         """Writes the batch as the engine does. Unused table entries name no block at all."""
         host = {
             name: torch.zeros_like(tensor, device="cpu")
-            for name, tensor in attrs.asdict(self.batch, recurse=False).items()
+            for name, tensor in self.batch.tensors().items()
         }
         host["slots"] -= 1
         host["block_tables"] += 1 << 20

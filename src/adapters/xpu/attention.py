@@ -70,7 +70,7 @@ class _Binding:
     def layer(self, batch: AttentionBatch, cache: LayerCache) -> _sycl.Layer:
         keys, values = (self.tensor(cache.planes[name]) for name in ("key", "value"))
         scales = (cache.key_scale, cache.value_scale) if cache.dtype.uses_fp8 else (1.0, 1.0)
-        entries = {k: self.tensor(v) for k, v in attrs.asdict(batch, recurse=False).items()}
+        entries = {k: self.tensor(v) for k, v in batch.tensors().items()}
         return self.native.Layer(self.heads, keys, values, *scales, entries)
 
 
