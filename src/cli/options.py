@@ -13,13 +13,23 @@ from ..domain import EngineOptions
 ModelArgument = Annotated[str, typer.Argument(help="A hub name, such as owner/model, or a folder.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
-_TYPES: dict[object, type] = {bool: bool, int: int, int | None: int, float | None: float}
+_TYPES: dict[object, type] = {
+    bool: bool,
+    int: int,
+    int | None: int,
+    float: float,
+    float | None: float,
+    tuple[str, ...]: list[str],
+}
 _TEXT_SIZES = ("kv_cache_memory_bytes",)
+_TRANSFER_OPTIONS = ("kv_role", "kv_host", "kv_port", "kv_peers", "kv_lease")
+_TRANSFER_COMMANDS = ("serve", "plan")
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's `options: dict` parameter with a flag for each engine option."""
-    flags = [_flag(field) for field in attrs.fields(EngineOptions)]
+    omitted = () if command.__name__ in _TRANSFER_COMMANDS else _TRANSFER_OPTIONS
+    flags = [_flag(field) for field in attrs.fields(EngineOptions) if field.name not in omitted]
 
     @functools.wraps(command)
     def with_flags(**arguments: object) -> None:
@@ -34,10 +44,11 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _flag(field: "attrs.Attribute[object]") -> inspect.Parameter:
     kind = str if field.name in _TEXT_SIZES else _TYPES.get(field.type, str)
-    option = typer.Option(help=field.metadata["help"], rich_help_panel="Engine options")
+    panel = "Disaggregation" if field.name in _TRANSFER_OPTIONS else "Engine options"
+    option = typer.Option(help=field.metadata["help"], rich_help_panel=panel)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
-        default=field.default,
+        default=None if field.default == () else field.default,
         annotation=Annotated[kind | None, option],
     )

@@ -9,6 +9,7 @@ import attrs
 from .checks import brief, known_names, one_of, real_number, switch, whole_number
 from .dtypes import MODEL_DTYPES, KVDType, Layout
 from .errors import HexinferError
+from .pairing import DEFAULT_KV_PORT, Address
 from .speculation import SpeculativeConfig, read_speculative_config
 from .units import parse_bytes
 
@@ -52,6 +53,15 @@ def _size(name: str, value: object) -> int:
 
 def _fraction(name: str, value: object) -> float:
     return real_number(name, value, 0, 1, above=True)
+
+
+def _seconds(name: str, value: object) -> float:
+    return real_number(name, value, 0, above=True)
+
+
+def _addresses(name: str, value: object) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple) else [value]
+    return tuple(dict.fromkeys(str(Address.parse(name, each)) for each in listed))
 
 
 @attrs.define(frozen=True, kw_only=True)
@@ -117,6 +127,27 @@ class EngineOptions:
     seed: int | None = _option(
         None, _count(0, 2**64 - 1), "Seeds dummy weights, and requests with no seed of their own."
     )
+    kv_role: str | None = _option(
+        None,
+        _choice(("prefill", "decode"), kv_producer="prefill", kv_consumer="decode"),
+        "prefill or decode: one half of a disaggregated pair.",
+    )
+    kv_host: str = _option("127.0.0.1", _text, "The address at which a prefill server sends KV.")
+    kv_port: int = _option(DEFAULT_KV_PORT, _count(0, 65535), "Its port. 0 takes a free one.")
+    kv_peers: tuple[str, ...] = _option(
+        (), _addresses, "For decode, each prefill's HOST:PORT. For prefill, each decode's HOST."
+    )
+    kv_lease: float = _option(60.0, _seconds, "Seconds that a prefill server holds unclaimed KV.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.kv_role == "decode" and not self.kv_peers:
+            raise HexinferError("--kv-role decode needs --kv-peers: each prefill's HOST:PORT.")
+        if self.kv_peers and not self.kv_role:
+            raise HexinferError("--kv-peers needs --kv-role prefill or decode.")
+        for name in ("kv_host", "kv_port", "kv_lease"):
+            given = getattr(self, name) != attrs.fields_dict(EngineOptions)[name].default
+            if given and self.kv_role != "prefill":
+                raise HexinferError(f"--{name.replace('_', '-')} is only for --kv-role prefill.")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> "EngineOptions":
