@@ -1,0 +1,5 @@
+"""The contract of the experts op."""
+
+
+class ExpertsContract:
+    pass

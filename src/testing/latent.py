@@ -1,0 +1,5 @@
+"""The contracts of latent attention, dense and sparse."""
+
+
+class LatentContract:
+    pass
