@@ -3,8 +3,9 @@
 from .decision import Decision
 from .dtypes import DType, KVDType
 from .errors import HexinferError
-from .model import ModelSpec
+from .model import AttentionKind, ModelSpec
 from .platform import DeviceFacts
+from .turboquant import HEAD_SIZE_UNIT, UNCOMPRESSED_LAYERS, packed_layers
 
 _BFLOAT16_CAPABILITY = (8, 0)
 _FP8_CAPABILITY = (8, 9)
@@ -47,7 +48,26 @@ def choose_kv_dtype(
         decision = Decision(KVDType(dtype.value), "the model's dtype")
     if refusal := kv_dtype_refusal(decision.value, device):
         raise HexinferError(refusal)
+    if decision.value.is_turboquant and model.kind is AttentionKind.DENSE:
+        return Decision(decision.value, decision.reason, _turboquant_notes(decision.value, model))
     return decision
+
+
+def _turboquant_notes(preset: KVDType, model: ModelSpec) -> tuple[str, ...]:
+    cure = f"Run with --kv-cache-dtype {KVDType.INT8_PER_TOKEN_HEAD}"
+    layers = packed_layers(model)
+    for size in (model.attention[layer].head_size for layer in layers):
+        if size % HEAD_SIZE_UNIT:
+            raise HexinferError(
+                f"{preset} needs a head size that is a multiple of {HEAD_SIZE_UNIT}, and this "
+                f"model's is {size}. {cure}."
+            )
+    if layers:
+        return ()
+    return (
+        f"{preset} saves nothing here: it leaves the first and last {UNCOMPRESSED_LAYERS} layers "
+        f"uncompressed, and the model has {len(model.attention)}. {cure} for a smaller cache.",
+    )
 
 
 def _shortfall(device: DeviceFacts, needed: tuple[int, int]) -> str | None:

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..domain.cache import dense_planes
+from ..domain.cache import CachePlane, dense_planes
 from ..domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES, DType, Layout
 from ..domain.errors import HexinferError
 from ..domain.model import AttentionSpec
 from ..domain.platform import AttentionBackendSpec
 from ..domain.quantization import MAX_INT8_INPUTS
 from ..domain.routing import AttentionRequest, backend_lacks
+from ..domain.turboquant import HEAD_SIZE_UNIT, TURBOQUANT_BACKEND, packed_planes
 from .attention import AttentionBatch, LayerCache
 from .linear import Norm, PackedWeight, Weight
 from .sample import SampleResults, SampleSettings
@@ -104,12 +105,8 @@ def check_store(
     key_norm: Norm | None = None,
 ) -> None:
     """For a backend with the dense cache format."""
-    _check_attention(spec, batch, cache)
-    width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
-    check_tensor("qkv", qkv, (None, width), MODEL_DTYPES)
-    check_tensor("rope", rope, (None, spec.head_size), _FLOAT)
-    _check_norm("query_norm", query_norm, spec.head_size)
-    _check_norm("key_norm", key_norm, spec.head_size)
+    _check_attention(spec, batch, cache, _dense_planes(spec, cache))
+    _check_qkv(qkv, spec, rope, query_norm, key_norm)
 
 
 def check_attend(
@@ -122,11 +119,32 @@ def check_attend(
     prefix_lm: bool = False,
 ) -> None:
     """For a backend with the dense cache format. Only one with `prefix_lm` takes horizons."""
-    _check_attention(spec, batch, cache)
-    if batch.horizons is not None and not prefix_lm:
-        raise HexinferError("This backend lacks the prefix-LM mask. Pass no horizons.")
-    check_tensor("queries", queries, (None, spec.heads * spec.head_size), MODEL_DTYPES)
-    check_tensor("out", out, (None, spec.heads * spec.head_size), MODEL_DTYPES)
+    _check_attention(spec, batch, cache, _dense_planes(spec, cache))
+    _check_queries(queries, spec, batch, out, prefix_lm)
+
+
+def check_packed_store(
+    qkv: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    rope: Tensor,
+    query_norm: Norm | None = None,
+    key_norm: Norm | None = None,
+) -> None:
+    """For a layer that TurboQuant packs."""
+    _check_attention(spec, batch, cache, _packed_planes(spec, cache))
+    _check_qkv(qkv, spec, rope, query_norm, key_norm)
+    check_declared(TURBOQUANT_BACKEND, qkv, spec, cache)
+
+
+def check_packed_attend(
+    queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache, out: Tensor
+) -> None:
+    """For a layer that TurboQuant packs."""
+    _check_attention(spec, batch, cache, _packed_planes(spec, cache))
+    _check_queries(queries, spec, batch, out, prefix_lm=False)
+    check_declared(TURBOQUANT_BACKEND, queries, spec, cache)
 
 
 def check_declared(
@@ -173,16 +191,49 @@ def check_sample(
             )
 
 
-def _check_attention(spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> None:
+def _dense_planes(spec: AttentionSpec, cache: LayerCache) -> Sequence[CachePlane]:
+    if cache.dtype not in DENSE_KV_DTYPES:
+        raise HexinferError(f"This backend has no {cache.dtype} cache.")
+    return dense_planes(spec, cache.dtype)
+
+
+def _packed_planes(spec: AttentionSpec, cache: LayerCache) -> Sequence[CachePlane]:
+    if not cache.dtype.is_turboquant:
+        raise HexinferError(f"This backend has no {cache.dtype} cache.")
+    if spec.head_size % HEAD_SIZE_UNIT:
+        raise HexinferError(f"The head size must be a multiple of {HEAD_SIZE_UNIT}: {spec}.")
+    return packed_planes(spec, cache.dtype)
+
+
+def _check_qkv(
+    qkv: Tensor, spec: AttentionSpec, rope: Tensor, query_norm: Norm | None, key_norm: Norm | None
+) -> None:
+    width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
+    check_tensor("qkv", qkv, (None, width), MODEL_DTYPES)
+    check_tensor("rope", rope, (None, spec.head_size), _FLOAT)
+    _check_norm("query_norm", query_norm, spec.head_size)
+    _check_norm("key_norm", key_norm, spec.head_size)
+
+
+def _check_queries(
+    queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, out: Tensor, prefix_lm: bool
+) -> None:
+    if batch.horizons is not None and not prefix_lm:
+        raise HexinferError("This backend lacks the prefix-LM mask. Pass no horizons.")
+    check_tensor("queries", queries, (None, spec.heads * spec.head_size), MODEL_DTYPES)
+    check_tensor("out", out, (None, spec.heads * spec.head_size), MODEL_DTYPES)
+
+
+def _check_attention(
+    spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache, planes: Sequence[CachePlane]
+) -> None:
     sizes = (spec.heads, spec.kv_heads, spec.head_size, 1 if spec.window is None else spec.window)
     if min(sizes) < 1 or spec.heads % spec.kv_heads or spec.head_size % 2:
         raise HexinferError(f"KV heads must divide the heads, and the head size be even: {spec}.")
     for name, tensor in batch.tensors().items():
         check_tensor(name, tensor, (None, None) if name == "block_tables" else (None,), _INT)
-    if cache.dtype not in DENSE_KV_DTYPES:
-        raise HexinferError(f"This backend has no {cache.dtype} cache.")
     blocks: tuple[int | None, ...] = (None, None)
-    for plane in dense_planes(spec, cache.dtype):
+    for plane in planes:
         if plane.name not in cache.planes:
             raise HexinferError(f"A {cache.dtype} cache needs a {plane.name} plane.")
         tensor = cache.planes[plane.name]

@@ -24,6 +24,11 @@ class Axis(Enum):
     CACHES = auto()
     """Each attention backend, with each activation dtype, KV dtype and layout."""
     FP8_CACHES = auto()
+    LATENT_CACHES = auto()
+    """As `CACHES`, for the backends of MLA and sparse MLA."""
+    SPARSE_CACHES = auto()
+    PACKED_CACHES = auto()
+    """As `CACHES`, for TurboQuant's presets."""
 
 
 @attrs.frozen(kw_only=True)
@@ -37,7 +42,7 @@ class Variant:
     def label(self, axis: Axis) -> str:
         if axis in (Axis.LINEAR, Axis.INT8):
             return f"{self.linear_backend}-{self.dtype}"
-        if axis in (Axis.CACHES, Axis.FP8_CACHES):
+        if axis.name.endswith("CACHES"):
             return f"{self.backend.name}-{self.dtype}-kv_{self.kv_dtype}-{self.layout}"
         return self.backend.name if axis is Axis.BACKENDS else self.dtype.value
 

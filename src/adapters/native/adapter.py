@@ -10,6 +10,8 @@ from ...domain.dtypes import DENSE_KV_DTYPES, Layout
 from ...domain.errors import UnavailableError
 from ...domain.platform import (
     REFERENCE_BACKEND,
+    REFERENCE_MLA,
+    REFERENCE_SPARSE_MLA,
     AttentionBackendSpec,
     DeviceFacts,
     LinearBackendSpec,
@@ -35,7 +37,7 @@ def native_platform(
 ) -> Platform:
     return Platform(
         name=name,
-        backends=(_BACKEND, REFERENCE_BACKEND),
+        backends=(_BACKEND, REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
         ops=frozenset(Op),
         linear_backends=(_NATIVE, _ONEDNN) if onednn else (_NATIVE,),
         priority=priority,

@@ -118,7 +118,7 @@ def _scales(plane, block, offset, head, live, STRETCH: tl.constexpr):
 @triton.jit
 def fold_keys(
     state, q, factor, positions, first, end, table, keys, values, blocks, head,
-    H: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+    H: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr, horizons=None,
 ):  # fmt: skip
     """Keys `first` to `end`. Unless MASKED they are whole tiles, and every row sees them all.
 
@@ -142,7 +142,8 @@ def fold_keys(
         if H.int8:
             scores *= _scales(keys, block, offset, head, live, STRETCH)[None, :]
         if MASKED:
-            visible = seen[None, :] <= tl.minimum(positions, end - 1)[:, None]
+            reach = positions if horizons is None else horizons
+            visible = seen[None, :] <= tl.minimum(reach, end - 1)[:, None]
             if H.window is not None:
                 visible &= seen[None, :] > positions[:, None] - H.window
             scores = tl.where(visible, scores, float("-inf"))
