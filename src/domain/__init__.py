@@ -5,16 +5,20 @@ from .cache import CachePlane, CacheSpec, dense_cache
 from .decision import Decision
 from .dtypes import DType, KVDType, Layout
 from .errors import HexinferError, RequestError, UnavailableError
+from .experts import ExpertsSpec
 from .footprint import StepLimits
 from .json_fields import Fields
 from .kv_dtype import choose_kv_dtype, kv_dtype_refusal
 from .kv_layout import choose_layout
+from .latent import IndexerSpec, LatentSpec, latent_cache
 from .model import AttentionKind, AttentionSpec, LinearSpec, ModelSpec
 from .options import EngineOptions
 from .outputs import CompletionOutput, Logprob, OutputDelta, RequestOutput
 from .plan import Plan, make_plan
 from .platform import (
     REFERENCE_BACKEND,
+    REFERENCE_MLA,
+    REFERENCE_SPARSE_MLA,
     AttentionBackendSpec,
     DeviceFacts,
     LinearBackendSpec,
@@ -29,6 +33,8 @@ from .structured import StructuredOutputsParams
 
 __all__ = [
     "REFERENCE_BACKEND",
+    "REFERENCE_MLA",
+    "REFERENCE_SPARSE_MLA",
     "AttentionBackendSpec",
     "AttentionKind",
     "AttentionRequest",
@@ -41,10 +47,13 @@ __all__ = [
     "Decision",
     "DeviceFacts",
     "EngineOptions",
+    "ExpertsSpec",
     "Fields",
     "Footprint",
     "HexinferError",
+    "IndexerSpec",
     "KVDType",
+    "LatentSpec",
     "Layout",
     "LinearBackendSpec",
     "LinearSpec",
@@ -67,6 +76,7 @@ __all__ = [
     "dense_cache",
     "estimate_graph_pool",
     "kv_dtype_refusal",
+    "latent_cache",
     "make_plan",
     "rotation_block",
     "route_attention",

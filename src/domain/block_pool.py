@@ -1,13 +1,17 @@
 """Blocks of the KV cache: who holds each, and which prefixes they can serve again."""
 
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 ROOT = 0
 """The prefix that comes before a sequence's first block."""
 
-_Content = tuple[int, tuple[int, ...]]
+CacheKey = int | bytes
+"""A token's id, or a digest where more than its id decides its keys and values."""
+
+_Content = tuple[int, tuple[CacheKey, ...]]
 
 
 class CachedBlock(NamedTuple):
@@ -19,11 +23,11 @@ class CachedBlock(NamedTuple):
 class BlockPool:
     """Counts references to blocks. A freed block keeps its contents until its space is needed."""
 
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, held: Iterable[int] = ()) -> None:
         self.total = blocks
-        self._references: dict[int, int] = {}
-        self._untouched = 0
-        self._empty: list[int] = []
+        self._references: dict[int, int] = dict(Counter(held))
+        self._untouched = max(self._references, default=-1) + 1
+        self._empty = [block for block in range(self._untouched) if block not in self._references]
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._by_content: dict[_Content, CachedBlock] = {}
         self._contents: dict[int, _Content] = {}
@@ -61,10 +65,10 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def find(self, prefix: int, tokens: tuple[int, ...]) -> CachedBlock | None:
+    def find(self, prefix: int, tokens: tuple[CacheKey, ...]) -> CachedBlock | None:
         return self._by_content.get((prefix, tokens))
 
-    def publish(self, block: int, prefix: int, tokens: tuple[int, ...]) -> int:
+    def publish(self, block: int, prefix: int, tokens: tuple[CacheKey, ...]) -> int:
         """Offers a full block for reuse, and returns the prefix that ends with it."""
         content = (prefix, tokens)
         if content not in self._by_content:

@@ -7,6 +7,7 @@ import attrs
 
 from .cache import CacheSpec, dense_cache
 from .dtypes import DENSE_KV_DTYPES, MODEL_DTYPES, DType, KVDType, Layout
+from .latent import LATENT_KV_DTYPES, latent_cache
 from .model import AttentionKind, ModelSpec
 
 
@@ -38,7 +39,17 @@ class AttentionBackendSpec:
 
 # Plain torch runs on any device, so any platform may list this backend.
 REFERENCE_BACKEND = AttentionBackendSpec(
-    name="reference", kv_dtypes=DENSE_KV_DTYPES, layouts=(Layout.NHD, Layout.HND)
+    name="reference", kv_dtypes=DENSE_KV_DTYPES, layouts=(Layout.NHD, Layout.HND), prefix_lm=True
+)
+REFERENCE_MLA = AttentionBackendSpec(
+    name="reference_mla",
+    kv_dtypes=LATENT_KV_DTYPES,
+    layouts=(Layout.NHD, Layout.HND),
+    kind=AttentionKind.MLA,
+    cache_spec=latent_cache,
+)
+REFERENCE_SPARSE_MLA = attrs.evolve(
+    REFERENCE_MLA, name="reference_mla_sparse", kind=AttentionKind.SPARSE_MLA
 )
 
 
@@ -90,6 +101,8 @@ class Platform:
     """In order of preference."""
     ops: frozenset[Op] = frozenset()
     """The ops that it implements. The others come from the reference adapter."""
+    experts: bool = False
+    """It implements the experts op. If not, the reference routes to its linear ops."""
     linear_backends: tuple[LinearBackendSpec, ...] = (LinearBackendSpec(name="native"),)
     """`auto` takes the first, which must be exact."""
     priority: int = 0

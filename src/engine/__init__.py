@@ -3,5 +3,6 @@
 from .core import Engine, EngineStats
 from .requests import Prompt, Request
 from .streaming import AsyncEngine
+from .transfer import KVTransfer
 
-__all__ = ["AsyncEngine", "Engine", "EngineStats", "Prompt", "Request"]
+__all__ = ["AsyncEngine", "Engine", "EngineStats", "KVTransfer", "Prompt", "Request"]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from ..domain.errors import RequestError
 from ..domain.outputs import OutputDelta, TokenLogprobs
 from ..domain.scheduler import TokenSequence
+from ..domain.speculation import PromptLookup
 from ..domain.stop import StopScanner
 from ..ports import NO_TOKEN, Matcher, Tokenizer
 from .detokenizer import Detokenizer
@@ -32,7 +33,7 @@ class Answer(TokenSequence):
     ) -> None:
         params, prompt = request.params, request.token_ids
         room = min(max_model_len, len(prompt) + (params.max_tokens or max_model_len))
-        super().__init__(list(prompt), room)
+        super().__init__(list(prompt), room, keys=request.cache_keys, ranges=request.ranges)
         self.request_id = request_id
         self.index = index
         self.params = params
@@ -42,20 +43,35 @@ class Answer(TokenSequence):
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None
         if params.prompt_logprobs is not None and index == 0:
             self.prompt_logprobs, self.reusable = [None], 0
+        self.embeds = request.embeds
+        self.export, self.fetch = (request.export, request.fetch) if index == 0 else (None, None)
+        if self.fetch is not None:
+            # The last token always runs, and so does a prompt that is to be scored.
+            self.offered = len(prompt) - 1 if self.reusable is None else 0
+        self.lookup: PromptLookup | None = None
         self.scheduled_at = 0.0
         self.filter = request.filter and request.filter.copy()
         endless = params.ignore_eos and params.structured_outputs is None
         self._ends = {*(params.stop_token_ids or ()), *(() if endless else end_ids)}
-        self.edits = LogitEdits(params, prompt, self._ends)
+        known = request.real_ids
+        self.edits = LogitEdits(params, known, self._ends)
         self._stops = StopScanner(params.stop or (), include_stop=params.include_stop_str_in_output)
         self._text: Detokenizer | None = None
         if tokenizer is not None:
-            self._text = Detokenizer(tokenizer, prompt, skip_special=params.skip_special_tokens)
+            self._text = Detokenizer(tokenizer, known, skip_special=params.skip_special_tokens)
 
     @property
     def needs_host(self) -> bool:
         """Whether the host must see each token before the next can be sampled."""
         return self.params.has_penalties or bool(self.filter and self.filter.follows_tokens)
+
+    def confirms(self, guess: int, position: int) -> bool:
+        """Whether a draft was right up to `guess`. If so, the token after it is now in flight."""
+        if len(self.tokens) != position or self.tokens[-1] != guess:
+            return False
+        self.computed += 1
+        self.in_flight += 1
+        return True
 
     def accept(self, token: int, logprobs: TokenLogprobs | None) -> OutputDelta:
         """Takes the token that a step sampled."""

@@ -4,7 +4,7 @@ import itertools
 import random
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
@@ -17,14 +17,21 @@ from ..domain.plan import Plan
 from ..domain.sampling import SamplingParams
 from ..domain.scheduler import Scheduler
 from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
+from ..ports.connector import KVConnector
 from .answer import Answer
+from .drafting import Drafter
+from .handoff import Handoffs
 from .requests import Prompt, Request, RequestReader
 from .runner import LaunchedStep, Runner
+from .transfer import KVTransfer
+
+# Seconds that a step with nothing to run waits for a transfer.
+_PATIENCE = 0.005
 
 
 @attrs.frozen(kw_only=True)
 class EngineStats:
-    """Sequences and blocks now; the other three count from the start."""
+    """Sequences and blocks now; the others count from the start."""
 
     running: int
     waiting: int
@@ -33,6 +40,8 @@ class EngineStats:
     preemptions: int
     prefix_queries: int
     prefix_hits: int
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Engine:
@@ -51,21 +60,29 @@ class Engine:
         end_ids: Collection[int],
         default_params: SamplingParams,
         grammars: GrammarCompiler | None,
+        connector: KVConnector | None = None,
         resources: ExitStack | None = None,
+        fault: Callable[[], BaseException | None] = lambda: None,
     ) -> None:
         self.plan = plan
         self.tokenizer = tokenizer
         self.default_params = default_params
         """The sampling settings that the model's `generation_config.json` suggests."""
+        self.kv_transfer = KVTransfer(connector) if connector else None
+        """Present when the engine has a `kv_role`."""
         self._runner: Runner | None = runner
         self._resources = resources or ExitStack()
+        self._fault = fault  # what broke outside any step, as when a rank dies
         self._end_ids = end_ids
+        embeds = plan.options.enable_prompt_embeds
         self._reader = RequestReader(
             tokenizer=tokenizer,
             vocab_size=plan.model.vocab_size,
             max_model_len=plan.max_model_len,
             end_ids=end_ids,
             grammars=grammars,
+            embed_width=plan.model.hidden_size if embeds else None,
+            widest_range=plan.limits.tokens if embeds or plan.model.prefix_lm else None,
         )
         self._scheduler: Scheduler[Answer] = Scheduler(
             plan.memory.blocks,
@@ -73,6 +90,8 @@ class Engine:
             plan.limits,
             prefix_caching=plan.options.enable_prefix_caching,
         )
+        self._handoffs = Handoffs(self._scheduler)
+        self._drafter = Drafter(plan, self._scheduler)
         self._requests: dict[str, set[Answer]] = {}
         self._launched: LaunchedStep | None = None
         self._numbers = itertools.count()
@@ -129,9 +148,8 @@ class Engine:
             seed = (
                 self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
             )
-            answers = self._requests[request_id] = set()
-            for index in range(request.params.n):
-                answer = Answer(
+            answers = [
+                Answer(
                     request_id,
                     index,
                     request,
@@ -140,8 +158,10 @@ class Engine:
                     end_ids=self._end_ids,
                     tokenizer=self.tokenizer,
                 )
-                answers.add(answer)
-                self._scheduler.add(answer)
+                for index in range(request.params.n)
+            ]
+            self._requests[request_id] = set(answers)
+            self._handoffs.enqueue(answers)
             return request_id
 
     def abort(self, request_id: str) -> None:
@@ -154,6 +174,7 @@ class Engine:
             for answer in self._requests.pop(request_id, ()):
                 answer.finished = True
                 self._scheduler.remove(answer)
+                self._handoffs.forget(answer)
 
     @property
     def unfinished(self) -> int:
@@ -178,15 +199,19 @@ class Engine:
 
     def stats(self) -> EngineStats:
         with self._lock:
+            if self._late_aborts is None:
+                self._handoffs.settle()
             scheduler, pool = self._scheduler, self._scheduler.pool
             return EngineStats(
                 running=len(scheduler.running),
-                waiting=len(scheduler.waiting),
+                waiting=len(scheduler.waiting) + len(scheduler.parked),
                 used_blocks=pool.total - pool.free,
                 total_blocks=pool.total,
                 preemptions=scheduler.preemptions,
                 prefix_queries=scheduler.prefix_queries,
                 prefix_hits=scheduler.prefix_hits,
+                draft_tokens=self._drafter.drafted,
+                accepted_tokens=self._drafter.accepted,
             )
 
     def close(self) -> None:
@@ -215,17 +240,24 @@ class Engine:
         return self._runner
 
     def _drop_everything(self) -> None:
+        for answer in itertools.chain(*self._requests.values()):
+            self._handoffs.forget(answer)
         self._requests.clear()
         self._scheduler.reset()
         self._launched = None
 
     def _step(self, runner: Runner) -> list[OutputDelta]:
         before, self._launched = self._launched, None
+        self._handoffs.settle()
         chunks, now = self._scheduler.schedule(), time.monotonic()
         for chunk in chunks:
             chunk.sequence.scheduled_at = chunk.sequence.scheduled_at or now
-        launched = runner.launch(chunks, before) if chunks else None
+        guessing = self._drafter.add_drafts(chunks)
+        launched = runner.launch(chunks, before, wait=guessing) if chunks else None
         deltas = self._collect(before) if before else []
+        self._handoffs.start_fetches()
+        if self._requests and not (launched or before):
+            self._handoffs.settle(_PATIENCE)
         if launched and launched.sample_rows is None:
             return deltas + self._collect(launched)
         self._launched = launched
@@ -238,7 +270,13 @@ class Engine:
                 answer = row.answer
                 if answer.finished:
                     continue
+                if row.guess != NO_TOKEN:
+                    if not answer.confirms(row.guess, row.position):
+                        continue
+                    self._drafter.accepted += 1
                 if row.target == NO_TOKEN or token == NO_TOKEN:
+                    if answer.export is not None and token != NO_TOKEN:
+                        self._handoffs.export(answer)
                     deltas.append(answer.accept(token, logprobs))
                     if answer.finished:
                         deltas[-1].finished = self._retire(answer)

@@ -1,21 +1,39 @@
 """Turning what a caller hands in into a checked request. All of it is safe on any thread."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Protocol
 
 import attrs
 
+from ..domain.block_pool import CacheKey
 from ..domain.checks import brief, whole_number
 from ..domain.errors import RequestError
 from ..domain.sampling import SamplingParams
 from ..ports import GrammarCompiler, Matcher, Message, Tokenizer
+from .prompt_embeds import PromptEmbeds, Ranges, cache_keys, read_embeds, read_ranges
 from .token_filter import TokenFilter, token_bits
 
 Prompt = str | Mapping[str, object]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`; see docs/prompt-embeddings.md too."""
 
+Export = Callable[[tuple[int, ...], Callable[[], None]], None]
+"""Is handed the blocks of a computed prompt, and what releases them. It must not wait."""
+
+_EMBED_FIELDS = {"prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
+_RANGES = "bidirectional_ranges"
 _PIECE = 1 << 15
 # Cutting text into pieces changes a few tokens at each cut.
 _TOKENS_PER_CUT = 32
+
+
+class Fetch(Protocol):
+    """Brings a prompt's cache from elsewhere. One of the two is called, and neither may wait."""
+
+    def start(self, blocks: tuple[int, ...], first: int, end: int) -> Future[None]:
+        """Fills those positions. The blocks are held until it ends. If it fails, they are run."""
+
+    def decline(self) -> None: ...
 
 
 @attrs.frozen
@@ -30,6 +48,24 @@ class Request:
     params: SamplingParams
     filter: TokenFilter | None = attrs.field(eq=False, repr=False)
     reader: "RequestReader" = attrs.field(eq=False, repr=False)
+    embeds: PromptEmbeds | None = attrs.field(default=None, eq=False, repr=False)
+    ranges: Ranges = attrs.field(default=(), repr=False)
+    cache_keys: tuple[CacheKey, ...] = attrs.field(repr=False)
+    export: Export | None = attrs.field(default=None, eq=False, repr=False)
+    fetch: Fetch | None = attrs.field(default=None, eq=False, repr=False)
+
+    @cache_keys.default
+    def _keys(self) -> tuple[CacheKey, ...]:
+        plain = self.embeds is None and not self.ranges
+        return self.token_ids if plain else cache_keys(self.token_ids, self.embeds, self.ranges)
+
+    @property
+    def real_ids(self) -> Sequence[int]:
+        """Without the places that an embedding fills."""
+        if self.embeds is None:
+            return self.token_ids
+        pairs = zip(self.token_ids, self.embeds.given, strict=True)
+        return [token for token, given in pairs if not given]
 
 
 @attrs.frozen(kw_only=True)
@@ -39,19 +75,52 @@ class RequestReader:
     max_model_len: int
     end_ids: Collection[int] = ()
     grammars: GrammarCompiler | None = None
+    embed_width: int | None = None
+    """None unless prompts may be embeddings."""
+    widest_range: int | None = None
+    """None unless prompts may have ranges."""
 
     def read(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool) -> Request:
         self._check_params(params)
+        spans = embeds = None
+        if isinstance(prompt, Mapping) and _RANGES in prompt:
+            spans, prompt = prompt[_RANGES], {k: v for k, v in prompt.items() if k != _RANGES}
+        if isinstance(prompt, Mapping) and {"prompt_embeds"} <= set(prompt) <= _EMBED_FIELDS:
+            text, (ids, embeds) = None, self._embedded(prompt, params)
+        else:
+            text, ids = self._tokens(prompt, add_special_tokens)
+        if spans is not None and self.widest_range is None:
+            raise _not_enabled(_RANGES)
+        ranges = read_ranges(spans, len(ids), self.widest_range or 0)
+        return Request(text, ids, params, self._filter(params), self, embeds, ranges)
+
+    def _embedded(
+        self, prompt: Mapping[str, object], params: SamplingParams
+    ) -> tuple[tuple[int, ...], PromptEmbeds]:
+        if self.embed_width is None:
+            raise _not_enabled("prompt_embeds")
+        if params.prompt_logprobs is not None:
+            raise RequestError("prompt_embeds have no tokens to score. Leave out prompt_logprobs.")
+        embeds = read_embeds(prompt, self.embed_width, self.max_model_len - 1)
+        ids = self._checked_ids(prompt.get("prompt_token_ids", [0] * len(embeds.rows)))
+        if len(ids) != len(embeds.rows):
+            raise RequestError(
+                f"There are {len(ids)} prompt_token_ids and {len(embeds.rows)} prompt_embeds. "
+                "Give one of each for every position."
+            )
+        return ids, embeds
+
+    def _tokens(
+        self, prompt: Prompt, add_special_tokens: bool
+    ) -> tuple[str | None, tuple[int, ...]]:
         if isinstance(prompt, Mapping) and set(prompt) - {"prompt"} == {"prompt_token_ids"}:
-            ids = self._checked_ids(prompt["prompt_token_ids"])
-            return Request(None, ids, params, self._filter(params), self)
+            return None, self._checked_ids(prompt["prompt_token_ids"])
         text = prompt.get("prompt") if isinstance(prompt, Mapping) and len(prompt) == 1 else prompt
         if not isinstance(text, str):
             raise RequestError(
                 f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}.'
             )
-        ids = self._checked_ids(self._encode(text, add_special_tokens))
-        return Request(text, ids, params, self._filter(params), self)
+        return text, self._checked_ids(self._encode(text, add_special_tokens))
 
     def render_chat(
         self, messages: Sequence[Message], template: str | None, variables: Mapping[str, object]
@@ -141,3 +210,7 @@ class RequestReader:
             f"The prompt has {count} tokens, and max_model_len is {self.max_model_len}, answer "
             "included. Shorten it, or raise --max-model-len if the model allows."
         )
+
+
+def _not_enabled(field: str) -> RequestError:
+    return RequestError(f"This engine takes no {field}. Run with --enable-prompt-embeds.")

@@ -22,6 +22,8 @@ class SampleRow(NamedTuple):
     position: int
     logprobs: int | None
     target: int = NO_TOKEN
+    guess: int = NO_TOKEN
+    """The draft token that it follows. Its result counts only if that was right."""
 
     @property
     def edits(self) -> int:

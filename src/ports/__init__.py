@@ -12,8 +12,10 @@ from .checks import (
     check_weights,
 )
 from .device import Device, GraphMeter, HostArray, Mirror
+from .experts import Expert, ExpertsOp, Router
 from .files import Checkpoint, Message, ModelSource, OpenTokenizer, Progress, Tokenizer
 from .grammar import GrammarCompiler, Matcher
+from .latent import LatentBackend, LayerNorm, SparseLatentBackend
 from .linear import EmbedOp, GatedLinearOp, InputQuantization, LinearOp, Norm, PackedWeight, Weight
 from .program import Command, Program, StepShape
 from .sample import NO_TOKEN, SampleOp, SampleResults, SampleSettings
@@ -29,6 +31,8 @@ __all__ = [
     "Command",
     "Device",
     "EmbedOp",
+    "Expert",
+    "ExpertsOp",
     "GatedLinearOp",
     "GrammarCompiler",
     "GraphMeter",
@@ -36,7 +40,9 @@ __all__ = [
     "InputQuantization",
     "KernelSettings",
     "Kernels",
+    "LatentBackend",
     "LayerCache",
+    "LayerNorm",
     "LinearOp",
     "Matcher",
     "Message",
@@ -47,10 +53,12 @@ __all__ = [
     "PackedWeight",
     "Program",
     "Progress",
+    "Router",
     "Runtime",
     "SampleOp",
     "SampleResults",
     "SampleSettings",
+    "SparseLatentBackend",
     "StepShape",
     "Tokenizer",
     "Weight",

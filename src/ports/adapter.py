@@ -10,6 +10,8 @@ from ..domain.dtypes import DType
 from ..domain.platform import DeviceFacts, Platform
 from .attention import AttentionBackend
 from .device import Device
+from .experts import ExpertsOp
+from .latent import LatentBackend
 from .linear import EmbedOp, GatedLinearOp, LinearOp
 from .sample import SampleOp
 
@@ -43,6 +45,9 @@ class Kernels:
     sample: SampleOp | None = None
     attention: Mapping[str, AttentionBackend] = attrs.Factory(dict)
     """By the names in `Platform.backends`."""
+    latent_attention: Mapping[str, LatentBackend] = attrs.Factory(dict)
+    """Likewise, the backends whose kind is MLA or sparse MLA."""
+    experts: ExpertsOp | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -55,6 +60,8 @@ class Runtime:
     gated_linear: GatedLinearOp
     sample: SampleOp
     attention: Mapping[str, AttentionBackend]
+    latent_attention: Mapping[str, LatentBackend]
+    experts: ExpertsOp
 
 
 @runtime_checkable

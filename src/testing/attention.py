@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import attrs
 import pytest
 import torch
 from torch import Tensor
 
-from ..domain import AttentionSpec, KVDType
+from ..domain import AttentionSpec, HexinferError, KVDType
 from ..ports import Norm, StepShape
 from . import attention_oracle as oracle
 from .linear_oracle import Expected, normed
@@ -44,6 +45,12 @@ _CONTEXTS = {
     "window1": Scene(AttentionSpec(2, 2, 16, window=1)),
     "window7": Scene(AttentionSpec(4, 2, 16, window=7), _MIXED),
     "window100": Scene(AttentionSpec(2, 1, 32, window=100), (Span(400, 1), Span(130, 40))),
+}
+_BOTH_WAYS = {
+    "mixed": Scene(AttentionSpec(4, 2, 32), _MIXED),
+    "long": Scene(AttentionSpec(2, 1, 16), (Span(200, 150), Span(40, 1))),
+    "window": Scene(AttentionSpec(2, 2, 16, window=7), (Span(50, 30),)),
+    "few": Scene(AttentionSpec(2, 1, 16), (Span(9, 3), Span(4, 0), Span(4, 0))),
 }
 
 
@@ -111,20 +118,32 @@ def _hold_cache(paged: Paged, shape: StepShape, keys: Expected, values: Expected
         assert not touched.any(), f"It wrote the {name} of slot {int(touched.nonzero()[0])}."
 
 
-def _hold_attend(paged: Paged, spans: Sequence[Span], sharpness: float = 2) -> None:
+def _hold_attend(
+    paged: Paged, spans: Sequence[Span], sharpness: float = 2, horizons: Tensor | None = None
+) -> None:
     """Binds once, then attends in two steps with different tables, and in an empty one."""
     rig, spec, cache = paged.rig, paged.spec, paged.cache
     q, out = (rig.empty(paged.rows, paged.query_width, strided=True) for _ in range(2))
-    command = paged.backend.attend(q, spec, paged.batch, cache, out)
+    batch = attrs.evolve(paged.batch, horizons=horizons)
+    command = paged.backend.attend(q, spec, batch, cache, out)
     for step in (spans, [Span(max(1, spans[0].length - 2), 1)]):
         paged.shuffle()
         shape = paged.step(step)
         held = [_fill(paged, sequence, span.length) for sequence, span in enumerate(step)]
         q.copy_(rig.normal(*q.shape, scale=sharpness))
+        if horizons is not None:
+            horizons[: shape.tokens] = torch.cat([_horizons(span) for span in step])
         # One sequence more than there are is padding, as when a program rounds a shape up.
         rig.run(command, StepShape(shape.tokens, shape.sequences + 1), [out[: shape.tokens]])
-        _hold_outputs(paged, step, q, held, out)
+        _hold_outputs(paged, step, q, held, out, horizons)
     rig.run(command, StepShape(0))
+
+
+def _horizons(span: Span) -> Tensor:
+    """A range that began in an earlier step, some causal tokens, and a range up to the end."""
+    positions = torch.arange(span.length - span.queries, span.length)
+    first, second = (span.length - span.queries * left // 5 for left in (2, 1))
+    return positions.clamp(min=first - 1).where(positions < second, span.length - 1)
 
 
 def _fill(paged: Paged, sequence: int, length: int) -> tuple[Tensor, Tensor]:
@@ -145,12 +164,15 @@ def _hold_outputs(
     q: Tensor,
     held: Sequence[tuple[Tensor, Tensor]],
     out: Tensor,
+    horizons: Tensor | None = None,
 ) -> None:
     start, eps = 0, _attention_eps(paged.rig)
     for sequence, ((length, queries), (keys, values)) in enumerate(zip(spans, held, strict=True)):
         rows = slice(start, start := start + queries)
         if queries:
-            expected = oracle.attended(q[rows], keys[:length], values[:length], paged.spec, eps)
+            reach = None if horizons is None else horizons[rows].cpu()
+            seen = (keys[:length], values[:length])
+            expected = oracle.attended(q[rows], *seen, paged.spec, eps, reach)
             assert_close(f"Sequence {sequence}'s output", out[rows], *expected)
 
 
@@ -185,6 +207,18 @@ class AttentionContract:
     @over(Axis.CACHES, _HEADS | _CONTEXTS, spread=True)
     def test_attend_matches_float64_at_any_shape(self, rig: Rig, case: Scene) -> None:
         _hold_attend(_paged(rig, case), case.spans)
+
+    @over(Axis.CACHES, _BOTH_WAYS, spread=True)
+    def test_attend_sees_up_to_each_horizon_or_refuses_them(self, rig: Rig, case: Scene) -> None:
+        paged = _paged(rig, case)
+        horizons = rig.ints([0] * paged.rows)
+        if rig.variant.backend.prefix_lm:
+            _hold_attend(paged, case.spans, horizons=horizons)
+            return
+        q, out = (rig.empty(paged.rows, paged.query_width) for _ in range(2))
+        batch = attrs.evolve(paged.batch, horizons=horizons)
+        with pytest.raises(HexinferError):
+            paged.backend.attend(q, paged.spec, batch, paged.cache, out)
 
     @over(Axis.BACKENDS)
     def test_attend_takes_scores_too_large_to_exponentiate(self, rig: Rig) -> None:

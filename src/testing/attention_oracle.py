@@ -1,4 +1,4 @@
-"""Rotation, the cache formats and causal attention in float64."""
+"""Rotation, the cache formats and attention in float64."""
 
 import math
 from collections.abc import Mapping
@@ -50,13 +50,21 @@ def stored(cache: LayerCache, name: str, heads: Expected) -> Expected:
     return Expected(value, step / 2 + slack)
 
 
-def attended(q: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, eps: float) -> Expected:
+def attended(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    spec: AttentionSpec,
+    eps: float,
+    horizons: Tensor | None = None,
+) -> Expected:
     """One sequence. `q` is [queries, heads * size], for the last of its [length, heads, size]."""
     q = q.cpu().double().unflatten(1, (spec.heads, -1)).transpose(0, 1) * spec.scale
     group = spec.heads // spec.kv_heads
     k, v = (each.double().repeat_interleave(group, 1).transpose(0, 1) for each in (keys, values))
     distance = torch.arange(len(keys))[-q.shape[1] :, None] - torch.arange(len(keys))
-    visible = (distance >= 0) & (distance < (spec.window or len(keys)))
+    reached = distance >= 0 if horizons is None else torch.arange(len(keys)) <= horizons[:, None]
+    visible = reached & (distance < (spec.window or len(keys)))
     weights = (q @ k.mT).where(visible, -math.inf).softmax(-1)
     out = weights @ v
     # An error in a score is a relative error in its weight. 16-bit ones add up as a random walk.

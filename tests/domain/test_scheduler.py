@@ -8,23 +8,31 @@ from hypothesis import strategies as st
 from hexinfer.domain import StepLimits
 from hexinfer.domain.block_pool import ROOT, BlockPool
 from hexinfer.domain.scheduler import Scheduler, TokenSequence
+from hexinfer.engine.prompt_embeds import cache_keys
 
 
 class World:
     """Each slot holds the whole prefix that its key was computed from."""
 
     def __init__(self, blocks, block_size, tokens, sequences, prefix_caching=True):
-        self.limits = StepLimits(tokens=tokens, sequences=sequences)
+        self.limits = StepLimits(tokens=tokens, sequences=min(sequences, tokens))
         self.scheduler = Scheduler(blocks, block_size, self.limits, prefix_caching=prefix_caching)
         self.block_size = block_size
         self.slots = {}
         self.live = []
         self.tokens_run = 0
+        self.plain = True
 
-    def add(self, prompt, new_tokens):
+    def add(self, prompt, new_tokens, span=None, offered=False):
         room = self.scheduler.pool.total * self.block_size
         prompt = prompt[: room - 1]
         sequence = TokenSequence(list(prompt), min(room, len(prompt) + new_tokens))
+        if span and span[0] + span[1] <= len(prompt) and span[1] <= self.limits.tokens:
+            sequence.ranges = [(span[0], span[0] + span[1])]
+            sequence.keys = cache_keys(prompt, None, sequence.ranges)
+        elif offered:
+            sequence.offered = len(prompt) - 1
+        self.plain &= not sequence.ranges and not offered
         self.scheduler.add(sequence)
         self.live.append(sequence)
         return sequence
@@ -36,20 +44,41 @@ class World:
     def slot(self, sequence, position):
         return sequence.blocks[position // self.block_size], position % self.block_size
 
+    def seen(self, sequence, position):
+        start, end = sequence.range_around(position + 1)
+        if start == end and not any(first <= position for first, _ in sequence.ranges):
+            return sequence.tokens[: position + 1]
+        return position, sequence.ranges, sequence.tokens[:end]
+
+    def fetch(self):
+        """Every other transfer fails."""
+        for sequence, first, end in self.scheduler.arrivals:
+            if sequence in self.scheduler.parked:
+                arrives = sum(sequence.tokens) % 2
+                for position in range(first, end):
+                    seen = self.seen(sequence, position)
+                    self.slots[self.slot(sequence, position)] = seen if arrives else None
+                self.scheduler.resume(sequence, end if arrives else None)
+        self.scheduler.arrivals.clear()
+
     def step(self):
+        self.fetch()
         chunks = self.scheduler.schedule()
-        assert sum(end - start for _, start, end, _ in chunks) <= self.limits.tokens
+        for chunk in chunks:
+            assert chunk.sequence.range_around(chunk.end) == (chunk.end, chunk.end)
+            assert chunk.start < chunk.end
+        assert sum(end - start for _, start, end, *_ in chunks) <= self.limits.tokens
         assert len(chunks) <= self.limits.sequences
-        if self.live:
+        if self.plain and self.live:
             assert self.live[0] in [chunk.sequence for chunk in chunks], "the oldest must advance"
-        written = [(s, p) for s, start, end, _ in chunks for p in range(start, end)]
+        written = [(s, p) for s, start, end, *_ in chunks for p in range(start, end)]
         assert len({self.slot(s, p) for s, p in written}) == len(written)
         for sequence, position in written:
-            self.slots[self.slot(sequence, position)] = sequence.tokens[: position + 1]
+            self.slots[self.slot(sequence, position)] = self.seen(sequence, position)
         self.tokens_run += len(written)
         for sequence in self.scheduler.running:
             for position in range(sequence.computed):
-                assert self.slots[self.slot(sequence, position)] == sequence.tokens[: position + 1]
+                assert self.slots[self.slot(sequence, position)] == self.seen(sequence, position)
         for sequence in [chunk.sequence for chunk in chunks if chunk.samples]:
             sequence.in_flight -= 1
             sequence.tokens.append(sum(sequence.tokens) % 2)
@@ -64,7 +93,7 @@ class World:
         assert pool.free == pool.total - len(held)
 
     def drain(self):
-        for _ in range(sum(sequence.max_length for sequence in self.live)):
+        for _ in range(sum(sequence.max_length + (not self.plain) * 9 for sequence in self.live)):
             self.step()
         assert not self.live
         assert self.scheduler.pool.free == self.scheduler.pool.total
@@ -72,10 +101,15 @@ class World:
 
 # Two token values, so that prompts often share a prefix.
 _ADD = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.integers(1, 10))
-_EVENTS = st.lists(st.one_of(_ADD, _ADD, st.just("step"), st.integers(0, 9)), max_size=40)
+_RANGE = st.none() | st.tuples(st.integers(0, 6), st.integers(2, 8))
+_SPECIAL = st.builds(lambda add, *more: (*add, *more), _ADD, _RANGE, st.booleans())
+_EVENTS = st.one_of(
+    st.lists(st.one_of(add, add, st.just("step"), st.integers(0, 9)), max_size=40)
+    for add in (_ADD, _SPECIAL)
+)
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     st.integers(2, 12),
     st.integers(1, 4),

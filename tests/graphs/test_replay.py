@@ -88,11 +88,11 @@ class Graphs(TorchDevice, ReferenceAttention):
         return replay
 
 
-def start(model, stale):
+def start(model, stale, **options):
     device = Graphs(stale)
     kernels = Kernels(device=device, attention={"reference": device})
     adapter = FakeAdapter(Platform(name="graphs", graphs_by_default=True), lambda: kernels)
-    engine = build_engine(model, EngineOptions(max_num_seqs=4), adapters=[adapter])
+    engine = build_engine(model, EngineOptions(max_num_seqs=4, **options), adapters=[adapter])
     device.replays = 0
     return engine, device
 
@@ -114,6 +114,20 @@ def test_sound_graphs_are_kept_and_used(tiny_model):
     assert engine.plan.graphs and not engine.plan.notes
     assert_follows_transformers(engine, tiny_model)
     assert device.replays == 5
+
+
+def test_drafts_replay_as_decode_rows_on_a_device_that_runs_ahead(tiny_model):
+    params = SamplingParams(temperature=0, max_tokens=50, allowed_token_ids=[5, 6])
+    answers = []
+    for config in (None, {"num_speculative_tokens": 3}):
+        engine, device = start(tiny_model, stale=None, speculative_config=config)
+        engine.add(engine.prepare(random_prompt(9), params))
+        answers.append([])
+        while engine.unfinished:
+            answers[-1] += [token for delta in engine.step() for token in delta.token_ids]
+    accepted = engine.stats().accepted_tokens
+    assert answers[0] == answers[1]
+    assert accepted and device.replays == 49 - accepted
 
 
 @pytest.mark.parametrize("stale", ["block_tables", "slots", "positions", "query_counts"])

@@ -91,6 +91,13 @@ def test_the_widest_heads_fit(gpu, runtime, kv_dtype):
     bind_attention(gpu, runtime, AttentionSpec(8, 4, 256, window=4096), kv_dtype)
 
 
+@pytest.mark.parametrize("gpu", ["sm_75", "sm_90", "gfx942"])
+def test_attention_with_horizons_fits(runtime):
+    scene = Scene(runtime, AttentionSpec(32, 8, 128), [(40, 2)], torch.float16, "float16")
+    scene.batch = attrs.evolve(scene.batch, horizons=scene.batch.positions)
+    scene.bind_attend()
+
+
 @pytest.mark.parametrize(("gpu", "dtype"), eligible(MODEL_DTYPES))
 def test_float_products_fit(runtime, dtype):
     x, out = torch.zeros(2, 256, 1024, dtype=torch_dtype(dtype))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hexinfer import SamplingParams
+from hexinfer import LLM, SamplingParams
 from hexinfer.adapters.triton_ops.tuning import Tuning
 from hexinfer.domain import AttentionSpec, EngineOptions, HexinferError, Layout
 from hexinfer.domain.outputs import join_deltas
@@ -11,6 +11,7 @@ from hexinfer.ports import InputQuantization, StepShape, Weight
 from hexinfer.testing import AdapterContract
 from hexinfer.wiring import build_engine, open_runtime
 from support.models import oracle_logprobs, random_prompt
+from support.prefix_lm import assert_follows_oracle
 from support.triton_ops import Scene, host_adapter
 
 
@@ -105,3 +106,12 @@ def test_a_model_follows_transformers_through_prefill_and_decode(tiny_model):
         step[token].logprob for token, step in zip(answer.token_ids, answer.logprobs, strict=True)
     ]
     assert found == pytest.approx(expected[range(3), answer.token_ids].tolist(), abs=1e-4)
+
+
+def test_embeddings_with_ranges_follow_transformers_given_that_mask(tiny_model):
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 32}
+    llm = LLM(tiny_model, adapters=[host_adapter(TUNING)], enable_prompt_embeds=True, **options)
+    rows = torch.randn(22, 96, generator=torch.Generator().manual_seed(0)) * 0.15
+    prompt = {"prompt_embeds": rows, "bidirectional_ranges": [(1, 6), (9, 20)]}
+    [result] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, logprobs=3))
+    assert_follows_oracle(tiny_model, prompt, result.outputs[0])

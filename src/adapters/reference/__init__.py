@@ -1,6 +1,14 @@
 """Plain torch: the readable form of every op, and the fallback for any op or processor."""
 
-from ...domain.platform import DeviceFacts, LinearBackendSpec, Op, Platform
+from ...domain.platform import (
+    REFERENCE_BACKEND,
+    REFERENCE_MLA,
+    REFERENCE_SPARSE_MLA,
+    DeviceFacts,
+    LinearBackendSpec,
+    Op,
+    Platform,
+)
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
 from ..host import HOST_OVERHEAD, host_facts
 
@@ -9,7 +17,9 @@ class ReferenceAdapter:
     ports_version = 1
     platform = Platform(
         name="reference",
+        backends=(REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
         ops=frozenset(Op),
+        experts=True,
         linear_backends=(LinearBackendSpec(name="torch"),),
         priority=-100,
         host_memory=True,

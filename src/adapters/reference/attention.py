@@ -63,7 +63,7 @@ class ReferenceAttention:
         cache: LayerCache,
         out: Tensor,
     ) -> Command:
-        check_attend(queries, spec, batch, cache, out)
+        check_attend(queries, spec, batch, cache, out, prefix_lm=True)
         blocks, block_size = cache.planes["key"].shape[:2]
 
         def run(shape: StepShape) -> None:
@@ -85,11 +85,14 @@ class ReferenceAttention:
                 values = _read(cache, "value", cache.value_scale, places)
                 step = max(1, _SCORES // (spec.heads * len(seen)))
                 rows = slice(start, start + count)
-                pieces = (
-                    each.split(step) for each in (rows_in[rows], seen[-count:], rows_out[rows])
-                )
-                for q, positions, result in zip(*pieces, strict=True):
-                    result.copy_(_attend(q.float(), positions, keys, values, seen, spec))
+                reach = own = seen[-count:]
+                if batch.horizons is not None:
+                    reach = own.maximum(leading(batch.horizons, shape.tokens)[rows])
+                pieces = (each.split(step) for each in (rows_in[rows], own, reach, rows_out[rows]))
+                for q, positions, horizons, result in zip(*pieces, strict=True):
+                    hidden = seen > horizons[:, None]
+                    hidden |= positions[:, None] - seen >= (spec.window or length)
+                    result.copy_(_attend(q.float(), keys, values, hidden, spec))
 
         return HostCommand(run)
 
@@ -100,13 +103,9 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin), -1)
 
 
-def _attend(
-    q: Tensor, positions: Tensor, keys: Tensor, values: Tensor, seen: Tensor, spec: AttentionSpec
-) -> Tensor:
+def _attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, spec: AttentionSpec) -> Tensor:
     grouped = q.unflatten(1, (spec.kv_heads, -1, spec.head_size))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
-    behind = positions[:, None] - seen
-    hidden = (behind < 0) | (behind >= (spec.window or math.inf))
     weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
 

@@ -2,21 +2,28 @@
 
 import attrs
 
-from ...domain.platform import REFERENCE_BACKEND
+from ...domain.platform import REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA
 from ...ports import Device, Kernels, Runtime
 from ..torch_device import TorchDevice
 from .attention import ReferenceAttention
+from .experts import ReferenceExperts
+from .latent import ReferenceLatent
 from .linear import ReferenceEmbed, ReferenceGatedLinear, ReferenceLinear
 from .sample import ReferenceSample
 
 
 def complete(kernels: Kernels) -> Runtime:
     device = kernels.device or TorchDevice()
+    linear = kernels.linear or ReferenceLinear(device.torch_device)
+    gated_linear = kernels.gated_linear or ReferenceGatedLinear(device.torch_device)
+    latent = {each.name: ReferenceLatent() for each in (REFERENCE_MLA, REFERENCE_SPARSE_MLA)}
     return Runtime(
         device=device,
         embed=kernels.embed or ReferenceEmbed(),
-        linear=kernels.linear or ReferenceLinear(device.torch_device),
-        gated_linear=kernels.gated_linear or ReferenceGatedLinear(device.torch_device),
+        linear=linear,
+        gated_linear=gated_linear,
+        experts=kernels.experts or ReferenceExperts(device, linear, gated_linear),
+        latent_attention={**latent, **kernels.latent_attention},
         sample=kernels.sample or ReferenceSample(),
         attention={REFERENCE_BACKEND.name: ReferenceAttention(), **kernels.attention},
     )

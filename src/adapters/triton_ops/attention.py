@@ -121,7 +121,7 @@ class TritonAttention:
         cache: LayerCache,
         out: Tensor,
     ) -> Command:
-        check_attend(queries, spec, batch, cache, out)
+        check_attend(queries, spec, batch, cache, out, prefix_lm=True)
         check_declared(TRITON_ATTENTION, queries, spec, cache)
         tuning, stored = self._target.tuning, cache.planes["key"]
         operand = _operand(queries.dtype, stored.dtype)
@@ -132,12 +132,15 @@ class TritonAttention:
         wide, narrow = tuning.prefill(job), tuning.decode(job)
         ranges = _Batch(batch.query_starts, batch.query_counts, batch.lengths, batch.block_tables)
         most_tokens, most_sequences = min(len(queries), len(out)), min(map(len, ranges))
+        if batch.horizons is not None:
+            most_tokens = min(most_tokens, len(batch.horizons))
         runs = max(1, tuning.processors * narrow.residents // spec.kv_heads)
         keys = _plane(cache, "key", cache.key_scale)
         shared = {
             "queries": matrix(queries),
             "out": matrix(out),
             "batch": ranges,
+            "horizons": batch.horizons,
             "table_stride": batch.block_tables.stride(0),
             "columns": batch.block_tables.shape[1],
             "keys": keys,

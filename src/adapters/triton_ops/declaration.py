@@ -12,6 +12,7 @@ TRITON_ATTENTION = AttentionBackendSpec(
     name="triton_attn",
     kv_dtypes=DENSE_KV_DTYPES,
     layouts=(Layout.NHD, Layout.HND),
+    prefix_lm=True,
     max_head_size=256,
 )
 

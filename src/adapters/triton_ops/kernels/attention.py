@@ -1,4 +1,6 @@
-"""Paged causal attention. Queries and output are [tokens, heads * size].
+"""Paged attention, causal or up to each token's horizon.
+
+Queries and output are [tokens, heads * size].
 
 The host knows only the step's counts, so each program works out its own piece from the lengths.
 KV heads vary fastest along the grid: neighbours then read the same blocks.
@@ -31,9 +33,18 @@ _UNSPECIALISED = ["tokens", "sequences", "table_stride", "columns", "blocks"]
 _SHORTEST_RUN = tl.constexpr(128)
 
 
+@triton.jit
+def _reach(horizons, start, rows, live, positions, H: tl.constexpr):
+    """The last key that each row sees."""
+    if horizons is not None:
+        positions = tl.maximum(positions, tl.load(horizons + start + rows // H.group, live, 0))
+    return positions
+
+
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def prefill(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
+    horizons,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """The sequences with more than one query."""
@@ -52,6 +63,9 @@ def prefill(
     positions = tl.minimum(length - count + rows // H.group, length - 1)
     earliest = length - count + first_row // H.group
     end = tl.minimum(length - count + (first_row + ROWS - 1) // H.group + 1, length)
+    reach = _reach(horizons, start, rows, live, positions, H)
+    if horizons is not None:
+        end = tl.minimum(tl.max(reach), length - 1) + 1
 
     state = empty_state(ROWS, H)
     first = oldest_key(earliest, H)
@@ -61,8 +75,9 @@ def prefill(
             state, q, factor, positions, 0, first, table, keys, values, blocks, head, H, KEYS, False
         )
     mixed, _top, total = fold_keys(
-        state, q, factor, positions, first, end, table, keys, values, blocks, head, H, KEYS, True
-    )
+        state, q, factor, positions, first, end, table, keys, values, blocks, head,
+        H, KEYS, True, reach,
+    )  # fmt: skip
     result = mixed * (values.scale / total)[:, None]
     tl.store(row_places(out, start, rows, head, H), result, row_mask(live, H))
 
@@ -96,7 +111,7 @@ def _merge(partial, first, runs, H: tl.constexpr):
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
 def decode(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
-    partial, pieces,
+    horizons, partial, pieces,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """The sequences with one query, and all of them in a step that `prefill` is spared."""
@@ -124,6 +139,7 @@ def decode(
         mixed, top, total = fold_keys(
             empty_state(ROWS, H), q, factor, positions, first, end,
             table, keys, values, blocks, head, H, KEYS, True,
+            _reach(horizons, start, rows, live, positions, H),
         )  # fmt: skip
         result = mixed * (values.scale / total)[:, None]
         if runs == 1:
