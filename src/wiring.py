@@ -1,21 +1,33 @@
 """The composition root: discover an adapter, plan, and build. Only here do ports meet adapters."""
 
+import contextlib
 import functools
 import logging
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 
-from .adapters.discovery import Plugin, installed_plugins
+from .adapters.discovery import Plugin, installed_plugins, one_line
+from .adapters.distributed.launcher import (
+    Launch,
+    current_accelerator,
+    find_launch,
+    join_launch,
+    require_accelerators,
+    require_distributed,
+    take_accelerator,
+)
 from .adapters.grammar import LLGuidanceCompiler
 from .adapters.huggingface import HuggingFaceModel
-from .adapters.progress import terminal_progress
+from .adapters.progress import no_progress, terminal_progress
 from .adapters.selection import Selection, select_device, select_profile
 from .domain import EngineOptions, Fields, HexinferError, Op, Plan, make_plan
 from .domain.checks import brief, one_of
 from .engine import Engine
-from .engine.loading import start_engine
+from .engine.loading import Connect, Startup, start_engine, start_follower
 from .models import Architecture, ArchitectureReader
 from .models.registry import read_architecture
 from .ports import (
@@ -26,6 +38,10 @@ from .ports import (
     Progress,
     Runtime,
 )
+from .ports.collective import Ranks
+
+if TYPE_CHECKING:
+    from .adapters.distributed.group import TorchRanks
 
 __all__ = ["build_engine", "open_runtime", "plan_model"]
 
@@ -63,36 +79,60 @@ def build_engine(
     """An engine for a hub name, a folder, or your own `ModelSource`.
 
     `adapters` are used in place of the installed plugins. `architectures` adds models, keyed by
-    the class name in `config.json`.
+    the class name in `config.json`. With a `tensor_parallel_size`, it starts the other ranks. Under
+    torchrun they are there already: on them it never returns, and exits once rank 0 has closed.
     """
     options = options or EngineOptions()
-    source = _source(model, options)
-    architecture = _architecture(source, architectures)
-    chosen = select_device(_plugins(adapters), options.device)
-    planner = _planner(architecture, chosen, options)
-    plan = planner()
-    for note in plan.notes:
-        _log.warning(note)
-    settings = KernelSettings(
-        activation_dtype=plan.activation_dtype,
-        linear_backend=plan.linear_backend,
-        threads=plan.threads,
-        graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
-    )
-    import torch
+    follow_if_asked(model, options, adapters=adapters, architectures=architectures)
+    with contextlib.ExitStack() as resources:
+        ranks = None
+        if launch := find_launch(options.tensor_parallel_size):
+            ranks = resources.enter_context(contextlib.closing(_join(launch, options)))
+        choice = _choose(model, options, adapters, architectures, ranks)
+        for note in choice.plan.notes:
+            _log.warning(note)
+        if choice.plan.ranks > 1 and ranks is None:
+            if isinstance(model, ModelSource) or adapters is not None or architectures:
+                raise HexinferError(
+                    "Local workers cannot be handed `adapters`, `architectures` or a ModelSource. "
+                    "Run this script under torchrun, where each rank makes its own."
+                )
+            ranks = resources.enter_context(_local_workers(os.fspath(model), choice))
+        engine = _lead(choice, ranks, progress, resources)
+        resources.pop_all()
+    return engine
 
-    # Buffers made in a caller's inference mode could not be written outside it.
-    with torch.inference_mode(False):
-        return start_engine(
-            architecture,
-            source,
-            _open(chosen.adapter, settings),
-            plan,
-            checkpoint=functools.partial(_checkpoint, source, options),
-            replan=lambda measured: planner(measured=measured),
-            grammars=LLGuidanceCompiler,
-            progress=progress,
-        )
+
+def follow_if_asked(
+    model: _Model,
+    options: EngineOptions,
+    *,
+    adapters: Sequence[Adapter] | None = None,
+    architectures: Mapping[str, ArchitectureReader] | None = None,
+) -> None:
+    """On a rank above 0 under torchrun, follows rank 0 and then exits. Elsewhere, does nothing."""
+    launch = find_launch(options.tensor_parallel_size)
+    if launch and launch.rank:
+        follow(_join(launch, options), model, options, adapters, architectures)
+        raise SystemExit(0)
+
+
+def follow(
+    ranks: "TorchRanks",
+    model: _Model,
+    options: EngineOptions,
+    adapters: Sequence[Adapter] | None = None,
+    architectures: Mapping[str, ArchitectureReader] | None = None,
+) -> None:
+    """The whole life of a rank above 0. Why it could not start goes to rank 0 too."""
+    with contextlib.closing(ranks), contextlib.ExitStack() as resources, _ordinary_tensors():
+        try:
+            choice = _choose(model, options, adapters, architectures, ranks)
+            run = start_follower(_startup(choice, ranks, no_progress, resources), ranks)
+        except Exception as error:
+            ranks.report(str(error) if isinstance(error, HexinferError) else one_line(error))
+            raise
+        run()
 
 
 def open_runtime(device: str | Adapter = "auto", settings: KernelSettings | None = None) -> Runtime:
@@ -106,6 +146,105 @@ def open_runtime(device: str | Adapter = "auto", settings: KernelSettings | None
     name = one_of("linear_backend", settings.linear_backend, ("auto", *names))
     linear_backend = names[0] if name == "auto" else name
     return _open(chosen.adapter, attrs.evolve(settings, linear_backend=linear_backend))
+
+
+class _Choice(NamedTuple):
+    source: ModelSource
+    architecture: Architecture
+    adapter: Adapter
+    planner: Callable[..., Plan]
+    plan: Plan
+
+
+def _choose(
+    model: _Model,
+    options: EngineOptions,
+    adapters: Sequence[Adapter] | None,
+    architectures: Mapping[str, ArchitectureReader] | None,
+    ranks: Ranks | None,
+) -> _Choice:
+    source = _source(model, options)
+    architecture = _architecture(source, architectures)
+    chosen = select_device(_plugins(adapters), options.device)
+    planner = _planner(architecture, chosen, options)
+    if ranks:
+        planner = functools.partial(planner, rank=ranks.rank, neighbours=ranks.neighbours)
+        if not chosen.adapter.platform.host_memory:
+            require_accelerators(ranks.neighbours)
+    return _Choice(source, architecture, chosen.adapter, planner, planner())
+
+
+def _lead(
+    choice: _Choice, ranks: "TorchRanks | None", progress: Progress, resources: contextlib.ExitStack
+) -> Engine:
+    """The engine takes over what `resources` holds."""
+    owned = resources.pop_all()
+    resources.push(owned)
+    with _ordinary_tensors():
+        engine = start_engine(_startup(choice, ranks, progress, owned), LLGuidanceCompiler)
+    weakref.finalize(engine, owned.close)  # at exit too
+    return engine
+
+
+def _startup(
+    choice: _Choice, ranks: "TorchRanks | None", progress: Progress, resources: contextlib.ExitStack
+) -> Startup:
+    source, plan = choice.source, choice.plan
+    settings = KernelSettings(
+        activation_dtype=plan.activation_dtype,
+        linear_backend=plan.linear_backend,
+        threads=plan.threads,
+        graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
+    )
+    return Startup(
+        architecture=choice.architecture,
+        source=source,
+        runtime=_open(choice.adapter, settings),
+        plan=plan,
+        checkpoint=functools.partial(_checkpoint, source, plan.options),
+        replan=lambda measured: choice.planner(measured=measured),
+        progress=progress,
+        resources=resources,
+        ranks=ranks,
+        connect=_connect(source, ranks) if plan.options.kv_role else None,
+    )
+
+
+def _connect(source: ModelSource, ranks: "TorchRanks | None") -> Connect:
+    from .adapters import kv_transfer
+
+    others = ranks and kv_transfer.Ranks(ranks.store, ranks.host)
+    return lambda plan, planes, scales: kv_transfer.open_connector(
+        plan, planes, scales, source, others
+    )
+
+
+def _ordinary_tensors() -> contextlib.AbstractContextManager[object]:
+    """Buffers made in a caller's inference mode could not be written outside it."""
+    import torch
+
+    return torch.inference_mode(False)
+
+
+def _join(launch: Launch, options: EngineOptions) -> "TorchRanks":
+    require_distributed()
+    if options.device != "cpu":
+        take_accelerator(launch.local_rank)
+    return join_launch(launch)
+
+
+def _local_workers(model: str, choice: _Choice) -> contextlib.AbstractContextManager["TorchRanks"]:
+    require_distributed()
+    from .adapters.distributed.workers import local_workers
+
+    plan, first = choice.plan, None
+    if not plan.platform.host_memory:
+        first = current_accelerator()
+        require_accelerators(first + plan.ranks)
+    _checkpoint(choice.source, plan.options)  # so that only one rank downloads it
+    options = attrs.asdict(plan.options) | {"device": plan.decisions["adapter"].value}
+    job = {"model": model, "options": options, "first_accelerator": first}
+    return local_workers(f"{__package__}.worker", plan.ranks, plan.threads, job)
 
 
 def _source(model: _Model, options: EngineOptions) -> ModelSource:
@@ -153,9 +292,10 @@ def _open(adapter: Adapter, settings: KernelSettings) -> Runtime:
     platform, kernels = adapter.platform, adapter.open(settings)
     runtime = complete(kernels)
     missing = [op for op in Op if op in platform.ops and getattr(kernels, op) is None]
-    absent = [
-        backend.name for backend in platform.backends if backend.name not in runtime.attention
-    ]
+    opened = {*runtime.attention, *runtime.latent_attention}
+    absent = [backend.name for backend in platform.backends if backend.name not in opened]
+    if platform.experts and kernels.experts is None:
+        absent.append("experts")
     if missing or absent:
         raise HexinferError(
             f"The {platform.name} adapter declares {', '.join([*missing, *absent])}, and its "

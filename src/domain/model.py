@@ -6,6 +6,7 @@ from enum import StrEnum
 import attrs
 
 from .dtypes import DType
+from .experts import ExpertsSpec
 from .quantization import UNQUANTIZED, Quantization
 
 
@@ -30,6 +31,16 @@ class AttentionSpec:
         return 1 / math.sqrt(self.head_size)
 
 
+@attrs.frozen(kw_only=True)
+class Split:
+    """How tensor parallelism deals a layer out to the ranks."""
+
+    inputs: bool = False
+    """False if each rank keeps some outputs to itself. True for the layer that reads those."""
+    head_size: int | None = None
+    """The share is of whole heads of this size, and not just any run."""
+
+
 @attrs.frozen
 class LinearSpec:
     """A linear layer, under its name in the checkpoint."""
@@ -38,6 +49,8 @@ class LinearSpec:
     outputs: int
     inputs: int
     bias: bool = False
+    split: Split | None = None
+    """With None, every rank holds all of it."""
 
 
 @attrs.frozen(kw_only=True)
@@ -52,9 +65,12 @@ class ModelSpec:
     head: LinearSpec
     tied_embeddings: bool
     norm_parameters: int
+    """Those kept in float32: of the norms, and of any routers."""
     activation_width: int
     """Values that one token takes in the buffers between ops."""
     kind: AttentionKind = AttentionKind.DENSE
+    experts: ExpertsSpec | None = None
+    """Of the layers that route. `linears` lists each expert's three layers too."""
     prefix_lm: bool = False
     quantization: Quantization = UNQUANTIZED
     fp8_cache: bool = False

@@ -1,6 +1,7 @@
 """Every decision for one model on one device, made before any weight is read."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import attrs
 
@@ -15,7 +16,16 @@ from .kv_dtype import choose_dtype, choose_kv_dtype
 from .kv_layout import choose_layout
 from .model import ModelSpec
 from .options import EngineOptions
-from .platform import AttentionBackendSpec, DeviceFacts, LinearBackendSpec, Op, Platform
+from .parallel import Sharding, choose_sharding, share_of_host
+from .platform import (
+    REFERENCE_MLA,
+    REFERENCE_SPARSE_MLA,
+    AttentionBackendSpec,
+    DeviceFacts,
+    LinearBackendSpec,
+    Op,
+    Platform,
+)
 from .quantization import AT_LOAD, MAX_INT8_INPUTS, UNQUANTIZED, Quantization
 from .routing import AttentionRequest, route_attention
 
@@ -27,6 +37,9 @@ class Plan:
     """The engine starts from this. `decisions` has the reason for each choice."""
 
     model: ModelSpec = attrs.field(repr=False)
+    """One rank's part of `whole_model`. The cache and the budget are one rank's too."""
+    whole_model: ModelSpec = attrs.field(repr=False)
+    sharding: Sharding = attrs.field(repr=False)
     platform: Platform = attrs.field(repr=False)
     options: EngineOptions = attrs.field(repr=False)
     device: DeviceFacts
@@ -43,6 +56,14 @@ class Plan:
     cache_specs: tuple[CacheSpec, ...] = attrs.field(repr=False)
     memory: Budget
     decisions: Mapping[str, Decision[str]] = attrs.field(repr=False)
+
+    @property
+    def rank(self) -> int:
+        return self.sharding.rank
+
+    @property
+    def ranks(self) -> int:
+        return self.sharding.size
 
     @property
     def block_size(self) -> int:
@@ -81,6 +102,7 @@ class Plan:
             "device": self.device.name,
             **{name: decision.value for name, decision in self.decisions.items()},
             "graphs": self.graphs,
+            "tensor_parallel_size": self.ranks,
             "block_size": self.block_size,
             "max_model_len": self.max_model_len,
             "max_num_seqs": self.limits.sequences,
@@ -113,14 +135,31 @@ def make_plan(
     environment: Mapping[str, str] | None = None,
     adapter: Decision[str] | None = None,
     measured: Footprint | None = None,
+    rank: int = 0,
+    neighbours: int | None = None,
 ) -> Plan:
-    """Decides everything, or refuses. After loading it is called again with `measured`."""
-    environment = environment or {}
+    """Decides everything, or refuses. After loading it is called again with `measured`.
+
+    `neighbours` counts the ranks on this machine, and is by default all of them.
+    """
+    environment, size = environment or {}, options.tensor_parallel_size
+    as_int8 = functools.partial(
+        make_plan, model, platform, device, environment=environment, neighbours=neighbours
+    )
+    if platform.host_memory:
+        device = share_of_host(device, neighbours or size)
     dtype = choose_dtype(options.dtype, model, device)
     quantization = _choose_quantization(model, options)
+    sharding = choose_sharding(model, platform, quantization.value, size, rank)
+    whole_model, model = model, sharding.value.part_of(model)
     kv_dtype = choose_kv_dtype(options.kv_cache_dtype, model, dtype.value, device)
     backend = _route(model, platform, device, options, dtype.value, kv_dtype.value)
-    layout = choose_layout(backend.value, options.kv_cache_layout, environment)
+    layout = choose_layout(
+        backend.value,
+        options.kv_cache_layout,
+        environment,
+        connector_prefers=Layout.HND if options.kv_role else None,
+    )
     linear = _choose_linear_backend(platform, options)
     graphs = _choose_graphs(platform, options, environment)
     running = attrs.evolve(model, dtype=dtype.value)
@@ -135,7 +174,12 @@ def make_plan(
     demand = _demand(model, options, cache_specs, limits)
     activation_dtype = DType.FLOAT32 if platform.float32_activations else dtype.value
     count_graphs = graphs.value and device.measures_graph_memory
-    weights = weight_bytes(model, dtype.value, quantization.value, linear.value)
+    # A rank holds the same rows of the embedding table as of the head.
+    held = attrs.evolve(model, vocab_size=model.head.outputs) if size > 1 else model
+    weights = weight_bytes(held, dtype.value, quantization.value, linear.value)
+    extra = sum(sharding.value.exchange_bytes(whole_model, limits, activation_dtype))
+    if options.enable_prompt_embeds:
+        extra += limits.tokens * model.hidden_size * DType.FLOAT32.size
 
     def footprint_at(context: int) -> Footprint:
         footprint = measured or estimate_footprint(
@@ -148,21 +192,20 @@ def make_plan(
             block_size=options.block_size,
             count_graphs=count_graphs,
         )
-        if options.enable_prompt_embeds and not measured:
-            embeds = limits.tokens * model.hidden_size * DType.FLOAT32.size
-            footprint = attrs.evolve(footprint, activations=footprint.activations + embeds)
+        if not measured:
+            footprint = attrs.evolve(footprint, activations=footprint.activations + extra)
         return footprint if count_graphs else attrs.evolve(footprint, graphs=0)
 
     try:
         memory = share_memory(device, footprint_at, demand, host_memory=platform.host_memory)
     except TooLargeError as error:
-        if quantization.value != UNQUANTIZED or not _fits_as_int8(
-            model, platform, device, options, environment
-        ):
+        if quantization.value != UNQUANTIZED or not _fits_as_int8(as_int8, options):
             raise
         raise HexinferError(f"{error.finding} Run with --quantization w8a8.") from None
     return Plan(
         model=model,
+        whole_model=whole_model,
+        sharding=sharding.value,
         platform=platform,
         options=options,
         device=device,
@@ -180,7 +223,7 @@ def make_plan(
         memory=memory,
         decisions={
             "adapter": adapter or Decision(platform.name, "as requested"),
-            "reference_ops": _borrowed_ops(platform),
+            "reference_ops": _borrowed_ops(platform, model, backend.value),
             "dtype": _named(dtype, dtype.value.value),
             "quantization": _named(quantization, quantization.value.name),
             "linear_backend": _named(linear, linear.value.name),
@@ -188,20 +231,14 @@ def make_plan(
             "attention_backend": _named(backend, backend.value.name),
             "kv_cache_layout": _named(layout, layout.value.value),
             "graphs": _named(graphs, "on" if graphs.value else "off"),
+            **({"tensor_parallel_size": _named(sharding, str(size))} if size > 1 else {}),
         },
     )
 
 
-def _fits_as_int8(
-    model: ModelSpec,
-    platform: Platform,
-    device: DeviceFacts,
-    options: EngineOptions,
-    environment: Mapping[str, str],
-) -> bool:
-    quantized = attrs.evolve(options, quantization="w8a8")
+def _fits_as_int8(plan: Callable[[EngineOptions], Plan], options: EngineOptions) -> bool:
     try:
-        make_plan(model, platform, device, quantized, environment=environment)
+        plan(attrs.evolve(options, quantization="w8a8"))
     except HexinferError:
         return False
     return True
@@ -211,10 +248,16 @@ def _named(decision: Decision[object], name: str) -> Decision[str]:
     return Decision(name, decision.reason, decision.warnings)
 
 
-def _borrowed_ops(platform: Platform) -> Decision[str]:
-    borrowed = ", ".join(op for op in Op if op not in platform.ops)
+def _borrowed_ops(
+    platform: Platform, model: ModelSpec, backend: AttentionBackendSpec
+) -> Decision[str]:
+    borrowed: list[str] = [op for op in Op if op not in platform.ops]
+    if backend in (REFERENCE_MLA, REFERENCE_SPARSE_MLA):
+        borrowed.append(backend.kind)
+    if model.experts and not platform.experts:
+        borrowed.append("experts")
     if borrowed:
-        return Decision(borrowed, f"{platform.name} does not implement them")
+        return Decision(", ".join(borrowed), f"{platform.name} has no kernels for them")
     return Decision("none", f"{platform.name} implements every op")
 
 
@@ -279,6 +322,8 @@ def _choose_graphs(
 ) -> Decision[bool]:
     if options.enforce_eager:
         return Decision(False, "--enforce-eager")
+    if options.tensor_parallel_size > 1:
+        return Decision(False, "the exchanges between ranks are not captured")
     for name in platform.graph_switches:
         if environment.get(name):
             value = one_of(name, environment[name], ("0", "1", "false", "true"))

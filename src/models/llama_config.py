@@ -8,7 +8,7 @@ from ..domain.checks import one_of
 from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
-from ..domain.model import AttentionSpec, LinearSpec, ModelSpec
+from ..domain.model import AttentionSpec, LinearSpec, ModelSpec, Split
 from ..domain.quantization import declares_fp8_cache, read_quantization
 
 _MOST_LAYERS = 4096
@@ -55,14 +55,16 @@ def describe(config: Fields, variant: LlamaVariant) -> ModelSpec:
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
     qkv_bias = attention_bias or variant.qkv_bias
     queries, keys = heads * head_size, kv_heads * head_size
+    output_bias = attention_bias and not variant.qkv_bias
+    to_heads, from_heads = (Split(inputs=side, head_size=head_size) for side in (False, True))
     shapes = (
-        ("self_attn.q_proj", queries, hidden, qkv_bias),
-        ("self_attn.k_proj", keys, hidden, qkv_bias),
-        ("self_attn.v_proj", keys, hidden, qkv_bias),
-        ("self_attn.o_proj", hidden, queries, attention_bias and not variant.qkv_bias),
-        ("mlp.gate_proj", inner, hidden, mlp_bias),
-        ("mlp.up_proj", inner, hidden, mlp_bias),
-        ("mlp.down_proj", hidden, inner, mlp_bias),
+        ("self_attn.q_proj", queries, hidden, qkv_bias, to_heads),
+        ("self_attn.k_proj", keys, hidden, qkv_bias, to_heads),
+        ("self_attn.v_proj", keys, hidden, qkv_bias, to_heads),
+        ("self_attn.o_proj", hidden, queries, output_bias, from_heads),
+        ("mlp.gate_proj", inner, hidden, mlp_bias, Split()),
+        ("mlp.up_proj", inner, hidden, mlp_bias, Split()),
+        ("mlp.down_proj", hidden, inner, mlp_bias, Split(inputs=True)),
     )
     vocab_size = config.count("vocab_size")
     quantization = config.section("quantization_config") or config.section("compression_config")
@@ -77,11 +79,11 @@ def describe(config: Fields, variant: LlamaVariant) -> ModelSpec:
             for window in _windows(config, variant, layers)
         ),
         linears=tuple(
-            LinearSpec(f"model.layers.{layer}.{name}", outputs, inputs, bias)
+            LinearSpec(f"model.layers.{layer}.{name}", outputs, inputs, bias, split)
             for layer in range(layers)
-            for name, outputs, inputs, bias in shapes
+            for name, outputs, inputs, bias, split in shapes
         ),
-        head=LinearSpec("lm_head", vocab_size, hidden),
+        head=LinearSpec("lm_head", vocab_size, hidden, split=Split()),
         tied_embeddings=config.flag("tie_word_embeddings", False),
         norm_parameters=hidden + layers * 2 * (hidden + head_size * variant.qk_norm),
         activation_width=hidden + 2 * (queries + keys) + inner,

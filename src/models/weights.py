@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING
 
 from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.errors import HexinferError
+from ..domain.experts import ExpertsSpec
 from ..domain.model import LinearSpec
 from ..domain.plan import Plan
 from ..domain.quantization import W8A8
 from ..ports import Checkpoint, InputQuantization, Norm, PackedWeight, Runtime, Weight
+from ..ports.experts import Expert
 from ..ports.tensors import dtype_name, torch_dtype
+from .split import SplitTable, SplitWeight
+from .stored_experts import stored_experts, stored_router
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +33,11 @@ _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cach
 
 
 class WeightLoader:
-    """Loads layers by their checkpoint names, in the dtype and scheme that the plan chose."""
+    """Loads layers by their checkpoint names, in the dtype and scheme that the plan chose.
+
+    Among several ranks it loads this one's part. A checkpoint's tensors are views of its files, so
+    the rest is never read.
+    """
 
     def __init__(
         self,
@@ -42,9 +50,11 @@ class WeightLoader:
         self._runtime = runtime
         self._plan = plan
         self._advance = advance
-        self._linears = {layer.name: layer for layer in plan.model.linears}
+        self._linears = {layer.name: layer for layer in plan.whole_model.linears}
         self._unread = {name for name in checkpoint.names if not name.endswith(_DERIVED)}
         self.nbytes = 0
+        self.cache_scales: list[tuple[float, float]] = []
+        """What `kv_scales` has returned, in order."""
 
     @property
     def unused(self) -> list[str]:
@@ -53,8 +63,13 @@ class WeightLoader:
 
     def linear(self, *names: str) -> PackedWeight:
         """One layer, or several that share an input."""
-        parts = [self._weight(self._linears[name]) for name in names]
-        return self._counted(self._runtime.linear.pack(parts))
+        layers = [self._linears[name] for name in names]
+        packed = self._counted(self._runtime.linear.pack([self._weight(each) for each in layers]))
+        if self._plan.ranks == 1 or not any(each.split and each.split.inputs for each in layers):
+            return packed
+        if len(layers) > 1:
+            raise HexinferError(f"{', '.join(names)}: load a layer split by its inputs on its own.")
+        return self._joined(layers[0], packed)
 
     def gated_linear(self, gate: str, up: str) -> PackedWeight:
         parts = [self._weight(self._linears[name]) for name in (gate, up)]
@@ -63,10 +78,39 @@ class WeightLoader:
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self._own(self._read(f"{name}.weight", (width,)), DType.FLOAT32), eps)
 
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: DType | None = None) -> Tensor:
+        """A float tensor on the device, by default in the plan's dtype. It is never quantised."""
+        return self._own(self._read(name, shape), dtype or self._plan.dtype)
+
+    def experts(self, mlp: str, spec: ExpertsSpec) -> PackedWeight:
+        """The router `mlp.gate` and the experts `mlp.experts`, from float tensors."""
+        quantize = self._plan.quantization.scheme(f"{mlp}.experts.0.gate_proj") is not None
+
+        def expert(layers: tuple[Tensor, ...]) -> Expert:
+            self._advance(sum(layer.numel() for layer in layers))
+            dtype = layers[0].dtype if quantize else torch_dtype(self._plan.dtype)
+            return Expert(*(layer.to(dtype) for layer in layers))
+
+        router = stored_router(mlp, spec, self._read)
+        experts = map(expert, stored_experts(mlp, spec, self._checkpoint.names, self._read))
+        return self._counted(self._runtime.experts.pack(spec, router, experts, quantize=quantize))
+
+    def skip(self, *prefixes: str) -> None:
+        """Tensors that the model has no use for, and that need no warning."""
+        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
+
     def embedding_and_head(self, embedding: str) -> tuple[Tensor | PackedWeight, PackedWeight]:
         """The input table and the output head. Tied ones share storage where the kernels can."""
-        model = self._plan.model
-        shape = (model.vocab_size, model.hidden_size)
+        model = self._plan.whole_model
+        shape, tokens = (
+            (model.vocab_size, model.hidden_size),
+            self._plan.sharding.cut(model.head)[0],
+        )
+
+        def rows(name: str) -> Tensor:
+            whole = self._read(name, shape)
+            return whole if self._plan.ranks == 1 else whole[tokens.start : tokens.stop]
+
         table_name, head_name = f"{embedding}.weight", f"{model.head.name}.weight"
         stored = [name for name in (table_name, head_name) if name in self._checkpoint.names]
         # As in transformers, a stored head that differs from the table overrules the config.
@@ -74,15 +118,18 @@ class WeightLoader:
             len(stored) < 2
             or (
                 model.quantization.scheme(model.head.name) is None
-                and self._read(table_name, shape).equal(self._read(head_name, shape))
+                and rows(table_name).equal(rows(head_name))
             )
         )
         if tied:
             table_name = head_name = stored[0] if stored else table_name
         head = self._counted(self._runtime.linear.pack([self._weight(model.head, head_name)]))
-        if tied and self._runtime.embed.reads(head):
-            return head, head
-        return self._own(self._read(table_name, shape), self._plan.dtype), head
+        shared = tied and self._runtime.embed.reads(head)
+        table = head if shared else self._own(rows(table_name), self._plan.dtype)
+        if self._plan.ranks == 1:
+            return table, head
+        split = SplitTable(table, tokens, inputs=model.hidden_size, outputs=model.vocab_size)
+        return split, self._joined(model.head, head)
 
     def kv_scales(self, attention: str) -> tuple[float, float]:
         """The fp8 cache's key and value scales, under any name that checkpoints use."""
@@ -92,24 +139,41 @@ class WeightLoader:
             found = [self._scale(name) for name in names if name in self._checkpoint.names]
             self._expect_zeros(f"{attention}.{kind}_zero_point")
             scales.append(found[0] if found and self._plan.kv_cache_dtype.uses_fp8 else 1.0)
-        return scales[0], scales[1]
+        self.cache_scales.append((scales[0], scales[1]))
+        return self.cache_scales[-1]
+
+    def _joined(self, layer: LinearSpec, part: PackedWeight) -> PackedWeight:
+        """Binding it gives every rank the layer's whole result."""
+        sharding = self._plan.sharding
+        (outputs, inputs), summed = sharding.shares(layer), sharding.sums(layer)
+        return SplitWeight(
+            part=part,
+            inputs=len(inputs[sharding.rank]),
+            outputs=layer.outputs,
+            input_shares=inputs if layer.split and layer.split.inputs and not summed else None,
+            output_shares=None if summed else outputs,
+        )
 
     def _weight(self, layer: LinearSpec, tensor_name: str | None = None) -> Weight:
         name, shape = tensor_name or f"{layer.name}.weight", (layer.outputs, layer.inputs)
-        bias = self._read(f"{layer.name}.bias", shape[:1]).float() if layer.bias else None
+        sharding = self._plan.sharding
+        rows, columns = (slice(each.start, each.stop) for each in sharding.cut(layer))
+        bias = self._read(f"{layer.name}.bias", shape[:1])[rows].float() if layer.bias else None
+        if sharding.rank and sharding.sums(layer):
+            bias = None  # the sum must have it once
         scheme = self._plan.quantization.scheme(layer.name)
-        self._advance(layer.outputs * layer.inputs)
+        stored = None if scheme is None or scheme.at_load else DType.INT8
+        values = self._read(name, shape, stored)[rows, columns]
+        self._advance(values.numel())
         if scheme is None:
-            return Weight(
-                values=self._read(name, shape).to(torch_dtype(self._plan.dtype)), bias=bias
-            )
+            return Weight(values=values.to(torch_dtype(self._plan.dtype)), bias=bias)
         if scheme.at_load:
-            return Weight(values=self._read(name, shape), bias=bias, quantize=True)
+            return Weight(values=values, bias=bias, quantize=True)
         self._expect_zeros(f"{layer.name}.weight_zero_point")
         return Weight(
-            values=self._read(name, shape, DType.INT8),
+            values=values,
             bias=bias,
-            scale=self._channel_scales(f"{layer.name}.weight_scale", layer.outputs),
+            scale=self._channel_scales(f"{layer.name}.weight_scale", layer.outputs)[rows],
             inputs=self._input_quantization(layer.name, scheme),
         )
 

@@ -1,0 +1,1 @@
+"""Ports over torch.distributed. None of them touches its default process group."""

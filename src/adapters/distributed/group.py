@@ -1,0 +1,243 @@
+"""The ranks and collective ports: gloo between the hosts, and NCCL or XCCL between GPUs.
+
+A thread for each peer waits on a message that comes only when rank 0 closes. So the end of a
+process, which closes its sockets, is seen at once, whatever the others are doing.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...domain.errors import HexinferError
+from ...ports import Device
+from ...ports.collective import Collective
+from ..discovery import one_line
+from .gloo import FOREVER, LOOPBACK, open_gloo, sever
+
+# For a rank that neither answers nor ends, as when its machine loses power.
+STEP_TIMEOUT = timedelta(minutes=5)
+_DEVICE_GROUPS = {"cuda": "ProcessGroupNCCL", "xpu": "ProcessGroupXCCL"}
+# An order that fits here, after its length, takes one message.
+_FRAME = 16 << 10
+_LENGTH = 8
+_FAREWELL_TAG = 1
+_STARTED, _FAILED = b"+", b"-"
+_VERDICT_SECONDS = 2.0
+_POLL_SECONDS = 0.005
+
+
+class TorchRanks:
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        *,
+        neighbours: int,
+        host: str | None,
+        on_failure: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_failure` is called once, from any thread, when the ranks can no longer work."""
+        self.rank, self.size, self.neighbours = rank, size, neighbours
+        self.store, self.host, self._on_failure = store, host, on_failure
+        self._process = os.getpid()
+        self._reason: str | None = None
+        self._closed = self._refused = False
+        self._ended, self._lock = threading.Event(), threading.Lock()
+        self._device_group: Any = None
+        # Start-up waits as long as loading takes, and a follower as long as the engine is idle.
+        self._control = open_gloo(dist.PrefixStore("control", store), rank, size, host, FOREVER)
+        timeout = FOREVER if rank else STEP_TIMEOUT
+        self._steps = open_gloo(dist.PrefixStore("steps", store), rank, size, host, timeout)
+        self._frame = torch.zeros(_FRAME, dtype=torch.uint8, device="cpu")
+        self._watchers = [
+            threading.Thread(target=self._watch, args=(peer,), name="hexinfer-rank", daemon=True)
+            for peer in ([0] if rank else range(1, size))
+        ]
+        for watcher in self._watchers:
+            watcher.start()
+
+    @property
+    def failure(self) -> HexinferError | None:
+        if self._reason is None:
+            return None
+        return HexinferError(f"{self._reason} The engine cannot go on: start it again.")
+
+    @property
+    def ended_by_another(self) -> bool:
+        """Then rank 0 knows why, and a follower has nothing to add."""
+        return self._closed or self._reason is not None
+
+    def share(self, data: bytes) -> list[bytes]:
+        shared = self._gather_bytes(_STARTED + data)
+        for rank, each in enumerate(shared):
+            if each.startswith(_FAILED):
+                self._refused = True
+                raise HexinferError(f"On rank {rank}: {each[1:].decode(errors='replace')}")
+        return [each[1:] for each in shared]
+
+    def report(self, message: str) -> None:
+        """Has rank 0's next `share` raise a follower's error, and waits for it to close."""
+        if not self._refused:
+            with contextlib.suppress(HexinferError):
+                self._gather_bytes(_FAILED + message.encode(errors="replace"))
+        self._ended.wait()
+
+    def connect(self, device: Device) -> Collective:
+        where = device.torch_device
+        if where.type == "cpu":
+            return _TorchCollective(self._steps, self._guard)
+        backend = getattr(dist, _DEVICE_GROUPS.get(where.type, ""), None)
+        if backend is None:
+            raise HexinferError(
+                f"torch {torch.__version__} has no collectives that hexinfer knows for "
+                f"{where.type} devices. Run with --tensor-parallel-size 1."
+            )
+        self.share(b"")  # the next calls would wait for a rank that has failed
+        with self._guard(), _nccl_interface("lo" if self.host == LOOPBACK else None):
+            options = backend.Options()
+            options._timeout = STEP_TIMEOUT
+            store = dist.PrefixStore("device", self.store)
+            self._device_group = backend(store, self.rank, self.size, options)
+            self._device_group.allreduce([torch.zeros(1, device=where)]).wait()  # it connects now
+        return _TorchCollective(self._device_group, self._guard)
+
+    def send(self, order: bytes) -> None:
+        framed = _tensor(len(order).to_bytes(_LENGTH, "little") + order.ljust(_FRAME - _LENGTH))
+        with self._guard():
+            self._steps.broadcast([framed[:_FRAME]]).wait()
+            if len(framed) > _FRAME:
+                self._steps.broadcast([framed[_FRAME:]]).wait()
+
+    def receive(self) -> bytes | None:
+        try:
+            with self._guard():
+                self._steps.broadcast([self._frame]).wait()
+                framed = self._frame.numpy().tobytes()
+                end = _LENGTH + int.from_bytes(framed[:_LENGTH], "little")
+                if end > _FRAME:
+                    rest = self._frame.new_empty(end - _FRAME)
+                    self._steps.broadcast([rest]).wait()
+                    framed += rest.numpy().tobytes()
+                return framed[_LENGTH:end]
+        except HexinferError:
+            if self._closed:
+                return None
+            raise
+
+    def abort(self, reason: str) -> None:
+        if self._end(reason):
+            self._on_failure()
+
+    def close(self) -> None:
+        """Rank 0 tells the others to end."""
+        if os.getpid() != self._process:  # a forked child has neither the threads nor the ranks
+            return
+        if self.rank == 0 and not self._ended.is_set():
+            self._closed = True
+            for peer in range(1, self.size):
+                with contextlib.suppress(RuntimeError):
+                    farewell = self._control.send([_tensor(b"\0")], peer, _FAREWELL_TAG)
+                    farewell.wait(timedelta(seconds=_VERDICT_SECONDS))
+        self._end(None)
+        # Python aborts if it shuts down around a thread that is inside gloo.
+        for watcher in self._watchers:
+            if watcher is not threading.current_thread():
+                watcher.join()
+
+    def _watch(self, peer: int) -> None:
+        try:
+            self._control.recv([_tensor(b"\0")], peer, _FAREWELL_TAG).wait()
+            self._closed = True
+        except RuntimeError:
+            pass
+        if not self._closed:
+            self.abort(f"Rank {peer} of {self.size} has gone: it was killed, or it failed.")
+        elif self.rank:
+            self._end(None)
+
+    def _end(self, reason: str | None) -> bool:
+        """Wakes whatever waits for another rank. Returns whether it was the first to."""
+        with self._lock:
+            if self._ended.is_set():
+                return False
+            self._reason = reason
+            self._ended.set()
+        if self._device_group is not None:
+            with contextlib.suppress(RuntimeError, AttributeError):  # older torch has no abort
+                self._device_group.abort()
+        sever(self._steps)
+        sever(self._control)
+        return True
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        if not self._ended.is_set():
+            try:
+                yield
+                return
+            except RuntimeError as error:
+                # A watcher can say which rank it was.
+                if not self._ended.wait(_VERDICT_SECONDS):
+                    self.abort(f"Rank {self.rank} lost touch with the others ({one_line(error)}).")
+        raise self.failure or HexinferError("Rank 0 has closed the engine.")
+
+    def _gather_bytes(self, data: bytes) -> list[bytes]:
+        lengths = self._gather_equal(len(data).to_bytes(_LENGTH, "little"))
+        sizes = [int.from_bytes(length, "little") for length in lengths]
+        padded = self._gather_equal(data.ljust(max(sizes)))
+        return [each[:size] for each, size in zip(padded, sizes, strict=True)]
+
+    def _gather_equal(self, data: bytes) -> list[bytes]:
+        parts = [_tensor(data) for _ in range(self.size)]
+        with self._guard():
+            work = self._control.allgather([parts], [_tensor(data)])
+            while not work.is_completed():  # its own wait is deaf to Ctrl-C
+                time.sleep(_POLL_SECONDS)
+            work.wait()
+        return [part.numpy().tobytes() for part in parts]
+
+
+class _TorchCollective:
+    def __init__(
+        self, group: Any, guard: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        self._group, self._guard = group, guard
+
+    def all_gather(self, out: Tensor, part: Tensor) -> None:
+        with self._guard():
+            self._group._allgather_base(out, part).wait()
+
+    def all_reduce(self, values: Tensor) -> None:
+        with self._guard():
+            self._group.allreduce([values]).wait()
+
+    def broadcast(self, values: Tensor) -> None:
+        with self._guard():
+            self._group.broadcast([values]).wait()
+
+
+def _tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def _nccl_interface(name: str | None) -> Iterator[None]:
+    """NCCL takes the interface to listen on from the environment alone."""
+    variable = "NCCL_SOCKET_IFNAME"
+    if name is None or variable in os.environ:
+        yield
+        return
+    os.environ[variable] = name
+    try:
+        yield
+    finally:
+        del os.environ[variable]

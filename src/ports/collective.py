@@ -1,0 +1,59 @@
+"""The ports between the ranks of one tensor-parallel engine."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from ..domain.errors import HexinferError
+from .device import Device
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Collective(Protocol):
+    """Exchanges of dense tensors on the device. Every rank makes the same calls in one order.
+
+    Like commands, they may return before they finish.
+    """
+
+    def all_gather(self, out: Tensor, part: Tensor) -> None:
+        """`out` becomes each rank's `part` in turn. Both are flat."""
+
+    def all_reduce(self, values: Tensor) -> None:
+        """Sums in place. Every rank gets the same bits."""
+
+    def broadcast(self, values: Tensor) -> None:
+        """Overwrites the others' with rank 0's."""
+
+
+class Ranks(Protocol):
+    """One rank's ties to the others. Once any has gone, every call raises `failure`."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def neighbours(self) -> int:
+        """The ranks on this machine, this one included."""
+
+    @property
+    def failure(self) -> HexinferError | None:
+        """It is set within moments of a rank's end, even while nothing runs."""
+
+    def share(self, data: bytes) -> list[bytes]:
+        """Every rank's bytes, at start-up. Raises the error of a rank that could not start."""
+
+    def connect(self, device: Device) -> Collective: ...
+
+    def send(self, order: bytes) -> None:
+        """From rank 0 to all the others."""
+
+    def receive(self) -> bytes | None:
+        """Sleeps until rank 0 sends. None means that it has closed."""
+
+    def abort(self, reason: str) -> None:
+        """Ends every rank's work, because they are no longer in step."""
