@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...domain.errors import HexinferError
 from ...domain.model import AttentionSpec
+from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...ports import (
     AttentionBatch,
     Command,
@@ -25,10 +26,13 @@ from ...ports import (
     check_attend,
     check_store,
 )
+from ...ports.checks import check_packed_attend, check_packed_store
+from ...ports.turboquant import TurboQuant
 from ..torch_device import Loop, TorchDevice
 from . import _kernels
 from .onednn import open_session
 from .packing import Packed, Packer
+from .turboquant import with_tables
 
 
 def native_kernels(isa: str, settings: KernelSettings, backend: str) -> Kernels:
@@ -41,7 +45,10 @@ def native_kernels(isa: str, settings: KernelSettings, backend: str) -> Kernels:
         linear=_Linear(executor, packer),
         gated_linear=_GatedLinear(executor, packer),
         sample=_Sample(executor),
-        attention={backend: _Attention(executor)},
+        attention={
+            backend: _Attention(executor),
+            TURBOQUANT_BACKEND.name: TurboQuant(_Attention(executor), _PackedAttention(executor)),
+        },
     )
 
 
@@ -168,8 +175,37 @@ class _Attention(_Op):
         cache: LayerCache,
         out: Tensor,
     ) -> Command:
-        check_attend(queries, spec, batch, cache, out)
+        check_attend(queries, spec, batch, cache, out, prefix_lm=True)
         return self._command(self.executor.attend(spec, cache, _tensors(batch), queries, out))
+
+
+class _PackedAttention(_Op):
+    def store(
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        *,
+        rope: Tensor,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Command:
+        check_packed_store(qkv, spec, batch, cache, rope, query_norm, key_norm)
+        layer = (spec, with_tables(cache, spec), _tensors(batch))
+        return self._command(self.executor.store(*layer, qkv, rope, query_norm, key_norm))
+
+    def attend(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        out: Tensor,
+    ) -> Command:
+        check_packed_attend(queries, spec, batch, cache, out)
+        layer = (spec, with_tables(cache, spec), _tensors(batch))
+        return self._command(self.executor.attend(*layer, queries, out))
 
 
 class _Sample(_Op):
