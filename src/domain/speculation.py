@@ -122,9 +122,7 @@ class PromptLookup:
                 return
             matched = self._config.prompt_lookup_min
             longest = min(self._config.prompt_lookup_max, candidate)
-            while (
-                matched < longest and tokens[candidate - matched - 1] == tokens[end - matched - 1]
-            ):
+            while matched < longest and tokens[candidate - matched - 1] == tokens[-matched - 1]:
                 matched += 1
             if matched > self._matched:
                 self._source, self._matched = candidate, matched

@@ -11,12 +11,19 @@ from ..domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES
 from ..ports import Adapter
 from .attention import AttentionContract
 from .device import DeviceContract
+from .experts import ExpertsContract
 from .int8 import Int8Contract
+from .latent import LatentContract
 from .linear import EmbedContract, LinearContract
 from .refusals import RefusalContract
 from .rig import Rig
 from .sample import SampleContract
 from .variants import Axis, Coverage, Variant, share
+
+_KINDS = {
+    Axis.LATENT_CACHES: (AttentionKind.MLA, AttentionKind.SPARSE_MLA),
+    Axis.SPARSE_CACHES: (AttentionKind.SPARSE_MLA,),
+}
 
 
 class AdapterContract(
@@ -25,6 +32,8 @@ class AdapterContract(
     LinearContract,
     Int8Contract,
     AttentionContract,
+    LatentContract,
+    ExpertsContract,
     SampleContract,
     RefusalContract,
 ):
@@ -76,7 +85,7 @@ class AdapterContract(
                 dtype=dtype, linear_backend=linears[0], backend=backend, kv_dtype=kv, layout=layout
             )
             for backend in platform.backends
-            if backend.name in names and backend.kind is AttentionKind.DENSE
+            if backend.name in names
             for dtype in MODEL_DTYPES
             if dtype in backend.dtypes and _within(dtype, self.dtypes)
             for kv in DENSE_KV_DTYPES
@@ -86,6 +95,8 @@ class AdapterContract(
         ]
         if not every:
             pytest.fail(f"{type(self).__name__} leaves nothing that {platform.name} declares.")
+        kinds = _KINDS.get(axis, (AttentionKind.DENSE,))
+        every = [variant for variant in every if variant.backend.kind in kinds]
         if axis not in (Axis.DTYPES, Axis.LINEAR) and platform.float32_activations:
             # The model's dtype then shows only in float weights.
             first = {variant.backend.name: variant.dtype for variant in reversed(every)}

@@ -63,6 +63,7 @@ def choose_tuning(
         shared_memory=shared_memory,
         processors=processors,
         int8_dot=capability >= _AMPERE,
+        ptx=capability >= _AMPERE,
         library_widens="dtype_out" in torch.ops.aten.mm.overloads(),
     )
     if capability < _AMPERE:

@@ -9,6 +9,7 @@ from ...domain.platform import (
     Op,
     Platform,
 )
+from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
 from ..host import HOST_OVERHEAD, host_facts
 
@@ -17,7 +18,7 @@ class ReferenceAdapter:
     ports_version = 1
     platform = Platform(
         name="reference",
-        backends=(REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
+        backends=(REFERENCE_BACKEND, TURBOQUANT_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
         ops=frozenset(Op),
         experts=True,
         linear_backends=(LinearBackendSpec(name="torch"),),

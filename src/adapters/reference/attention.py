@@ -1,6 +1,7 @@
-"""Paged attention in torch, over any dense cache."""
+"""Paged attention in torch, over any cache that can be written and read by slot."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from ...ports import (
 from .command import HostCommand, indices, leading, rms_norm
 from .int8 import quantize
 
-_Places = tuple[Tensor, Tensor]
+Places = tuple[Tensor, Tensor]
 # Queries are taken so many scores at a time, which bounds the temporary matrix.
 _SCORES = 1 << 22
 
@@ -39,21 +40,7 @@ class ReferenceAttention:
         key_norm: Norm | None = None,
     ) -> Command:
         check_store(qkv, spec, batch, cache, rope, query_norm, key_norm)
-        blocks, block_size = cache.planes["key"].shape[:2]
-
-        def run(shape: StepShape) -> None:
-            heads = leading(qkv, shape.tokens).unflatten(1, (-1, spec.head_size))
-            q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
-            angles = rope[indices("A position", leading(batch.positions, shape.tokens), len(rope))]
-            slots = indices("A slot", leading(batch.slots, shape.tokens), blocks * block_size, -1)
-            q.copy_(_rotate(rms_norm(q.float(), query_norm), angles))
-            keys = _rotate(rms_norm(k.float(), key_norm), angles)
-            stored = slots >= 0
-            places = (slots[stored] // block_size, slots[stored] % block_size)
-            _write(cache, "key", cache.key_scale, places, keys[stored])
-            _write(cache, "value", cache.value_scale, places, v[stored].float())
-
-        return HostCommand(run)
+        return bind_store(qkv, spec, batch, cache, rope, query_norm, key_norm, write_dense)
 
     def attend(
         self,
@@ -64,37 +51,75 @@ class ReferenceAttention:
         out: Tensor,
     ) -> Command:
         check_attend(queries, spec, batch, cache, out, prefix_lm=True)
-        blocks, block_size = cache.planes["key"].shape[:2]
+        return bind_attend(queries, spec, batch, cache, out, read_dense)
 
-        def run(shape: StepShape) -> None:
-            ranges = (batch.query_starts, batch.query_counts, batch.lengths)
-            tables = leading(batch.block_tables, shape.sequences)
-            rows_in, rows_out = leading(queries, shape.tokens), leading(out, shape.tokens)
-            for table, start, count, length in zip(
-                tables, *(leading(each, shape.sequences).tolist() for each in ranges), strict=True
-            ):
-                fits = 0 <= count <= length <= len(table) * block_size
-                if not fits or not 0 <= start <= shape.tokens - count:
-                    raise HexinferError("A sequence's queries or length do not fit the step.")
-                if count == 0:
-                    continue
-                first = max(0, length - count + 1 - (spec.window or length))
-                seen = torch.arange(first, length, device=queries.device)
-                places = (indices("A block", table[seen // block_size], blocks), seen % block_size)
-                keys = _read(cache, "key", cache.key_scale, places)
-                values = _read(cache, "value", cache.value_scale, places)
-                step = max(1, _SCORES // (spec.heads * len(seen)))
-                rows = slice(start, start + count)
-                reach = own = seen[-count:]
-                if batch.horizons is not None:
-                    reach = own.maximum(leading(batch.horizons, shape.tokens)[rows])
-                pieces = (each.split(step) for each in (rows_in[rows], own, reach, rows_out[rows]))
-                for q, positions, horizons, result in zip(*pieces, strict=True):
-                    hidden = seen > horizons[:, None]
-                    hidden |= positions[:, None] - seen >= (spec.window or length)
-                    result.copy_(_attend(q.float(), keys, values, hidden, spec))
 
-        return HostCommand(run)
+def bind_store(
+    qkv: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    rope: Tensor,
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+    write: Callable[[LayerCache, str, float, Places, Tensor], None],
+) -> Command:
+    blocks, block_size = next(iter(cache.planes.values())).shape[:2]
+
+    def run(shape: StepShape) -> None:
+        heads = leading(qkv, shape.tokens).unflatten(1, (-1, spec.head_size))
+        q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        angles = rope[indices("A position", leading(batch.positions, shape.tokens), len(rope))]
+        slots = indices("A slot", leading(batch.slots, shape.tokens), blocks * block_size, -1)
+        q.copy_(_rotate(rms_norm(q.float(), query_norm), angles))
+        keys = _rotate(rms_norm(k.float(), key_norm), angles)
+        stored = slots >= 0
+        places = (slots[stored] // block_size, slots[stored] % block_size)
+        write(cache, "key", cache.key_scale, places, keys[stored])
+        write(cache, "value", cache.value_scale, places, v[stored].float())
+
+    return HostCommand(run)
+
+
+def bind_attend(
+    queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    out: Tensor,
+    read: Callable[[LayerCache, str, float, Places], Tensor],
+) -> Command:
+    blocks, block_size = next(iter(cache.planes.values())).shape[:2]
+
+    def run(shape: StepShape) -> None:
+        ranges = (batch.query_starts, batch.query_counts, batch.lengths)
+        tables = leading(batch.block_tables, shape.sequences)
+        rows_in, rows_out = leading(queries, shape.tokens), leading(out, shape.tokens)
+        for table, start, count, length in zip(
+            tables, *(leading(each, shape.sequences).tolist() for each in ranges), strict=True
+        ):
+            fits = 0 <= count <= length <= len(table) * block_size
+            if not fits or not 0 <= start <= shape.tokens - count:
+                raise HexinferError("A sequence's queries or length do not fit the step.")
+            if count == 0:
+                continue
+            first = max(0, length - count + 1 - (spec.window or length))
+            seen = torch.arange(first, length, device=queries.device)
+            places = (indices("A block", table[seen // block_size], blocks), seen % block_size)
+            keys = read(cache, "key", cache.key_scale, places)
+            values = read(cache, "value", cache.value_scale, places)
+            step = max(1, _SCORES // (spec.heads * len(seen)))
+            rows = slice(start, start + count)
+            reach = own = seen[-count:]
+            if batch.horizons is not None:
+                reach = own.maximum(leading(batch.horizons, shape.tokens)[rows])
+            pieces = (each.split(step) for each in (rows_in[rows], own, reach, rows_out[rows]))
+            for q, positions, horizons, result in zip(*pieces, strict=True):
+                hidden = seen > horizons[:, None]
+                hidden |= positions[:, None] - seen >= (spec.window or length)
+                result.copy_(_attend(q.float(), keys, values, hidden, spec))
+
+    return HostCommand(run)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
@@ -110,7 +135,7 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, spec: Atten
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
 
 
-def _write(cache: LayerCache, name: str, scale: float, places: _Places, heads: Tensor) -> None:
+def write_dense(cache: LayerCache, name: str, scale: float, places: Places, heads: Tensor) -> None:
     plane = cache.planes[name]
     if cache.dtype is KVDType.INT8_PER_TOKEN_HEAD:
         whole, scales, _ = quantize(heads.flatten(0, 1), InputQuantization())
@@ -123,7 +148,7 @@ def _write(cache: LayerCache, name: str, scale: float, places: _Places, heads: T
     _indexable(plane)[places] = _indexable(encoded)
 
 
-def _read(cache: LayerCache, name: str, scale: float, places: _Places) -> Tensor:
+def read_dense(cache: LayerCache, name: str, scale: float, places: Places) -> Tensor:
     plane = cache.planes[name]
     heads = _indexable(plane)[places].view(plane.dtype).float()
     if cache.dtype is KVDType.INT8_PER_TOKEN_HEAD:

@@ -3,13 +3,16 @@
 import attrs
 
 from ...domain.platform import REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA
+from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...ports import Device, Kernels, Runtime
+from ...ports.turboquant import TurboQuant
 from ..torch_device import TorchDevice
 from .attention import ReferenceAttention
 from .experts import ReferenceExperts
 from .latent import ReferenceLatent
 from .linear import ReferenceEmbed, ReferenceGatedLinear, ReferenceLinear
 from .sample import ReferenceSample
+from .turboquant import ReferencePackedAttention
 
 
 def complete(kernels: Kernels) -> Runtime:
@@ -25,7 +28,11 @@ def complete(kernels: Kernels) -> Runtime:
         experts=kernels.experts or ReferenceExperts(device, linear, gated_linear),
         latent_attention={**latent, **kernels.latent_attention},
         sample=kernels.sample or ReferenceSample(),
-        attention={REFERENCE_BACKEND.name: ReferenceAttention(), **kernels.attention},
+        attention={
+            REFERENCE_BACKEND.name: ReferenceAttention(),
+            TURBOQUANT_BACKEND.name: TurboQuant(ReferenceAttention(), ReferencePackedAttention()),
+            **kernels.attention,
+        },
     )
 
 

@@ -1,7 +1,7 @@
 """The `triton_attn` backend."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import attrs
 import torch
@@ -27,7 +27,7 @@ _FEWEST_SEQUENCES = 256
 
 
 @attrs.frozen(kw_only=True)
-class _Heads:
+class Heads:
     """What the kernels are compiled for. A `width` is a size rounded up to a power of two."""
 
     kv_heads: int
@@ -43,6 +43,8 @@ class _Heads:
     operand: object = None
     paired: bool = False
     """8-bit values are read two at a time."""
+    packed: object = None
+    """TurboQuant's codes, in place of elements."""
 
 
 class _Plane(NamedTuple):
@@ -51,6 +53,16 @@ class _Plane(NamedTuple):
     scale: float
     scales: Tensor
     scale_strides: tuple[object, ...]
+
+
+class CacheSide(Protocol):
+    """The keys or the values, in any format, as a kernel's argument."""
+
+    @property
+    def data(self) -> Tensor: ...
+
+    @property
+    def scale(self) -> float: ...
 
 
 class _Batch(NamedTuple):
@@ -123,70 +135,25 @@ class TritonAttention:
     ) -> Command:
         check_attend(queries, spec, batch, cache, out, prefix_lm=True)
         check_declared(TRITON_ATTENTION, queries, spec, cache)
-        tuning, stored = self._target.tuning, cache.planes["key"]
+        stored = cache.planes["key"]
         operand = _operand(queries.dtype, stored.dtype)
         heads = attrs.evolve(
-            self._heads(spec, cache), window=spec.window, operand=triton_dtype(operand)
+            self._heads(spec, cache),
+            window=spec.window,
+            operand=triton_dtype(operand),
+            paired=_pairs_up(cache.planes["value"]),
         )
         job = AttentionJob(heads.width, stored.element_size(), operand.itemsize)
-        wide, narrow = tuning.prefill(job), tuning.decode(job)
-        ranges = _Batch(batch.query_starts, batch.query_counts, batch.lengths, batch.block_tables)
-        most_tokens, most_sequences = min(len(queries), len(out)), min(map(len, ranges))
-        if batch.horizons is not None:
-            most_tokens = min(most_tokens, len(batch.horizons))
-        runs = max(1, tuning.processors * narrow.residents // spec.kv_heads)
         keys = _plane(cache, "key", cache.key_scale)
-        shared = {
-            "queries": matrix(queries),
-            "out": matrix(out),
-            "batch": ranges,
-            "horizons": batch.horizons,
-            "table_stride": batch.block_tables.stride(0),
-            "columns": batch.block_tables.shape[1],
-            "keys": keys,
-            "values": _plane(cache, "value", cache.value_scale),
-            "blocks": len(stored),
-            "scale": spec.scale * keys.scale * math.log2(math.e),
-            "SEQUENCES": power_of_two(max(most_sequences, _FEWEST_SEQUENCES)),
-        }
-        launch_prefill = Launch(
-            prefill,
-            warps=wide.warps,
-            stages=wide.stages,
-            H=heads,
-            ROWS=wide.rows,
-            KEYS=wide.keys,
-            **shared,
-        )
-        launch_decode = Launch(
-            decode,
-            warps=narrow.warps,
-            stages=narrow.stages,
-            partial=self._partial(runs + most_sequences, heads),
-            pieces=runs,
-            H=attrs.evolve(heads, paired=_pairs_up(cache.planes["value"])),
-            ROWS=narrow.rows,
-            KEYS=narrow.keys,
-            **shared,
-        )
+        values = _plane(cache, "value", cache.value_scale)
+        return bind_attend(self._target, queries, spec, batch, out, heads, job, keys, values)
 
-        def queue(shape: StepShape) -> None:
-            tokens = within(shape.tokens, most_tokens)
-            sequences = within(shape.sequences, most_sequences)
-            if tokens > sequences > 0:
-                tiles = pieces(tokens * heads.group, wide.rows) + sequences - 1
-                launch_prefill(tiles * spec.kv_heads, tokens, sequences)
-            if tokens and sequences:
-                launch_decode((runs + sequences - 1) * spec.kv_heads, tokens, sequences)
-
-        return DeviceCommand(queue)
-
-    def _heads(self, spec: AttentionSpec, cache: LayerCache) -> _Heads:
+    def _heads(self, spec: AttentionSpec, cache: LayerCache) -> Heads:
         if refusal := kv_dtype_refusal(cache.dtype, self._target.facts):
             raise HexinferError(refusal)
         stored, group = cache.planes["key"], spec.heads // spec.kv_heads
         int8 = cache.dtype is KVDType.INT8_PER_TOKEN_HEAD
-        return _Heads(
+        return Heads(
             kv_heads=spec.kv_heads,
             group=group,
             group_width=power_of_two(group),
@@ -198,23 +165,87 @@ class TritonAttention:
             largest=127.0 if int8 else torch.finfo(stored.dtype).max,
         )
 
-    def _partial(self, runs: int, heads: _Heads) -> _Partial:
-        scratch, programs = self._target.scratch, runs * heads.kv_heads
-        return _Partial(
-            scratch("run values", (programs, heads.group, heads.width), torch.float32),
-            scratch("run scores", (programs, heads.group), torch.float32),
-            scratch("finished runs", (programs,), torch.int32),
-        )
+
+def bind_attend(
+    target: Target,
+    queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    out: Tensor,
+    heads: Heads,
+    job: AttentionJob,
+    keys: CacheSide,
+    values: CacheSide,
+) -> Command:
+    wide, narrow = target.tuning.prefill(job), target.tuning.decode(job)
+    ranges = _Batch(batch.query_starts, batch.query_counts, batch.lengths, batch.block_tables)
+    most_tokens, most_sequences = min(len(queries), len(out)), min(map(len, ranges))
+    if batch.horizons is not None:
+        most_tokens = min(most_tokens, len(batch.horizons))
+    runs = max(1, target.tuning.processors * narrow.residents // spec.kv_heads)
+    shared = {
+        "queries": matrix(queries),
+        "out": matrix(out),
+        "batch": ranges,
+        "horizons": batch.horizons,
+        "table_stride": batch.block_tables.stride(0),
+        "columns": batch.block_tables.shape[1],
+        "keys": keys,
+        "values": values,
+        "blocks": len(keys.data),
+        "scale": spec.scale * keys.scale * math.log2(math.e),
+        "SEQUENCES": power_of_two(max(most_sequences, _FEWEST_SEQUENCES)),
+    }
+    launch_prefill = Launch(
+        prefill,
+        warps=wide.warps,
+        stages=wide.stages,
+        H=attrs.evolve(heads, paired=False),
+        ROWS=wide.rows,
+        KEYS=wide.keys,
+        **shared,
+    )
+    launch_decode = Launch(
+        decode,
+        warps=narrow.warps,
+        stages=narrow.stages,
+        partial=_partial(target, runs + most_sequences, heads),
+        pieces=runs,
+        H=heads,
+        ROWS=narrow.rows,
+        KEYS=narrow.keys,
+        **shared,
+    )
+
+    def queue(shape: StepShape) -> None:
+        tokens = within(shape.tokens, most_tokens)
+        sequences = within(shape.sequences, most_sequences)
+        if tokens > sequences > 0:
+            tiles = pieces(tokens * heads.group, wide.rows) + sequences - 1
+            launch_prefill(tiles * spec.kv_heads, tokens, sequences)
+        if tokens and sequences:
+            launch_decode((runs + sequences - 1) * spec.kv_heads, tokens, sequences)
+
+    return DeviceCommand(queue)
+
+
+def _partial(target: Target, runs: int, heads: Heads) -> _Partial:
+    scratch, programs = target.scratch, runs * heads.kv_heads
+    return _Partial(
+        scratch("run values", (programs, heads.group, heads.width), torch.float32),
+        scratch("run scores", (programs, heads.group), torch.float32),
+        scratch("finished runs", (programs,), torch.int32),
+    )
 
 
 def _plane(cache: LayerCache, name: str, scale: float) -> _Plane:
     values = cache.planes[name]
     scales = cache.planes.get(f"{name}_scale", values)  # read only for int8
     scale = float(scale) if cache.dtype.uses_fp8 else 1.0
-    return _Plane(values, _strides(values), scale, scales, _strides(scales))
+    return _Plane(values, plane_strides(values), scale, scales, plane_strides(scales))
 
 
-def _strides(plane: Tensor) -> tuple[object, ...]:
+def plane_strides(plane: Tensor) -> tuple[object, ...]:
     return tuple(map(tl.constexpr, plane.stride()[:3]))
 
 

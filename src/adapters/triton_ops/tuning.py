@@ -19,6 +19,8 @@ class AttentionJob:
     stored_bytes: int
     operand_bytes: int
     """Of an element in the cache, and in the products."""
+    packed: bool = False
+    """The cache holds TurboQuant's codes, of a byte at most."""
 
 
 @attrs.frozen
@@ -87,6 +89,8 @@ class Tuning:
     """Whether `tl.dot` sums int8 exactly. If not, short float sums stand in, exact too."""
     library_widens: bool = False
     """Whether `torch.mm` can write float32 from 16-bit operands."""
+    ptx: bool = False
+    """Whether a kernel may hold NVIDIA's assembly."""
 
     def decode(self, job: AttentionJob) -> AttentionTiles:
         return self.fit_attention(job, AttentionTiles(16, 32, warps=4, stages=2))

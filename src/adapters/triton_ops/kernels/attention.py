@@ -16,11 +16,11 @@ to finish merges its runs, in a fixed order, which saves a second launch.
 import triton
 import triton.language as tl
 
+from .formats import fold_cache
 from .softmax import (
     LOWEST,
     claim,
     empty_state,
-    fold_keys,
     load_queries,
     oldest_key,
     ranges,
@@ -71,10 +71,10 @@ def prefill(
     first = oldest_key(earliest, H)
     if H.window is None:
         first = (earliest + 1) // KEYS * KEYS
-        state = fold_keys(
+        state = fold_cache(
             state, q, factor, positions, 0, first, table, keys, values, blocks, head, H, KEYS, False
         )
-    mixed, _top, total = fold_keys(
+    mixed, _top, total = fold_cache(
         state, q, factor, positions, first, end, table, keys, values, blocks, head,
         H, KEYS, True, reach,
     )  # fmt: skip
@@ -136,7 +136,7 @@ def decode(
         live = rows < count * H.group
         q, factor = load_queries(row_places(queries, start, rows, head, H), live, scale, H)
         positions = tl.minimum(length - count + rows // H.group, length - 1)
-        mixed, top, total = fold_keys(
+        mixed, top, total = fold_cache(
             empty_state(ROWS, H), q, factor, positions, first, end,
             table, keys, values, blocks, head, H, KEYS, True,
             _reach(horizons, start, rows, live, positions, H),
