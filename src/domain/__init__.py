@@ -11,7 +11,7 @@ from .json_fields import Fields
 from .kv_dtype import choose_kv_dtype, kv_dtype_refusal
 from .kv_layout import choose_layout
 from .latent import IndexerSpec, LatentSpec, latent_cache
-from .model import AttentionKind, AttentionSpec, LinearSpec, ModelSpec
+from .model import AttentionKind, AttentionSpec, LinearSpec, ModelSpec, Split
 from .options import EngineOptions
 from .outputs import CompletionOutput, Logprob, OutputDelta, RequestOutput
 from .plan import Plan, make_plan
@@ -68,6 +68,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "Split",
     "StepLimits",
     "StructuredOutputsParams",
     "UnavailableError",
