@@ -1,8 +1,9 @@
-"""hexinfer's W8A8 beside llama.cpp's Q8_0, in turns, on one machine.
+"""hexinfer beside llama.cpp, in turns, on one machine: W8A8 against Q8_0, bfloat16 against F16.
 
-    python benchmarks/cpu_speed.py --peer DIR
+    python benchmarks/cpu_speed.py --peer DIR [--only WORD ...]
 
-DIR holds build/bin/llama-bench, build/bin/llama-batched-bench and NAME-Q8_0.gguf for each model.
+DIR holds build/bin/llama-bench, build/bin/llama-batched-bench, and NAME-Q8_0.gguf and
+NAME-F16.gguf for each model.
 """
 
 import argparse
@@ -10,40 +11,53 @@ import json
 import random
 import statistics
 import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from hexinfer import LLM, SamplingParams
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-PREFILL, DECODE = 512, 128
+SHORT, LONG, DECODE = 512, 4096, 128
 BATCH, BATCH_PROMPT, BATCH_DECODE = 16, 8, 32
+Rate = Callable[[], float]
 
 
 class Ours:
-    """Through `LLM.generate`, so sampling, text and scheduling are all on the clock."""
+    """Through `LLM`, so sampling, text and scheduling are all on the clock."""
 
-    def __init__(self, model: str, threads: int) -> None:
-        self.llm = LLM(model, quantization="w8a8", threads=threads)
+    def __init__(self, model: str, threads: int, quantization: str | None) -> None:
+        self.llm = LLM(model, quantization=quantization, threads=threads)
         self._random = random.Random(0)
+        self._context = self._prompt(LONG)
+        self._seconds(1, SHORT, 8)  # touches the buffers
 
-    def prefill(self) -> float:
-        return PREFILL / self._seconds(1, PREFILL, 1)
+    def prefill(self, length: int) -> float:
+        return length / self._seconds(1, length, 1)
 
     def decode(self) -> float:
         return DECODE / self._seconds(1, 1, DECODE)
+
+    def deep_decode(self) -> float:
+        """Neither side counts the time that it takes to fill the context."""
+        params = SamplingParams(max_tokens=1 + DECODE, ignore_eos=True)
+        times = [time.perf_counter() for _ in self.llm.stream(self._context, params)]
+        return DECODE / (times[-1] - times[0])
 
     def batch(self) -> float:
         # The peer reports its decode steps alone, so the prompts' step is taken off.
         whole = self._seconds(BATCH, BATCH_PROMPT, 1 + BATCH_DECODE)
         return BATCH * BATCH_DECODE / (whole - self._seconds(BATCH, BATCH_PROMPT, 1))
 
-    def _seconds(self, sequences: int, length: int, new_tokens: int) -> float:
+    def _prompt(self, length: int) -> dict[str, list[int]]:
         ids = range(self.llm.plan.model.vocab_size)
-        prompts = [
-            {"prompt_token_ids": self._random.choices(ids, k=length)} for _ in range(sequences)
-        ]
+        return {"prompt_token_ids": self._random.choices(ids, k=length)}
+
+    def _seconds(self, sequences: int, length: int, new_tokens: int) -> float:
+        prompts = [self._prompt(length) for _ in range(sequences)]
         params = SamplingParams(max_tokens=new_tokens, ignore_eos=True)
         start = time.perf_counter()
         self.llm.generate(prompts, params, use_tqdm=False)
@@ -51,16 +65,23 @@ class Ours:
 
 
 class Peer:
-    def __init__(self, folder: Path, model: str, threads: int) -> None:
+    def __init__(self, folder: Path, model: str, threads: int, weights: str) -> None:
         self._programs = folder / "build" / "bin"
-        self._common = ["-t", str(threads), "-m", str(folder / f"{Path(model).name}-Q8_0.gguf")]
+        file = folder / f"{Path(model).name}-{weights}.gguf"
+        self._common = ["-t", str(threads), "-m", str(file)]
         self._threads = threads
 
-    def prefill(self) -> float:
-        return self._bench(f"-p {PREFILL} -n 0")
+    def prefill(self, length: int) -> float:
+        # Its warm-up is the whole prompt again, which a long one does not need.
+        return self._bench(
+            f"-p {length} -n 0 " + ("-r 1 --no-warmup" if length > SHORT else "-r 2")
+        )
 
     def decode(self) -> float:
-        return self._bench(f"-p 0 -n {DECODE}")
+        return self._bench(f"-p 0 -n {DECODE} -r 1")
+
+    def deep_decode(self) -> float:
+        return self._bench(f"-p 0 -n {DECODE} -d {LONG} -r 1")
 
     def batch(self) -> float:
         sizes = f"-c 4096 -npp {BATCH_PROMPT} -ntg {BATCH_DECODE} -npl {BATCH}"
@@ -70,18 +91,45 @@ class Peer:
         return float(json.loads(output[output.index("{") : output.rindex("}") + 1])["speed_tg"])
 
     def _bench(self, workload: str) -> float:
-        return float(json.loads(self._run("llama-bench", f"{workload} -r 2 -o json"))[0]["avg_ts"])
+        return float(json.loads(self._run("llama-bench", f"{workload} -o json"))[0]["avg_ts"])
 
     def _run(self, program: str, arguments: str) -> str:
         command = [str(self._programs / program), *self._common, *arguments.split()]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def in_turns(ours: Callable[[], float], peer: Callable[[], float], rounds: int) -> str:
-    ours()
+@contextmanager
+def busy_process() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def crowded(side: Ours | Peer) -> float:
+    with busy_process():
+        return side.decode()
+
+
+# By hexinfer's quantisation and the peer's weights.
+WORKLOADS: dict[tuple[str | None, str], dict[str, Callable[[Ours | Peer], float]]] = {
+    ("w8a8", "Q8_0"): {
+        "decode, 1 sequence": lambda side: side.decode(),
+        "decode beside a busy process": crowded,
+        f"decode, {LONG:,} tokens deep": lambda side: side.deep_decode(),
+        f"decode, {BATCH} sequences": lambda side: side.batch(),
+        f"prefill, {SHORT} tokens": lambda side: side.prefill(SHORT),
+        f"prefill, {LONG:,} tokens": lambda side: side.prefill(LONG),
+    },
+    (None, "F16"): {"decode, bfloat16 against F16": lambda side: side.decode()},
+}
+
+
+def in_turns(ours: Rate, peer: Rate, rounds: int) -> str:
     pairs = [(ours(), peer()) for _ in range(rounds)]
     ratios = [a / b for a, b in pairs]
-    rates = " | ".join(f"{statistics.median(side):.0f}" for side in zip(*pairs, strict=True))
+    rates = " | ".join(f"{statistics.median(side):.1f}" for side in zip(*pairs, strict=True))
     return f"{rates} | {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
@@ -91,23 +139,22 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--only", nargs="+", default=[""], help="Words of the workloads to run.")
     arguments = parser.parse_args()
     print("| model | workload | hexinfer, tokens/s | llama.cpp, tokens/s | median ratio (range) |")
     print("|---|---|---|---|---|")
     for model in arguments.models:
-        ours = Ours(model, arguments.threads)
-        peer = Peer(arguments.peer, model, arguments.threads)
-        workloads = {
-            f"prefill, {PREFILL} tokens": (ours.prefill, peer.prefill),
-            "decode, 1 sequence": (ours.decode, peer.decode),
-            f"decode, {BATCH} sequences": (ours.batch, peer.batch),
-        }
-        for label, sides in workloads.items():
-            print(
-                f"| {Path(model).name} | {label} | {in_turns(*sides, arguments.rounds)} |",
-                flush=True,
-            )
-        ours.llm.close()
+        for (quantization, weights), workloads in WORKLOADS.items():
+            labels = [name for name in workloads if any(word in name for word in arguments.only)]
+            if not labels:
+                continue
+            ours = Ours(model, arguments.threads, quantization)
+            peer = Peer(arguments.peer, model, arguments.threads, weights)
+            for label in labels:
+                sides = (partial(workloads[label], side) for side in (ours, peer))
+                row = in_turns(*sides, arguments.rounds)
+                print(f"| {Path(model).name} | {label} | {row} |", flush=True)
+            ours.llm.close()
 
 
 if __name__ == "__main__":
