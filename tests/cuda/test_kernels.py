@@ -127,7 +127,7 @@ def test_a_tensor_on_the_host_is_refused(runtime):
     [Row(), Row(top_k=50), Row(top_p=0.9), Row(temperature=0.7, top_k=900, top_p=0.8, min_p=1e-4)],
 )
 def test_sampling_a_full_vocabulary_matches_python_s_floats(row):
-    backend = CudaAdapter.platform.backends[0]
+    backend = next(b for b in CudaAdapter.platform.backends if b.name == "triton_attn")
     variant = Variant(
         dtype=DType.FLOAT32,
         linear_backend="native",

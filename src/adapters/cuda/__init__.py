@@ -1,9 +1,16 @@
 """NVIDIA GPUs, and AMD ones through a ROCm build of torch."""
 
-from ...domain.platform import REFERENCE_BACKEND, DeviceFacts, Op, Platform
+from ...domain.platform import (
+    REFERENCE_BACKEND,
+    REFERENCE_MLA,
+    REFERENCE_SPARSE_MLA,
+    DeviceFacts,
+    Op,
+    Platform,
+)
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..triton_ops.declaration import TRITON_ATTENTION
+from ..triton_ops.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
 from .facts import PROFILES, probe_gpu
 
 
@@ -11,8 +18,16 @@ class CudaAdapter:
     ports_version = 1
     platform = Platform(
         name="cuda",
-        backends=(TRITON_ATTENTION, REFERENCE_BACKEND),
+        backends=(
+            MLA_SPARSE,
+            TRITON_MLA,
+            TRITON_ATTENTION,
+            REFERENCE_BACKEND,
+            REFERENCE_MLA,
+            REFERENCE_SPARSE_MLA,
+        ),
         ops=frozenset(Op),
+        experts=True,
         priority=100,
         float32_activations=False,
         graphs_by_default=True,

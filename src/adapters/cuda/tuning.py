@@ -4,6 +4,7 @@ import attrs
 import torch
 
 from ..triton_ops.tuning import AttentionJob, AttentionTiles, ProductJob, ProductTiles, Tuning
+from .latent_tuning import TensorCoreLatentTuning
 
 # Triton uses no tensor cores below this.
 _AMPERE = (8, 0)
@@ -68,4 +69,6 @@ def choose_tuning(
     )
     if capability < _AMPERE:
         return portable
-    return TensorCoreTuning(**attrs.asdict(portable), hopper=capability[0] == _HOPPER)
+    hopper = capability[0] == _HOPPER
+    fields = attrs.asdict(portable) | {"latent": TensorCoreLatentTuning(hopper)}
+    return TensorCoreTuning(**fields, hopper=hopper)

@@ -4,9 +4,12 @@ import os
 import shutil
 from importlib.util import find_spec
 
+import attrs
+
 from ...domain.dtypes import DENSE_KV_DTYPES, Layout
 from ...domain.errors import UnavailableError
-from ...domain.platform import AttentionBackendSpec
+from ...domain.model import AttentionKind
+from ...domain.platform import REFERENCE_MLA, AttentionBackendSpec
 
 TRITON_ATTENTION = AttentionBackendSpec(
     name="triton_attn",
@@ -15,6 +18,8 @@ TRITON_ATTENTION = AttentionBackendSpec(
     prefix_lm=True,
     max_head_size=256,
 )
+TRITON_MLA = attrs.evolve(REFERENCE_MLA, name="triton_mla", max_head_size=512 + 64)
+MLA_SPARSE = attrs.evolve(TRITON_MLA, name="mla_sparse", kind=AttentionKind.SPARSE_MLA)
 
 _OLDEST = (3, 6)
 

@@ -3,7 +3,10 @@
 from ...domain.platform import DeviceFacts
 from ...ports import Device, Kernels
 from .attention import TritonAttention
-from .declaration import TRITON_ATTENTION
+from .declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
+from .experts import TritonExperts
+from .indexer import TritonSparseLatent
+from .latent import TritonLatent
 from .linear import TritonEmbed, TritonGatedLinear, TritonLinear
 from .sample import TritonSample
 from .target import Target
@@ -19,5 +22,10 @@ def triton_kernels(device: Device, facts: DeviceFacts, tuning: Tuning) -> Kernel
         linear=TritonLinear(target),
         gated_linear=TritonGatedLinear(target),
         sample=TritonSample(target),
+        experts=TritonExperts(target),
+        latent_attention={
+            TRITON_MLA.name: TritonLatent(target, TRITON_MLA),
+            MLA_SPARSE.name: TritonSparseLatent(target, MLA_SPARSE),
+        },
         attention={TRITON_ATTENTION.name: TritonAttention(target)},
     )

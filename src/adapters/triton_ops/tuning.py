@@ -6,6 +6,7 @@ from typing import TypeVar
 import attrs
 
 from ...domain.errors import HexinferError
+from .latent_tuning import LatentTuning
 
 SMALLEST_TILE = 16
 """The least that `tl.dot` takes along any side."""
@@ -91,6 +92,8 @@ class Tuning:
     """Whether `torch.mm` can write float32 from 16-bit operands."""
     ptx: bool = False
     """Whether a kernel may hold NVIDIA's assembly."""
+    latent: LatentTuning = attrs.Factory(LatentTuning)
+    """For latent attention and experts."""
 
     def decode(self, job: AttentionJob) -> AttentionTiles:
         return self.fit_attention(job, AttentionTiles(16, 32, warps=4, stages=2))

@@ -2,10 +2,17 @@
 
 import attrs
 
-from ...domain.platform import REFERENCE_BACKEND, DeviceFacts, Op, Platform
+from ...domain.platform import (
+    REFERENCE_BACKEND,
+    REFERENCE_MLA,
+    REFERENCE_SPARSE_MLA,
+    DeviceFacts,
+    Op,
+    Platform,
+)
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..triton_ops.declaration import TRITON_ATTENTION
+from ..triton_ops.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
 from .declaration import FLASH_ATTENTION
 from .facts import PROFILES, probe_gpu
 from .queue import Submit, on_current_stream
@@ -24,8 +31,17 @@ class XpuAdapter:
     ports_version = 1
     platform = Platform(
         name="xpu",
-        backends=(FLASH_ATTENTION, TRITON_ATTENTION, REFERENCE_BACKEND),
+        backends=(
+            MLA_SPARSE,
+            TRITON_MLA,
+            FLASH_ATTENTION,
+            TRITON_ATTENTION,
+            REFERENCE_BACKEND,
+            REFERENCE_MLA,
+            REFERENCE_SPARSE_MLA,
+        ),
         ops=frozenset(Op),
+        experts=True,
         priority=90,
         float32_activations=False,
         graph_switches=("HEXINFER_XPU_ENABLE_GRAPH", "VLLM_XPU_ENABLE_XPU_GRAPH"),
