@@ -12,6 +12,7 @@ from .bench import bench
 from .doctor import doctor
 from .generate import chat, generate
 from .plan import plan
+from .route import route
 from .serve import serve
 from .spelling import RespellingCommand
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, plan, doctor, bench, serve):
+for command in (generate, chat, plan, doctor, bench, serve, route):
     app.command(cls=RespellingCommand)(command)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -14,15 +15,15 @@ from ..domain.checks import brief, one_of
 from ..domain.units import parse_bytes
 from ..engine import AsyncEngine
 from ..server.settings import MAX_BODY_BYTES, MAX_QUEUE_LENGTH, MAX_STREAM_DELAY, ServerSettings
-from ..wiring import build_engine
+from ..wiring import build_engine, follow_if_asked
 from .options import ModelArgument, with_engine_options
 
 T = TypeVar("T")
 _log = logging.getLogger("hexinfer")
-_LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
+LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 
-def _flag(description: str, *names: str, **settings: Any) -> Any:
+def flag(description: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=description, **settings)
 
 
@@ -30,39 +31,39 @@ def _flag(description: str, *names: str, **settings: Any) -> Any:
 def serve(
     model: ModelArgument,
     *,
-    host: Annotated[str, _flag("0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, _flag("0 takes a free port.", min=0, max=65535)] = 8000,
-    served_model_name: Annotated[list[str] | None, _flag("Names for the model.")] = None,
+    host: Annotated[str, flag("0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, flag("0 takes a free port.", min=0, max=65535)] = 8000,
+    served_model_name: Annotated[list[str] | None, flag("Names for the model.")] = None,
     api_key: Annotated[
-        list[str] | None, _flag("Keys to accept. By default HEXINFER_API_KEY or VLLM_API_KEY.")
+        list[str] | None, flag("Keys to accept. By default HEXINFER_API_KEY or VLLM_API_KEY.")
     ] = None,
-    chat_template: Annotated[str | None, _flag("A Jinja template, or its file.")] = None,
-    default_chat_template_kwargs: Annotated[str, _flag("The template's variables, as JSON.")] = "",
+    chat_template: Annotated[str | None, flag("A Jinja template, or its file.")] = None,
+    default_chat_template_kwargs: Annotated[str, flag("The template's variables, as JSON.")] = "",
     enable_auto_tool_choice: Annotated[
-        bool, _flag("Let the model decide whether to call a tool.")
+        bool, flag("Let the model decide whether to call a tool.")
     ] = False,
-    tool_call_parser: Annotated[str | None, _flag("hermes (Qwen too) or llama3_json.")] = None,
-    reasoning_parser: Annotated[str | None, _flag("qwen3 or deepseek_r1.")] = None,
+    tool_call_parser: Annotated[str | None, flag("hermes (Qwen too) or llama3_json.")] = None,
+    reasoning_parser: Annotated[str | None, flag("qwen3 or deepseek_r1.")] = None,
     generation_config: Annotated[
-        str, _flag("auto samples as the model suggests; vllm uses neutral defaults.")
+        str, flag("auto samples as the model suggests; vllm uses neutral defaults.")
     ] = "auto",
-    override_generation_config: Annotated[str, _flag("Sampling defaults, as JSON.")] = "",
-    allowed_origins: Annotated[str, _flag("Web origins that may call, as a JSON list.")] = "",
-    max_body_bytes: Annotated[str, _flag("The largest request.")] = f"{MAX_BODY_BYTES >> 20}MiB",
+    override_generation_config: Annotated[str, flag("Sampling defaults, as JSON.")] = "",
+    allowed_origins: Annotated[str, flag("Web origins that may call, as a JSON list.")] = "",
+    max_body_bytes: Annotated[str, flag("The largest request.")] = f"{MAX_BODY_BYTES >> 20}MiB",
     max_queue_length: Annotated[
-        int, _flag("Answers that may wait beyond --max-num-seqs.", min=0)
+        int, flag("Answers that may wait beyond --max-num-seqs.", min=0)
     ] = MAX_QUEUE_LENGTH,
     max_stream_delay: Annotated[
-        float, _flag("Seconds that a busy server may gather a stream's tokens.", min=0)
+        float, flag("Seconds that a busy server may gather a stream's tokens.", min=0)
     ] = MAX_STREAM_DELAY,
     shutdown_timeout: Annotated[
-        int, _flag("Seconds that open requests get after SIGTERM.", min=0)
+        int, flag("Seconds that open requests get after SIGTERM.", min=0)
     ] = 300,
-    ssl_certfile: Annotated[Path | None, _flag("Serve HTTPS.", exists=True)] = None,
-    ssl_keyfile: Annotated[Path | None, _flag("The certificate's key.", exists=True)] = None,
-    uvicorn_log_level: Annotated[str, _flag("info logs each request.")] = "warning",
+    ssl_certfile: Annotated[Path | None, flag("Serve HTTPS.", exists=True)] = None,
+    ssl_keyfile: Annotated[Path | None, flag("The certificate's key.", exists=True)] = None,
+    uvicorn_log_level: Annotated[str, flag("info logs each request.")] = "warning",
     disable_uvicorn_access_log: Annotated[
-        bool, _flag("Log no request.", "--disable-uvicorn-access-log", hidden=True)
+        bool, flag("Log no request.", "--disable-uvicorn-access-log", hidden=True)
     ] = False,
     options: dict[str, object],
 ) -> None:
@@ -93,6 +94,7 @@ def serve(
     engine_options = EngineOptions.from_keywords(options)
     if ssl_keyfile and not ssl_certfile:
         raise HexinferError("--ssl-keyfile needs --ssl-certfile.")
+    follow_if_asked(model, engine_options)
 
     from ..server.app import build_app
     from ..server.listener import ListenerSettings, bind, is_loopback, listen
@@ -101,7 +103,7 @@ def serve(
         host=host,
         port=port,
         shutdown_timeout=shutdown_timeout,
-        log_level=one_of("--uvicorn-log-level", uvicorn_log_level, _LOG_LEVELS),
+        log_level=one_of("--uvicorn-log-level", uvicorn_log_level, LOG_LEVELS),
         access_log=not disable_uvicorn_access_log,
         certificate=ssl_certfile,
         private_key=ssl_keyfile,
@@ -111,15 +113,17 @@ def serve(
         if not (settings.api_keys or is_loopback(bound)):
             _log.warning("Anyone who can reach %s may use the model. Set --api-key.", host)
         with contextlib.closing(AsyncEngine(build_engine(model, engine_options))) as engine:
+            if engine_options.kv_role == "prefill" and (transfer := engine.engine.kv_transfer):
+                print(f"Sending KV from {transfer.address}", file=sys.stderr)
             listen(build_app(engine, settings), bound, listener)
 
 
-def _json(flag: str, text: str, kind: type[T]) -> T:
+def _json(name: str, text: str, kind: type[T]) -> T:
     with contextlib.suppress(ValueError):
         if isinstance(value := json.loads(text) if text else kind(), kind):
             return value
     shape = "list" if kind is list else "object"
-    raise HexinferError(f"{flag} must be a JSON {shape}, not {brief(text)}.")
+    raise HexinferError(f"{name} must be a JSON {shape}, not {brief(text)}.")
 
 
 def _template(given: str | None) -> str | None:

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import functools
 import itertools
 import queue
 import threading
@@ -29,8 +30,7 @@ class AsyncEngine:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._stats = engine.stats()
-        self.failure: BaseException | None = None
-        """What a step last raised. It failed every request that was open then."""
+        self._failure: BaseException | None = None
         self._readers: dict[str, _Reader] = {}
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._numbers = itertools.count()
@@ -39,9 +39,16 @@ class AsyncEngine:
         self._thread = threading.Thread(target=self._serve, name="hexinfer-engine", daemon=True)
         engine._open_runner()
         engine._driver = self._thread
+        # An order of any kind has the stats read again, which frees what a transfer has released.
+        engine._handoffs.wake = functools.partial(self._orders.put, lambda: None)
         self._thread.start()
         # Python aborts if it shuts down around a thread that is inside the kernels.
         atexit.register(self.close)
+
+    @property
+    def failure(self) -> BaseException | None:
+        """What a step last raised, failing every request that was open then, or a rank's loss."""
+        return self._failure or self.engine._fault()
 
     def stats(self) -> EngineStats:
         """As of the last step or abort. Unlike `engine.stats()`, it never waits."""
@@ -102,7 +109,7 @@ class AsyncEngine:
                     break
                 self._step()
             except BaseException as error:  # a panic in a Rust library is not an Exception
-                self.failure = error
+                self._failure = error
                 self._fail_all(error)
         self._fail_all(HexinferError("The engine was closed before this request finished."))
 

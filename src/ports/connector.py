@@ -1,4 +1,4 @@
-"""The KV connector port: a prefill engine holds a prompt's blocks, and a decode engine pulls them."""
+"""The KV connector port: a prefill engine holds a prompt's blocks, and a decode one pulls them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future

@@ -13,7 +13,15 @@ from ..engine import AsyncEngine
 from .auth import RequireKey
 from .errors import ApiError
 from .routes import Routes
-from .schema import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
+from .schema import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    ReleaseBody,
+    TokenizeChat,
+    TokenizeText,
+)
 from .settings import ServerSettings
 
 _SCHEMAS = "#/components/schemas/"
@@ -39,6 +47,7 @@ def build_app(engine: AsyncEngine, settings: ServerSettings) -> FastAPI:
         ("/v1/completions", routes.completions, (CompletionBody,)),
         ("/tokenize", routes.tokenize, (TokenizeText, TokenizeChat)),
         ("/detokenize", routes.detokenize, (DetokenizeBody,)),
+        ("/kv_transfer/release", routes.release, (ReleaseBody,)),
     ):
         schema = {"anyOf": [{"$ref": _SCHEMAS + kind.__name__} for kind in kinds]}
         described = {"required": True, "content": {"application/json": {"schema": schema}}}

@@ -15,8 +15,10 @@ from .settings import MAX_JSON_DEPTH, ServerSettings
 B = TypeVar("B", bound=Body)
 
 # Fields of OpenAI, vLLM and llama.cpp that would change the answer, with the values that do not.
+# A route whose body declares one supports it.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
+    "bidirectional_ranges": ([],),
     "cache_salt": (),
     "chat_template": (),
     "dry_multiplier": (0,),
@@ -24,7 +26,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "grammar": ("",),
     "json_schema": (),
-    "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "mirostat": (0,),
@@ -89,7 +90,7 @@ def checked_body(kind: type[B], values: JsonObject, settings: ServerSettings) ->
         served = ", ".join(settings.names)
         raise ApiError(404, f"There is no model {brief(body.model)}. Use {served}.", "model")
     for name, harmless in (*_UNSUPPORTED.items(), ("best_of", (1, values.get("n")))):
-        if values.get(name) not in (None, *harmless):
+        if values.get(name) not in (None, *harmless) and name not in kind.model_fields:
             reason = f"{name} is not supported, and ignoring it would change the answer."
             raise ApiError(400, f"{reason} Leave it out.", name)
     return body

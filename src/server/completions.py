@@ -1,6 +1,6 @@
 """`/v1/completions`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import attrs
@@ -8,6 +8,7 @@ import attrs
 from ..domain import OutputDelta, SamplingParams
 from ..domain.outputs import TokenLogprobs
 from ..engine import Request
+from .embeds import decode_embeds
 from .errors import ApiError
 from .job import Job, envelope
 from .logprobs import LogprobWriter, prompt_logprobs
@@ -18,12 +19,7 @@ from .settings import MAX_ANSWERS
 
 
 def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
-    several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-    prompts = cast(Sequence[str | list[int]], body.prompt if several else [body.prompt])
-    if len(prompts) * body.n > MAX_ANSWERS:
-        raise ApiError(
-            400, f"The prompts times n come to over {MAX_ANSWERS}. Split them up.", "prompt"
-        )
+    prompts = _prompts(body)
     limit = body.length_limit
     if limit is None and "max_tokens" not in reader.settings.sampling_overrides:
         limit = SamplingParams().max_tokens
@@ -48,7 +44,7 @@ def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
         if body.echo and body.logprobs is not None:
             prompt.offsets = echo_offsets(tokenizer, request.token_ids, prompt.echo)
         for _ in range(body.n):
-            offsets = TextOffsets(tokenizer, request.token_ids, len(prompt.echo), skip_special=skip)
+            offsets = TextOffsets(tokenizer, request.real_ids, len(prompt.echo), skip_special=skip)
             writers.append(_Writer(len(writers), body, prompt, scores, offsets, prompt_only))
     return Job(
         body=body,
@@ -57,6 +53,31 @@ def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
         envelope=envelope("cmpl", "text_completion", reader.settings.names[0]),
         counts_answers=not prompt_only,
     )
+
+
+def _prompts(body: CompletionBody) -> Sequence[str | list[int] | Mapping[str, object]]:
+    given, ranges = body.prompt_embeds or body.prompt, body.bidirectional_ranges
+    if given is None:
+        raise ApiError(400, "prompt: Field required.", "prompt")
+    several = isinstance(given, list) and given and not isinstance(given[0], int)
+    prompts = cast(Sequence[str | list[int]], given if several else [given])
+    if len(prompts) * body.n > MAX_ANSWERS:
+        raise ApiError(
+            400, f"The prompts times n come to over {MAX_ANSWERS}. Split them up.", "prompt"
+        )
+    if ranges and len(prompts) > 1:
+        raise ApiError(400, "bidirectional_ranges fit one prompt. Send each apart.", "prompt")
+    extra = {"bidirectional_ranges": ranges} if ranges else {}
+    if body.prompt_embeds:
+        if body.prompt or body.echo:
+            raise ApiError(400, "With prompt_embeds, leave out prompt and echo.", "prompt_embeds")
+        return [{"prompt_embeds": decode_embeds(str(text)), **extra} for text in prompts]
+    if ranges:
+        return [
+            {"prompt" if isinstance(each, str) else "prompt_token_ids": each, **extra}
+            for each in prompts
+        ]
+    return prompts
 
 
 def _echo(request: Request, reader: PromptReader) -> str:
@@ -110,7 +131,7 @@ class _Writer:
             if body.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = prompt_logprobs(prompt.scores)
             if body.return_token_ids:
-                choice["prompt_token_ids"] = prompt.request.token_ids
+                choice["prompt_token_ids"] = prompt.request.real_ids
         if body.logprobs is not None:
             offsets = [*echoed, *map(self.offsets.place, delta.token_ids)]
             choice["logprobs"] = self.scores.for_completion(tokens, steps, offsets)

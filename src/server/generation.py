@@ -80,6 +80,7 @@ class Generation:
         if self._unfinished:
             for abort in self._aborts:
                 abort()
+            self._job.abandon()
             self._metrics.ended["error" if error else "abort"].inc(self._unfinished)
             self._dispatcher.release(self._unfinished)
             self._unfinished = 0

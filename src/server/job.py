@@ -32,6 +32,8 @@ class Job:
     """More such fields, sent once."""
     counts_answers: bool = True
     """False if only the prompt was asked for, though the engine always samples a token."""
+    abandon: Callable[[], None] = lambda: None
+    """Called if it is stopped before its end."""
 
 
 def envelope(prefix: str, kind: str, model: str) -> JsonObject:

@@ -7,8 +7,9 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..engine import AsyncEngine
+from ..engine import AsyncEngine, KVTransfer
 
+_Figure = tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], str, str, float]
 _LABELS = ("engine", "model_name")
 _OLDER_NAMES = {
     "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
@@ -123,14 +124,27 @@ class _EngineCollector(Collector):
         stats, plan = self._engine.stats(), self._engine.engine.plan
         used = stats.used_blocks / stats.total_blocks
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, value in (
+        figures: list[_Figure] = [
             (gauge, "num_requests_running", "Answers in the batch.", stats.running),
             (gauge, "num_requests_waiting", "Answers in the queue.", stats.waiting),
             (gauge, "kv_cache_usage_perc", "The share of blocks in use, up to 1.", used),
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_queries),
             (counter, "prefix_cache_hits", "Tokens found in the cache.", stats.prefix_hits),
             (counter, "num_preemptions", "Answers that gave up their blocks.", stats.preemptions),
-        ):
+        ]
+        if plan.options.speculative_config:
+            figures += [
+                (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", stats.draft_tokens),
+                (
+                    counter,
+                    "spec_decode_num_accepted_tokens",
+                    "Guessed right.",
+                    stats.accepted_tokens,
+                ),
+            ]
+        if transfer := self._engine.engine.kv_transfer:
+            figures += _transfer_figures(transfer)
+        for kind, name, meaning, value in figures:
             family = kind(f"vllm:{name}", meaning, labels=_LABELS)
             family.add_metric(self._labels, value)
             yield family
@@ -143,3 +157,17 @@ class _EngineCollector(Collector):
         info = gauge("vllm:cache_config_info", "The KV cache's set-up.", labels=list(cache))
         info.add_metric([str(value) for value in cache.values()], 1)
         yield info
+
+
+def _transfer_figures(transfer: KVTransfer) -> list[_Figure]:
+    stats, gauge, counter = transfer.stats(), GaugeMetricFamily, CounterMetricFamily
+    return [
+        (gauge, "kv_transfer_peers", "Servers that this one is paired with.", stats.peers),
+        (gauge, "kv_transfer_held", "Prompts that wait for a decode server.", stats.held),
+        (counter, "kv_transfers", "Prompts whose KV was moved.", stats.transfers),
+        (counter, "kv_transfer_tokens", "Their tokens.", stats.tokens),
+        (counter, "kv_transfer_bytes", "Their KV, counting each head once.", stats.bytes),
+        (counter, "kv_transfer_seconds", "The time that they took.", stats.seconds),
+        (counter, "kv_transfer_failures", "Transfers that failed.", stats.failures),
+        (counter, "kv_transfer_expired", "Prompts whose lease ran out.", stats.expired),
+    ]

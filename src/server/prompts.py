@@ -67,7 +67,7 @@ class PromptReader:
 
     def prepare(
         self,
-        prompt: str | list[int],
+        prompt: str | list[int] | Mapping[str, object],
         params: SamplingParams,
         body: SamplingBody,
         *,
@@ -75,12 +75,18 @@ class PromptReader:
     ) -> Request:
         context, wanted = self.engine.plan.max_model_len, body.length_limit or 0
         if (keep := body.truncate_prompt_tokens) is not None:
+            if isinstance(prompt, Mapping):
+                raise ApiError(
+                    400,
+                    "truncate_prompt_tokens cannot cut embeddings or ranges. Leave it out.",
+                    "truncate_prompt_tokens",
+                )
             if isinstance(prompt, str):
                 prompt = self.encode(prompt, add_special_tokens=add_special_tokens)
             keep = max(1, context - (wanted or 1)) if keep == -1 else keep
             prompt = prompt[max(0, len(prompt) - keep) :]
         request = self.engine.prepare(
-            prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt},
+            {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt,
             params,
             add_special_tokens=add_special_tokens,
         )

@@ -1,6 +1,7 @@
 """The routes. Whatever takes time in proportion to a request's size runs off the event loop."""
 
 import asyncio
+import functools
 import re
 import time
 from collections.abc import Callable
@@ -15,11 +16,12 @@ from .chat import chat_job
 from .completions import completion_job
 from .errors import ApiError, json_response
 from .generation import Dispatcher, Generation
+from .handover import need_transfer, transferring_job
 from .job import Job
 from .metrics import Metrics
 from .prompts import PromptReader
 from .responses import GenerationResponse
-from .schema import ChatBody, CompletionBody, JsonObject
+from .schema import ChatBody, CompletionBody, JsonObject, ReleaseBody
 from .settings import ServerSettings
 from .tokens import detokenize, tokenize
 
@@ -32,6 +34,7 @@ class Routes:
     def __init__(self, engine: AsyncEngine, settings: ServerSettings) -> None:
         self._settings = settings
         self._reader = PromptReader(engine.engine, settings)
+        self._transfer = engine.engine.kv_transfer
         self._metrics = Metrics(engine, settings.names[0])
         self._dispatcher = Dispatcher(engine, self._metrics, settings)
         self._started = int(time.time())
@@ -65,6 +68,13 @@ class Routes:
     async def detokenize(self, request: Request) -> Response:
         return await self._read(request, lambda body: json_response(detokenize(body, self._reader)))
 
+    async def release(self, request: Request) -> Response:
+        # It takes no place in the queue: a full server needs its blocks back the most.
+        values = parse_json(await read_bytes(request, _SMALL_BODY))
+        params = checked_body(ReleaseBody, values, self._settings).kv_transfer_params
+        need_transfer(self._transfer).release(params.model_dump())
+        return json_response({})
+
     async def models(self) -> Response:
         cards = [self._card(name) for name in self._settings.names]
         return json_response({"object": "list", "data": cards})
@@ -93,7 +103,8 @@ class Routes:
 
     async def _generate(self, request: Request, make_job: Callable[[JsonObject], Job]) -> Response:
         arrived = time.monotonic()
-        job = await self._read(request, make_job)
+        read = functools.partial(transferring_job, make_job, self._transfer)
+        job = await self._read(request, read)
         return GenerationResponse(job, Generation(job, self._dispatcher, arrived))
 
     async def _read(self, request: Request, use: Callable[[JsonObject], T]) -> T:

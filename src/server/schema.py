@@ -11,6 +11,8 @@ _Phrase = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 # A long list of wrong items must not become a long list of errors.
 _FAIL_FAST = Field(fail_fast=True)
 _Ids = Annotated[list[int], _FAIL_FAST]
+_IdLists = Annotated[list[_Ids], _FAIL_FAST]
+_Texts = Annotated[list[str], _FAIL_FAST]
 
 
 def _no_switch(value: object) -> object:
@@ -60,6 +62,17 @@ class ResponseFormat(_Object):
     content: JsonObject | None = Field(None, alias="schema")
 
 
+class TransferParams(_Object):
+    do_remote_decode: _Switch = False
+    do_remote_prefill: _Switch = False
+    remote_engine_id: str | None = None
+    remote_request_id: str | None = None
+
+
+class ReleaseBody(Body):
+    kv_transfer_params: TransferParams
+
+
 class SamplingBody(Body):
     """What the two routes that generate have in common."""
 
@@ -97,6 +110,7 @@ class SamplingBody(Body):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: _Switch = False
     return_tokens_as_token_ids: _Switch = False
+    kv_transfer_params: TransferParams = TransferParams()
 
     @property
     def length_limit(self) -> int | None:
@@ -104,7 +118,9 @@ class SamplingBody(Body):
 
 
 class CompletionBody(SamplingBody):
-    prompt: str | _Ids | Annotated[list[str], _FAIL_FAST] | Annotated[list[_Ids], _FAIL_FAST]
+    prompt: str | _Ids | _Texts | _IdLists | None = None
+    prompt_embeds: str | _Texts | None = None
+    bidirectional_ranges: _IdLists | None = None
     logprobs: _Logprobs = None
     add_special_tokens: _Switch = True
 

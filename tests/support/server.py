@@ -1,6 +1,7 @@
 """A real `hexinfer serve` process on a free loopback port."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -18,8 +19,19 @@ PATIENCE = 120
 class Server:
     def __init__(self, process, log, key):
         self.process, self._log, self.key = process, log, key
-        self.port = int(wait_until(self._address)[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+
+    @functools.cached_property
+    def port(self):
+        """Waits until it listens."""
+        return int(wait_until(lambda: self._find(r"Listening on http://[\d.]+:(\d+)\n")))
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def kv_address(self):
+        return wait_until(lambda: self._find(r"Sending KV from (\S+)\n"))
 
     @property
     def log(self):
@@ -58,15 +70,23 @@ class Server:
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
         return not any(self.metric(f"vllm:{name}") for name in gauges)
 
-    def _address(self):
+    def _find(self, pattern):
         assert self.process.poll() is None, self.log
-        return re.search(r"Listening on http://127\.0\.0\.1:(\d+)\n", self.log)
+        found = re.search(pattern, self.log)
+        return found and found[1]
 
 
 @contextlib.contextmanager
-def serving(model, *flags, key="", program=("-m", "hexinfer")):
-    """`key` reaches the server through the environment."""
-    command = [sys.executable, *program, "serve", str(model), "--port", "0", *map(str, flags)]
+def serving(model, *flags, **settings):
+    with starting("serve", model, *flags, **settings) as server:
+        assert server.port
+        yield server
+
+
+@contextlib.contextmanager
+def starting(command, *arguments, key="", program=("-m", "hexinfer"), prefix=()):
+    """Does not wait for it. `key` reaches the server through the environment."""
+    command = [*prefix, sys.executable, *program, command, "--port", "0", *map(str, arguments)]
     environment = os.environ | {"VLLM_API_KEY": key, "HEXINFER_API_KEY": ""}
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stderr=log, env=environment)
@@ -75,6 +95,15 @@ def serving(model, *flags, key="", program=("-m", "hexinfer")):
         finally:
             process.kill()
             process.wait()
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """Closed until a server of ours takes it, and given to nobody else meanwhile."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
 
 
 def wait_until(condition):
