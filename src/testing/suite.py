@@ -7,7 +7,7 @@ import attrs
 import pytest
 
 from ..domain import AttentionKind, DType, KVDType, Layout, kv_dtype_refusal
-from ..domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES
+from ..domain.dtypes import MODEL_DTYPES
 from ..ports import Adapter
 from .attention import AttentionContract
 from .device import DeviceContract
@@ -18,6 +18,7 @@ from .linear import EmbedContract, LinearContract
 from .refusals import RefusalContract
 from .rig import Rig
 from .sample import SampleContract
+from .turboquant import TurboQuantContract
 from .variants import Axis, Coverage, Variant, share
 
 _KINDS = {
@@ -32,6 +33,7 @@ class AdapterContract(
     LinearContract,
     Int8Contract,
     AttentionContract,
+    TurboQuantContract,
     LatentContract,
     ExpertsContract,
     SampleContract,
@@ -88,7 +90,7 @@ class AdapterContract(
             if backend.name in names
             for dtype in MODEL_DTYPES
             if dtype in backend.dtypes and _within(dtype, self.dtypes)
-            for kv in DENSE_KV_DTYPES
+            for kv in KVDType
             if kv in backend.kv_dtypes and _within(kv, self.kv_dtypes)
             for layout in backend.layouts
             if _within(layout, self.layouts)
@@ -97,6 +99,8 @@ class AdapterContract(
             pytest.fail(f"{type(self).__name__} leaves nothing that {platform.name} declares.")
         kinds = _KINDS.get(axis, (AttentionKind.DENSE,))
         every = [variant for variant in every if variant.backend.kind in kinds]
+        packed = axis is Axis.PACKED_CACHES
+        every = [variant for variant in every if variant.kv_dtype.is_turboquant == packed]
         if axis not in (Axis.DTYPES, Axis.LINEAR) and platform.float32_activations:
             # The model's dtype then shows only in float weights.
             first = {variant.backend.name: variant.dtype for variant in reversed(every)}

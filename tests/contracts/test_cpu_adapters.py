@@ -18,7 +18,7 @@ class TestReference(AdapterContract):
 class NativeContract(AdapterContract):
     __test__ = False
     # The other one that they list is the reference adapter's.
-    attention_backends = ("cpu_attn",)
+    attention_backends = ("cpu_attn", "turboquant")
 
 
 class TestPortable(NativeContract):

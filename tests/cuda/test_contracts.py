@@ -4,4 +4,4 @@ from hexinfer.testing import AdapterContract
 
 class TestCuda(AdapterContract):
     adapter = CudaAdapter()
-    attention_backends = ("triton_attn",)
+    attention_backends = ("triton_attn", "turboquant")

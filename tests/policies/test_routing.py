@@ -1,10 +1,12 @@
-"""The routing table, on declared backends that stand for those of XPU and CUDA."""
+"""The routing table, on the XPU and CUDA adapters' own declarations."""
 
 import json
 
 import attrs
 import pytest
 
+from hexinfer.adapters.cuda import CudaAdapter
+from hexinfer.adapters.xpu import XpuAdapter
 from hexinfer.domain import (
     REFERENCE_BACKEND,
     AttentionKind,
@@ -16,21 +18,10 @@ from hexinfer.domain import (
     route_attention,
 )
 from hexinfer.domain.profile_format import read_profile, write_profile
-from support.planning import PROFILES, SMALL, plan_on, refusal, suggestions
+from support.planning import PROFILES, plan_on, refusal, suggestions
 
 TURBOQUANT = tuple(dtype for dtype in KVDType if dtype.is_turboquant)
-BACKENDS = tuple(
-    attrs.evolve(REFERENCE_BACKEND, name=name, **serves)
-    for name, serves in {
-        "turboquant": {"kv_dtypes": TURBOQUANT},
-        "mla_sparse": {"kind": AttentionKind.SPARSE_MLA},
-        "triton_mla": {"kind": AttentionKind.MLA},
-        "flash_attn": {"dtypes": (DType.FLOAT16, DType.BFLOAT16), "max_head_size": 256},
-        "triton_attn": {"prefix_lm": True},
-    }.items()
-)
-XPU = Platform(name="xpu", backends=BACKENDS)
-CUDA = Platform(name="cuda", backends=tuple(b for b in BACKENDS if b.name != "flash_attn"))
+XPU, CUDA = XpuAdapter.platform, CudaAdapter.platform
 PLAIN = AttentionRequest(dtype=DType.BFLOAT16, kv_dtype=KVDType.BFLOAT16, head_size=128)
 
 TABLE = [
@@ -43,7 +34,6 @@ TABLE = [
     ({"dtype": DType.FLOAT32}, "triton_attn", "triton_attn", None),
     ({"prefix_lm": True}, None, "triton_attn", "flash_attn lacks the prefix-LM mask"),
     ({"dtype": DType.FLOAT32}, None, "triton_attn", "flash_attn lacks float32"),
-    ({"head_size": 512}, None, "triton_attn", "flash_attn lacks head size 512"),
     ({"kv_dtype": KVDType.FP8_E4M3}, None, "flash_attn", None),
     ({}, None, "flash_attn", None),
 ]
@@ -83,14 +73,23 @@ def test_a_name_is_accepted_in_any_letter_case():
 
 
 def test_a_name_that_the_platform_lacks_is_refused_with_those_it_has():
-    with pytest.raises(HexinferError, match="turboquant, mla_sparse, triton_mla, triton_attn, not"):
+    with pytest.raises(HexinferError, match="turboquant, mla_sparse, triton_mla, triton_attn, ref"):
         route_attention(CUDA, PLAIN, "flash_attn")
 
 
 def test_when_none_serves_the_refusal_gives_each_ones_reason():
     with pytest.raises(HexinferError) as caught:
-        route_attention(XPU, attrs.evolve(PLAIN, kv_dtype=TURBOQUANT[0], prefix_lm=True))
-    assert all(f"{backend.name} lacks" in str(caught.value) for backend in BACKENDS)
+        route_attention(XPU, attrs.evolve(PLAIN, kv_dtype=TURBOQUANT[0], kind=AttentionKind.MLA))
+    assert all(f"{backend.name} lacks" in str(caught.value) for backend in XPU.backends)
+
+
+def test_heads_too_wide_for_the_kernels_run_on_the_reference_with_both_reasons():
+    decision = route_attention(XPU, attrs.evolve(PLAIN, head_size=512))
+    assert decision.value.name == "reference"
+    assert [warning.split(": ")[1] for warning in decision.warnings] == [
+        "flash_attn lacks head size 512.",
+        "triton_attn lacks head size 512.",
+    ]
 
 
 def test_a_backend_that_is_not_installed_gives_way_on_that_machine_and_in_its_profile():
@@ -108,7 +107,7 @@ def test_a_backend_that_is_not_installed_gives_way_on_that_machine_and_in_its_pr
 def test_the_plan_routes_by_the_model_and_keeps_the_warning():
     target = (XPU, PROFILES["arc-b580"][1])
     assert plan_on(target).attention_backend == "flash_attn"
-    plan = plan_on(target, attrs.evolve(SMALL, prefix_lm=True))
+    plan = plan_on(target, enable_prompt_embeds=True)
     assert plan.attention_backend == "triton_attn"
     assert "Using triton_attn: flash_attn lacks the prefix-LM mask." in plan.notes
 

@@ -30,9 +30,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::Depre
 
 class TestInterpreted(AdapterContract):
     adapter = host_adapter(TUNING)
-    attention_backends = ("triton_attn",)
+    attention_backends = ("triton_attn", "turboquant")
     dtypes = ("float32", "float16")
-    kv_dtypes = ("float32", "float16", "int8_per_token_head")
+    kv_dtypes = (
+        "float32",
+        "float16",
+        "int8_per_token_head",
+        "turboquant_4bit_nc",
+        "turboquant_k3v4_nc",
+        "turboquant_3bit_nc",
+    )
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from ...domain.platform import (
     Op,
     Platform,
 )
+from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
 from ..triton_ops.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
@@ -19,6 +20,7 @@ class CudaAdapter:
     platform = Platform(
         name="cuda",
         backends=(
+            TURBOQUANT_BACKEND,
             MLA_SPARSE,
             TRITON_MLA,
             TRITON_ATTENTION,

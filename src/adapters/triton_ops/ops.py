@@ -1,7 +1,9 @@
 """Every op, on one device."""
 
 from ...domain.platform import DeviceFacts
+from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...ports import Device, Kernels
+from ...ports.turboquant import TurboQuant
 from .attention import TritonAttention
 from .declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
 from .experts import TritonExperts
@@ -11,6 +13,7 @@ from .linear import TritonEmbed, TritonGatedLinear, TritonLinear
 from .sample import TritonSample
 from .target import Target
 from .tuning import Tuning
+from .turboquant import TritonPackedAttention
 
 
 def triton_kernels(device: Device, facts: DeviceFacts, tuning: Tuning) -> Kernels:
@@ -27,5 +30,10 @@ def triton_kernels(device: Device, facts: DeviceFacts, tuning: Tuning) -> Kernel
             TRITON_MLA.name: TritonLatent(target, TRITON_MLA),
             MLA_SPARSE.name: TritonSparseLatent(target, MLA_SPARSE),
         },
-        attention={TRITON_ATTENTION.name: TritonAttention(target)},
+        attention={
+            TRITON_ATTENTION.name: TritonAttention(target),
+            TURBOQUANT_BACKEND.name: TurboQuant(
+                TritonAttention(target), TritonPackedAttention(target)
+            ),
+        },
     )

@@ -10,6 +10,7 @@ from ...domain.platform import (
     Op,
     Platform,
 )
+from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
 from ..triton_ops.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
@@ -32,6 +33,7 @@ class XpuAdapter:
     platform = Platform(
         name="xpu",
         backends=(
+            TURBOQUANT_BACKEND,
             MLA_SPARSE,
             TRITON_MLA,
             FLASH_ATTENTION,
