@@ -1,9 +1,13 @@
 """Estimates of the memory that a model takes, before any weight is read."""
 
+import math
+
 import attrs
 
 from .budget import Footprint, estimate_graph_pool
 from .dtypes import DType
+from .experts import ExpertsSpec
+from .latent import SPLIT_HEADS, LatentSpec, index_scores
 from .model import LinearSpec, ModelSpec
 from .platform import LinearBackendSpec, Platform
 from .quantization import Quantization
@@ -55,7 +59,9 @@ def weight_bytes(
     layers = sum(
         linear_bytes(layer, stored, quantization) for layer in (*model.linears, model.head)
     )
-    return embedding + layers + model.norm_parameters * _FLOAT
+    # Latent attention absorbs these, so they stay as they are whatever the linear layers do.
+    expansions = sum(math.prod(layer.expansion_shape) for layer in _latents(model)) * dtype.size
+    return embedding + layers + expansions + model.norm_parameters * _FLOAT
 
 
 def estimate_footprint(
@@ -73,10 +79,14 @@ def estimate_footprint(
     logits = limits.samples * model.vocab_size * _FLOAT
     token_masks = limits.samples * -(-model.vocab_size // 32) * _FLOAT
     logit_edits = 3 * model.vocab_size * _FLOAT
-    rope_table = context * max(layer.head_size for layer in model.attention) * _FLOAT
+    rotated = [layer.rotary_size for layer in _latents(model)]
+    rope_table = context * max(rotated or (layer.head_size for layer in model.attention)) * _FLOAT
     block_tables = limits.sequences * -(-context // block_size) * _FLOAT
     # A linear op keeps a normalised or quantised copy of its input.
     scratch = limits.tokens * max(layer.inputs for layer in model.linears) * _FLOAT
+    sizes = (platform, limits.tokens, activation_dtype.size)
+    scratch += max((_latent_scratch(each, context, *sizes) for each in _latents(model)), default=0)
+    scratch += _experts_scratch(model.experts, *sizes) if model.experts else 0
     graph_costs = (_FIRST_GRAPH_BYTES, len(model.attention) * _GRAPH_BYTES_PER_LAYER)
     return Footprint(
         weights=weights,
@@ -84,3 +94,30 @@ def estimate_footprint(
         overhead=platform.overhead + scratch,
         graphs=estimate_graph_pool(graph_costs, len(limits.graph_buckets)) if count_graphs else 0,
     )
+
+
+def _latents(model: ModelSpec) -> list[LatentSpec]:
+    return [layer for layer in model.attention if isinstance(layer, LatentSpec)]
+
+
+def _latent_scratch(
+    spec: LatentSpec, context: int, platform: Platform, tokens: int, value_bytes: int
+) -> int:
+    absorbed = tokens * spec.heads * spec.latent_size * value_bytes
+    selected = tokens * spec.indexer.top_k if spec.indexer else 0
+    if platform.host_memory:
+        # The reference gathers one sequence's cache and widens it, as it does the expansion.
+        held = 2 * context * spec.head_size + math.prod(spec.expansion_shape) + 3 * selected
+    else:
+        scores = index_scores(tokens, context) if spec.indexer else 0
+        held = max(SPLIT_HEADS, spec.heads) * (spec.latent_size + 4) + scores
+    return absorbed + (held + selected) * _FLOAT
+
+
+def _experts_scratch(spec: ExpertsSpec, platform: Platform, tokens: int, value_bytes: int) -> int:
+    if platform.host_memory or not platform.experts:
+        # One expert at a time: its three buffers, and float32 copies of the input and the sum.
+        return tokens * (6 * spec.width + spec.inner + 4 * spec.count) * _FLOAT
+    # Each of a token's experts has a result, an inner row, its int8 copy and five numbers.
+    pair = (spec.width + spec.inner) * value_bytes + spec.inner + 5 * _FLOAT
+    return tokens * (spec.chosen * pair + spec.width * value_bytes + (spec.count + 2) * _FLOAT)

@@ -80,6 +80,20 @@ def read_rope(config: Fields, head_size: int) -> Rope:
     return Rope(frequencies, float(magnitude), positions)
 
 
+def latent_score_gain(config: Fields) -> float:
+    """What scaling multiplies MLA's scores by, so that it reaches the unrotated part too."""
+    rope = config.section("rope_scaling") or config.section("rope_parameters")
+    weight = rope.number("mscale_all_dim", 0, zero=True)
+    if not weight or rope.text("rope_type", rope.text("type", "default")) == "default":
+        return 1.0
+    with localcontext(Context(prec=30)):
+        return float(_growth(Decimal(rope.number("factor")), weight) ** 2)
+
+
+def _growth(factor: Decimal, weight: float) -> Decimal:
+    return 1 + Decimal(weight) * max(factor, Decimal(1)).ln() / 10
+
+
 def _ramp(value: Decimal, zero_at: Decimal, one_at: Decimal) -> Decimal:
     span = (one_at - zero_at) or Decimal("0.001")
     return min(Decimal(1), max(Decimal(0), (value - zero_at) / span))
@@ -104,10 +118,9 @@ def _yarn_shares(rope: Fields, head_size: int, log_base: Decimal, trained: int) 
 
 
 def _yarn_magnitude(rope: Fields, factor: Decimal) -> Decimal:
-    def growth(weight: float) -> Decimal:
-        return 1 + Decimal(weight) * max(factor, Decimal(1)).ln() / 10
-
     if rope.has("attention_factor"):
         return Decimal(rope.number("attention_factor"))
     rotary, whole = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
-    return growth(rotary) / growth(whole) if rotary and whole else growth(1)
+    if rotary and whole:
+        return _growth(factor, rotary) / _growth(factor, whole)
+    return _growth(factor, 1)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @attrs.frozen(eq=False)
 class Router:
-    """Its tensors are float32, and may be views of a file on the host."""
+    """It computes in float32. Its tensors are float32, and may be views of a file on the host."""
 
     weight: Tensor
     """[experts, width]"""

@@ -16,8 +16,38 @@ CHAT_TEMPLATE = (
 )
 
 
-def save_tiny_model(folder, model_type="llama", *, dtype=torch.float32, shard="1GB", **settings):
-    """Its weights are large enough that a wrong mask or rotation changes the logits."""
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 20,
+}
+_ROUTED = _LATENT | {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+}
+_SHAPES = {
+    "youtu": _LATENT,
+    "deepseek_v2": _ROUTED,
+    "deepseek_v3": _ROUTED,
+    # With few heads, many scores are exactly 0, and transformers breaks such ties as it likes.
+    "deepseek_v32": _ROUTED | {"index_n_heads": 20, "index_head_dim": 16, "index_topk": 24},
+}
+
+
+def save_tiny_model(
+    folder, model_type="llama", *, dtype=torch.float32, shard="1GB", stacked=False, **settings
+):
+    """Its weights are large enough that a wrong mask or rotation changes the logits.
+
+    With `stacked`, experts are saved as transformers holds them, and not as real checkpoints do.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
     shape = {
@@ -30,13 +60,17 @@ def save_tiny_model(folder, model_type="llama", *, dtype=torch.float32, shard="1
         "max_position_embeddings": 512,
         "bos_token_id": 256,
         "eos_token_id": 257,
+        **_SHAPES.get(model_type, {}),
     }
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | settings))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name else 0, 0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=not stacked)
     return Path(folder)
 
 

@@ -63,7 +63,10 @@ class ReferenceExperts:
             return self._device.zeros(tensor.shape, DType.FLOAT32).copy_(tensor)
 
         packed = tuple(
-            (self._gated_linear.pack(layer(e.gate), layer(e.up)), self._linear.pack([layer(e.down)]))
+            (
+                self._gated_linear.pack(layer(e.gate), layer(e.up)),
+                self._linear.pack([layer(e.down)]),
+            )
             for e in checked_experts(spec, router, experts)
         )
         bias = None if router.bias is None else own(router.bias)

@@ -118,7 +118,9 @@ class ReferenceLatent:
                     scores = ((q[piece].float() @ keys.T).relu() * by_head[piece]).sum(1)
                     ranked = scores.where(visible, -math.inf).argsort(descending=True, stable=True)
                     best = ranked[:, : indexer.top_k].sort().values
-                    selected[piece, : best.shape[1]] = slots[best].where(visible.gather(1, best), -1)
+                    selected[piece, : best.shape[1]] = slots[best].where(
+                        visible.gather(1, best), -1
+                    )
 
         return HostCommand(run)
 

@@ -1,0 +1,27 @@
+"""Tiles of latent attention for NVIDIA's tensor cores. `benchmarks/cuda_mla.py --sweep` times them."""
+
+import attrs
+
+from ..triton_ops.latent_tuning import LatentJob, LatentTiles, LatentTuning
+
+
+@attrs.frozen
+class TensorCoreLatentTuning(LatentTuning):
+    hopper: bool
+
+    def decode(self, job: LatentJob) -> LatentTiles:
+        if job.operand_bytes == 4:
+            return super().decode(job)
+        if job.heads > 32:
+            return self.prefill(job)
+        return LatentTiles(16, 32, warps=4, stages=5)
+
+    def prefill(self, job: LatentJob) -> LatentTiles:
+        if job.operand_bytes == 4:
+            return super().prefill(job)
+        if self.hopper:
+            return LatentTiles(64, 64, warps=8, stages=3, residents=1)
+        return LatentTiles(32, 32, warps=8, stages=3, residents=1)
+
+    def index(self, job: LatentJob) -> tuple[int, int]:
+        return super().index(job) if job.operand_bytes == 4 else (64, 3)
