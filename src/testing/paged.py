@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from ..domain import AttentionSpec, DType, KVDType, Layout, LinearSpec, ModelSpec, dense_cache
+from ..domain.turboquant import turboquant_cache
 from ..ports import AttentionBatch, LayerCache, StepShape
 from ..ports.tensors import torch_dtype
 from .rig import Rig, bits
 
 _PADDING = 2
+# Of a model of five: the one that TurboQuant packs.
+MIDDLE_LAYER = 2
 
 
 class Span(NamedTuple):
@@ -29,6 +32,7 @@ class Paged:
         lengths: Sequence[int],
         block_size: int = 16,
         scales: tuple[float, float] = (0.37, 2.5),
+        layer: int = MIDDLE_LAYER,
     ) -> None:
         """Room for sequences of up to these lengths. `scales` apply to fp8 alone."""
         self.rig, self.spec, self.block_size = rig, spec, block_size
@@ -38,7 +42,7 @@ class Paged:
         self.rows, sequences = sum(lengths) + _PADDING, len(lengths) + _PADDING
         dtype = rig.variant.kv_dtype
         key_scale, value_scale = scales if dtype.uses_fp8 else (1.0, 1.0)
-        self.cache = LayerCache(dtype, self._planes(), key_scale, value_scale)
+        self.cache = LayerCache(dtype, self._planes(layer), key_scale, value_scale)
         self.batch = AttentionBatch(
             positions=rig.ints([0] * self.rows),
             slots=rig.ints([-1] * self.rows),
@@ -101,9 +105,9 @@ class Paged:
         slots = slots.to(plane.device)
         plane[slots // self.block_size, slots % self.block_size] = bits(values).to(plane.device)
 
-    def _planes(self) -> dict[str, Tensor]:
+    def _planes(self, layer: int) -> dict[str, Tensor]:
         variant, planes = self.rig.variant, {}
-        spec = variant.backend.cache_spec(_model(self.spec), 0, variant.kv_dtype)
+        spec = variant.backend.cache_spec(_model(self.spec, variant.dtype), layer, variant.kv_dtype)
         for plane in spec.planes:
             dtype = torch_dtype(plane.dtype)
             if variant.layout is Layout.NHD:
@@ -117,19 +121,24 @@ class Paged:
 
 def has_dense_planes(rig: Rig, dtype: KVDType) -> bool:
     """Whether the ports define the backend's format, so that a test can read and write it."""
-    model = _model(AttentionSpec(4, 2, 16))
-    return rig.variant.backend.cache_spec(model, 0, dtype) == dense_cache(model, 0, dtype)
+    layer = (_model(AttentionSpec(4, 2, 16)), MIDDLE_LAYER, dtype)
+    return rig.variant.backend.cache_spec(*layer) == dense_cache(*layer)
 
 
-def _model(attention: AttentionSpec) -> ModelSpec:
+def has_packed_planes(rig: Rig, dtype: KVDType) -> bool:
+    layer = (_model(AttentionSpec(4, 2, 16)), MIDDLE_LAYER, dtype)
+    return rig.variant.backend.cache_spec(*layer) == turboquant_cache(*layer)
+
+
+def _model(attention: AttentionSpec, dtype: DType = DType.FLOAT32) -> ModelSpec:
     width = attention.heads * attention.head_size
     return ModelSpec(
         architecture="Contract",
-        dtype=DType.FLOAT32,
+        dtype=dtype,
         vocab_size=1,
         hidden_size=width,
         max_positions=4096,
-        attention=(attention,),
+        attention=(attention,) * (2 * MIDDLE_LAYER + 1),
         linears=(),
         head=LinearSpec("lm_head", 1, width),
         tied_embeddings=False,

@@ -143,7 +143,7 @@ class RefusalContract:
         declared, variant = rig.variant.backend, rig.variant
         for dtype in KVDType:
             if dtype not in declared.kv_dtypes:
-                # The ports define no planes for TurboQuant, so any will do.
+                # A dense backend's `cache_spec` has no planes for TurboQuant, so any will do.
                 rig.variant = (
                     variant if dtype.is_turboquant else attrs.evolve(variant, kv_dtype=dtype)
                 )

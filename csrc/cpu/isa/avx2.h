@@ -77,6 +77,34 @@ HEXINFER_INLINE FP32Vec16 if_less(const FP32Vec16& a, const FP32Vec16& b, const 
           _mm256_blendv_ps(no.high, yes.high, _mm256_cmp_ps(a.high, b.high, _CMP_LT_OQ))};
 }
 
+// Lane i takes `bits` from bit i * Step on. A permute ignores all but the lowest three.
+template <int Step>
+HEXINFER_INLINE __m256i spread(std::uint32_t bits) {
+  const __m256i shifts =
+      _mm256_setr_epi32(0, Step, 2 * Step, 3 * Step, 4 * Step, 5 * Step, 6 * Step, 7 * Step);
+  return _mm256_srlv_epi32(_mm256_set1_epi32(int(bits)), shifts);
+}
+
+HEXINFER_INLINE FP32Vec16 look_up(const float* table, std::uint64_t nibbles) {
+  const FP32Vec16 entries = FP32Vec16::load(table);
+  const auto eight = [&](std::uint32_t bits) {
+    const __m256i index = spread<4>(bits);
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(entries.low, index),
+                            _mm256_permutevar8x32_ps(entries.high, index),
+                            _mm256_castsi256_ps(_mm256_slli_epi32(index, 28)));
+  };
+  return {eight(std::uint32_t(nibbles)), eight(std::uint32_t(nibbles >> 32))};
+}
+
+HEXINFER_INLINE FP32Vec16 look_up(const float* table, std::uint32_t pairs, std::uint16_t tops) {
+  const auto eight = [&](std::uint32_t low, std::uint32_t top) {
+    const __m256i index = _mm256_or_si256(_mm256_and_si256(spread<2>(low), _mm256_set1_epi32(3)),
+                                          _mm256_slli_epi32(spread<1>(top), 2));
+    return _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), index);
+  };
+  return {eight(pairs, tops), eight(pairs >> 16, std::uint32_t{tops} >> 8)};
+}
+
 // One 8 x 8 quarter: half `from` of eight rows becomes half `to` of eight columns.
 HEXINFER_INLINE void transpose_quarter(const FP32Vec16* rows, __m256 FP32Vec16::* from,
                                        FP32Vec16* columns, __m256 FP32Vec16::* to) {

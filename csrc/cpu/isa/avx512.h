@@ -53,6 +53,26 @@ HEXINFER_INLINE FP32Vec16 if_less(Vec a, Vec b, Vec yes, Vec no) {
       _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a.lanes, b.lanes, _CMP_LT_OQ), no.lanes, yes.lanes)};
 }
 
+// Lane i takes `bits` from bit i * Step on, modulo 32.
+template <int Step>
+HEXINFER_INLINE __m512i spread(__m512i bits) {
+  const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  return _mm512_rorv_epi32(bits, _mm512_mullo_epi32(lanes, _mm512_set1_epi32(Step)));
+}
+
+HEXINFER_INLINE FP32Vec16 look_up(const float* table, std::uint64_t nibbles) {
+  const __m512i halves =
+      _mm512_mask_set1_epi32(_mm512_set1_epi32(int(nibbles)), 0xff00, int(nibbles >> 32));
+  return {_mm512_permutexvar_ps(spread<4>(halves), _mm512_loadu_ps(table))};
+}
+
+HEXINFER_INLINE FP32Vec16 look_up(const float* table, std::uint32_t pairs, std::uint16_t tops) {
+  const __m512i low =
+      _mm512_and_si512(spread<2>(_mm512_set1_epi32(int(pairs))), _mm512_set1_epi32(3));
+  const __m512i index = _mm512_mask_or_epi32(low, tops, low, _mm512_set1_epi32(4));
+  return {_mm512_permutexvar_ps(index, _mm512_loadu_ps(table))};
+}
+
 // 4 x 4 blocks are transposed within each 128 bits, and then the blocks change places.
 HEXINFER_INLINE void transpose(FP32Vec16 (&rows)[kLanes]) {
   __m512 blocks[kLanes];

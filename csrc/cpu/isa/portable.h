@@ -71,6 +71,14 @@ inline FP32Vec16 fma(Vec a, Vec b, Vec c) {
 inline FP32Vec16 if_less(Vec a, Vec b, Vec yes, Vec no) {
   HEXINFER_LANEWISE(a.lanes[i] < b.lanes[i] ? yes.lanes[i] : no.lanes[i]);
 }
+// Lane i takes the entry of a table of 16 that the i-th four bits name.
+inline FP32Vec16 look_up(const float* table, std::uint64_t nibbles) {
+  HEXINFER_LANEWISE(table[nibbles >> 4 * i & 15]);
+}
+// The same for a table of 8, with each index as two low bits and a top one.
+inline FP32Vec16 look_up(const float* table, std::uint32_t pairs, std::uint16_t tops) {
+  HEXINFER_LANEWISE(table[(pairs >> 2 * i & 3) | (tops >> i & 1u) << 2]);
+}
 #undef HEXINFER_LANEWISE
 
 // Both give `b` if either is NaN.

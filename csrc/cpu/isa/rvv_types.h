@@ -180,6 +180,29 @@ HEXINFER_INLINE FP32Vec16 first_of(Vec head, Vec tail, Index count) {
   return {__riscv_vmv_v_tu(tail.get(), head.get(), std::size_t(count))};
 }
 
+using Indices = RVV_TYPE(64, vuint32);
+
+HEXINFER_INLINE Indices repeated(std::uint32_t bits) { return RVV(64, vmv_v_x_u32)(bits, kLanes); }
+
+// Lane i takes Bits bits from bit i * Bits on, modulo 32.
+template <unsigned Bits>
+HEXINFER_INLINE Indices fields(Indices words) {
+  const Indices shifts = __riscv_vmul(RVV(64, vid_v_u32)(kLanes), Bits, kLanes);
+  return __riscv_vand(__riscv_vsrl(words, shifts, kLanes), (1u << Bits) - 1, kLanes);
+}
+
+HEXINFER_INLINE FP32Vec16 look_up(const float* table, std::uint64_t nibbles) {
+  const Indices halves = __riscv_vmv_v_tu(repeated(std::uint32_t(nibbles >> 32)),
+                                          repeated(std::uint32_t(nibbles)), kLanes / 2);
+  return {__riscv_vrgather(widened(table, kLanes), fields<4>(halves), kLanes)};
+}
+
+HEXINFER_INLINE FP32Vec16 look_up(const float* table, std::uint32_t pairs, std::uint16_t tops) {
+  const Indices top = __riscv_vsll(fields<1>(repeated(tops)), 2, kLanes);
+  const Indices index = __riscv_vor(fields<2>(repeated(pairs)), top, kLanes);
+  return {__riscv_vrgather(widened(table, kLanes), index, kLanes)};
+}
+
 // Through memory: sixteen rows do not fit in the registers of the shorter lengths.
 HEXINFER_INLINE void transpose(FP32Vec16 (&rows)[kLanes]) {
   alignas(64) float square[kLanes * kLanes];

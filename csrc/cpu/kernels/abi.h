@@ -14,6 +14,7 @@ enum class Type { f32, f16, bf16, e4m3, e5m2, i8, u8, i32 };
 constexpr Index kLanes = 16;     // of FP32Vec16; a layer's inputs are padded to a multiple of this
 constexpr Index kPanel = 32;     // output channels that are packed together
 constexpr Index kSegment = 128;  // positions that share one softmax pass
+constexpr Index kLargestPackedHead = 256;
 
 // A panel holds its channels' weights as [inputs / group][kPanel][group], in the order they are
 // read. The group is 1 for floats, and the ISA's own for int8.
@@ -86,8 +87,11 @@ struct Plane {
 };
 
 struct CacheSide {
-  Plane values, scales;  // scales for int8 only
+  Plane values, scales;  // scales for int8, and TurboQuant's gain or range
   float scale;           // for fp8 only
+  int bits;              // of a TurboQuant code, or 0 for elements of the layer's type
+  Plane top_bits;        // of 3-bit codes
+  float levels[kLanes];  // what each code stands for
 };
 
 struct Attention {
@@ -97,6 +101,7 @@ struct Attention {
   Type type;
   CacheSide key, value;
   Index blocks, block_size;
+  const float* rotation;  // of keys that are codes, as panels of [size][kPanel]
 };
 
 struct StoreArgs {
@@ -112,7 +117,9 @@ struct AttendTile {
   float* out;
   Index query_stride, out_stride;
   const std::int32_t* table;
+  const std::int32_t* horizons;  // the last position that each token sees, or null for its own
   Index kv_head, first_position, tokens;
+  Index horizon;  // the furthest of them
   Index first_segment, end_segment;
   float* partials;  // if set, one token's results go here, a record for each segment and head
 };

@@ -1,4 +1,4 @@
-// Paged causal attention, for queries[tokens x group][size] of one KV head.
+// Paged attention, for queries[tokens x group][size] of one KV head.
 //
 // Keys and values are taken a segment of 128 positions at a time, and widened into panels so that
 // both products are the float micro-kernel. Each segment has its own softmax, and the segments'
@@ -74,29 +74,44 @@ struct CachedHead {
   const T* values;
   float scale;
 
-  HEXINFER_INLINE FP32Vec16 read(Index first, Index size) const {
+  static HEXINFER_INLINE CachedHead of(const CacheSide& side, Slot slot, Index head) {
+    return {at<T>(side.values, slot, head),
+            side.scales.data ? *at<float>(side.scales, slot, head) : side.scale};
+  }
+
+  HEXINFER_INLINE void prefetch(Index size) const {
+    for (Index i = 0; i < size; i += 64 / Index{sizeof(T)}) __builtin_prefetch(values + i);
+  }
+
+  HEXINFER_INLINE FP32Vec16 read(const CacheSide&, Index first, Index size) const {
     const FP32Vec16 stored = load(values + first, size - first);
     if constexpr (sizeof(T) == 1) return stored * all(scale);
     return stored;
   }
 };
 
-template <typename T>
-bool locate(const Attention& layer, const AttendTile& tile, Index base, Span span,
-            CachedHead<T>* keys, CachedHead<T>* values) {
-  const auto head = [&](const CacheSide& side, Slot slot) {
-    const float scale =
-        layer.type == Type::i8 ? *at<float>(side.scales, slot, tile.kv_head) : side.scale;
-    return CachedHead<T>{at<T>(side.values, slot, tile.kv_head), scale};
-  };
+// Calls `body` with a key and a value of the types that read this layer.
+template <typename Body>
+HEXINFER_INLINE bool with_heads(const Attention& layer, Body body) {
+  if (layer.value.bits == 3) return body(PackedHead<3, true>{}, PackedHead<3, false>{});
+  if (layer.key.bits == 3) return body(PackedHead<3, true>{}, PackedHead<4, false>{});
+  if (layer.key.bits == 4) return body(PackedHead<4, true>{}, PackedHead<4, false>{});
+  if (layer.value.bits == 4) return body(CachedHead<E4M3>{}, PackedHead<4, false>{});
+  return with_cache_type(layer.type,
+                         [&]<typename T>(T) { return body(CachedHead<T>{}, CachedHead<T>{}); });
+}
+
+template <typename Key, typename Value>
+bool locate(const Attention& layer, const AttendTile& tile, Index base, Span span, Key* keys,
+            Value* values) {
   Index entry = (base + span.first) / layer.block_size,
         offset = (base + span.first) % layer.block_size;
   for (Index i = span.first; i < span.end; ++entry, offset = 0) {
     const Index block = tile.table[entry];
     if (block < 0 || block >= layer.blocks) return false;
     for (; offset < layer.block_size && i < span.end; ++offset, ++i) {
-      keys[i] = head(layer.key, {block, offset});
-      values[i] = head(layer.value, {block, offset});
+      keys[i] = Key::of(layer.key, {block, offset}, tile.kv_head);
+      values[i] = Value::of(layer.value, {block, offset}, tile.kv_head);
     }
   }
   // Keys are read by whole panels. The spare lanes repeat a real key, and their scores are masked.
@@ -105,30 +120,25 @@ bool locate(const Attention& layer, const AttendTile& tile, Index base, Span spa
   return true;
 }
 
-template <typename T>
-HEXINFER_INLINE void prefetch_head(const CachedHead<T>& head, Index size) {
-  for (Index i = 0; i < size; i += 64 / Index{sizeof(T)}) __builtin_prefetch(head.values + i);
-}
-
-template <typename T>
+template <typename Key, typename Value>
 bool widen_segment(const Attention& layer, const AttendTile& tile, Index base, Span span,
                    const AttendWork& places, float* work) {
-  CachedHead<T> keys[kSegment], values[kSegment];
+  Key keys[kSegment];
+  Value values[kSegment];
   if (!locate(layer, tile, base, span, keys, values)) return false;
   const Index size = layer.size;
-  for (Index i = span.first; i < least(span.end, span.first + kPanel); ++i)
-    prefetch_head(keys[i], size);
+  for (Index i = span.first; i < least(span.end, span.first + kPanel); ++i) keys[i].prefetch(size);
   for (Index first = span.first / kPanel * kPanel; first < padded(span.end, kPanel);
        first += kLanes) {
     for (Index i = most(first, span.first); i < least(first + kLanes, span.end); ++i) {
-      prefetch_head(values[i], size);
-      if (i + kPanel < span.end) prefetch_head(keys[i + kPanel], size);
+      values[i].prefetch(size);
+      if (i + kPanel < span.end) keys[i + kPanel].prefetch(size);
     }
     float* panel = work + places.keys + first / kPanel * places.width * kPanel + first % kPanel;
     for (Index d = 0; d < size; d += kLanes) {
       FP32Vec16 square[kLanes];
       HEXINFER_UNROLL
-      for (Index i = 0; i < kLanes; ++i) square[i] = keys[first + i].read(d, size);
+      for (Index i = 0; i < kLanes; ++i) square[i] = keys[first + i].read(layer.key, d, size);
       transpose(square);
       HEXINFER_UNROLL
       for (Index i = 0; i < kLanes; ++i) square[i].store(panel + (d + i) * kPanel);
@@ -137,7 +147,7 @@ bool widen_segment(const Attention& layer, const AttendTile& tile, Index base, S
   for (Index d = 0; d < places.width; d += kLanes) {
     float* panel = work + places.values + d / kPanel * kSegment * kPanel + d % kPanel;
     for (Index i = span.first; i < span.end; ++i)
-      (d < size ? values[i].read(d, size) : all(0)).store(panel + i * kPanel);
+      (d < size ? values[i].read(layer.value, d, size) : all(0)).store(panel + i * kPanel);
   }
   return true;
 }
@@ -165,11 +175,9 @@ inline void soften(float* scores, Span seen, Span computed, float* largest_and_s
   largest_and_sum[1] = sum_of(sum);
 }
 
-// What the tile's tokens `first` to `last` see of the segment that starts at `base`.
-HEXINFER_INLINE Span visible(const Attention& layer, const AttendTile& tile, Index base,
-                             Index first, Index last) {
-  return {most(0, tile.first_position + first + 1 - layer.window - base),
-          least(kSegment, tile.first_position + last + 1 - base)};
+// What a token at `position` sees of the segment that starts at `base`.
+HEXINFER_INLINE Span visible(const Attention& layer, Index base, Index position, Index horizon) {
+  return {most(0, position + 1 - layer.window - base), least(kSegment, horizon + 1 - base)};
 }
 
 // Takes up to kTileRows query rows through the widened segment.
@@ -178,11 +186,14 @@ inline void attend_rows(const Attention& layer, const AttendTile& tile, Index se
   const Index group = layer.heads / layer.kv_heads, base = segment * kSegment;
   const Index width = places.width, record = places.record;
   Span seen[kTileRows];
+  Index end = 0;
   for (Index i = 0, token = first_row / group, head = first_row % group; i < rows; ++i) {
-    seen[i] = visible(layer, tile, base, token, token);
+    const Index position = tile.first_position + token;
+    seen[i] = visible(layer, base, position, tile.horizons ? tile.horizons[token] : position);
+    end = most(end, seen[i].end);
     if (++head == group) head = 0, ++token;
   }
-  const Span span = {seen[0].first, seen[rows - 1].end};
+  const Span span = {seen[0].first, end};
   if (span.first >= span.end) return;
 
   float* scores = work + places.scores;
@@ -203,6 +214,17 @@ inline void attend_rows(const Attention& layer, const AttendTile& tile, Index se
       merge_partial(work + places.totals + (first_row + i) * record, partials + i * record, width);
 }
 
+// Into the basis that the keys are stored in.
+inline void rotate_queries(const Attention& layer, Index rows, const AttendWork& places,
+                           float* work) {
+  for (Index row = 0; row < rows; row += kTileRows) {
+    const Index count = least(kTileRows, rows - row), width = places.width;
+    float *queries = work + places.queries + row * width, *spare = work + places.partials;
+    rotate_heads(layer, count, queries, width, spare, width);
+    for (Index i = 0; i < count * width; i += kLanes) FP32Vec16::load(spare + i).store(queries + i);
+  }
+}
+
 bool attend(const Attention& layer, const AttendTile& tile, float* work) {
   const Index group = layer.heads / layer.kv_heads, rows = tile.tokens * group, size = layer.size;
   const AttendWork places(layer, rows);
@@ -214,11 +236,12 @@ bool attend(const Attention& layer, const AttendTile& tile, float* work) {
           .store(work + places.queries + row * places.width + d);
     clear_partial(work + places.totals + row * places.record, places.width);
   }
+  if (layer.key.bits) rotate_queries(layer, rows, places, work);
   for (Index segment = tile.first_segment; segment < tile.end_segment; ++segment) {
     const Index base = segment * kSegment;
-    const Span span = visible(layer, tile, base, 0, tile.tokens - 1);
-    const bool found = with_cache_type(layer.type, [&]<typename T>(T) {
-      return widen_segment<T>(layer, tile, base, span, places, work);
+    const Span span = visible(layer, base, tile.first_position, tile.horizon);
+    const bool found = with_heads(layer, [&]<typename Key, typename Value>(Key, Value) {
+      return widen_segment<Key, Value>(layer, tile, base, span, places, work);
     });
     if (!found) return false;
     for (Index row = 0; row < rows; row += kTileRows)

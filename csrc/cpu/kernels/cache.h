@@ -2,19 +2,10 @@
 #pragma once
 
 #include "kernels/quantize.h"
+#include "kernels/turboquant.h"
 
 namespace hexinfer {
 namespace {
-
-struct Slot {
-  Index block, offset;
-};
-
-template <typename T>
-HEXINFER_INLINE T* at(const Plane& plane, Slot slot, Index head) {
-  return reinterpret_cast<T*>(plane.data + slot.block * plane.block + slot.offset * plane.token +
-                              head * plane.head);
-}
 
 // Element i turns with element i + size / 2. `angles` holds the cosines, then the sines.
 inline void turn(float* head, Index size, const float* angles) {
@@ -56,8 +47,15 @@ void store_token(const Attention& layer, const StoreArgs& args) {
   const float* values = keys + layer.kv_heads * layer.size;
   with_cache_type(layer.type, [&]<typename T>(T) {
     for (Index head = 0; head < layer.kv_heads; ++head) {
-      write_head<T>(layer.key, slot, head, keys + head * layer.size, layer.size);
-      write_head<T>(layer.value, slot, head, values + head * layer.size, layer.size);
+      const float *key = keys + head * layer.size, *value = values + head * layer.size;
+      if (layer.key.bits)
+        pack_key(layer, slot, head, key);
+      else
+        write_head<T>(layer.key, slot, head, key, layer.size);
+      if (layer.value.bits)
+        pack_value(layer, slot, head, value);
+      else
+        write_head<T>(layer.value, slot, head, value, layer.size);
     }
   });
 }

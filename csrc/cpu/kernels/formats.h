@@ -78,6 +78,14 @@ HEXINFER_INLINE void encode(float value, BFloat& out) {
 HEXINFER_INLINE void encode(float value, E4M3& out) { out = E4M3(narrow<4, 3>(value, 448)); }
 HEXINFER_INLINE void encode(float value, E5M2& out) { out = E5M2(narrow<5, 2>(value, 57344)); }
 
+HEXINFER_INLINE float decode(Half value) {
+  const std::uint32_t half = std::uint32_t(value), size = half & 0x7fff;
+  const std::uint32_t rebias = (size >= 0x7c00 ? 224u : 112u) << 23;
+  const float magnitude =
+      size < 0x400 ? float(size) * 0x1p-24f : bits_as<float>((size << 13) + rebias);
+  return bits_as<float>(bits_as<std::uint32_t>(magnitude) | (half & 0x8000) << 16);
+}
+
 // Call `body` with a value of the C++ type that stores `type`.
 template <typename Body>
 HEXINFER_INLINE auto with_float_type(Type type, Body body) {

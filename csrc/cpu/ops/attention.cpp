@@ -1,7 +1,5 @@
 // The store and attend ops. A task attends for one KV head and a tile of one sequence's tokens.
-#include <cmath>
-
-#include "ops/ops.h"
+#include "ops/checked_attention.h"
 
 namespace hexinfer {
 namespace {
@@ -13,40 +11,6 @@ constexpr Index kQueryRows = 192;
 // With fewer tasks than this for each thread, a decoding token's segments are shared out as well.
 constexpr Index kTasksPerThread = 4;
 constexpr Index kMostPartialBytes = 32 << 20;
-constexpr Index kNoWindow = Index{1} << 40, kMostHeads = 1 << 16;
-
-// Keeps the planes alive.
-struct CheckedAttention : Attention {
-  NamedTensors planes;
-
-  explicit CheckedAttention(const AttentionLayer& layer) : Attention{}, planes(layer.planes) {
-    heads = layer.heads, kv_heads = layer.kv_heads, size = layer.size, scale = layer.scale;
-    window = std::min(layer.window.value_or(kNoWindow), kNoWindow);
-    require(std::min({heads, kv_heads, size, window}) > 0 && std::max(heads, size) <= kMostHeads &&
-                heads % kv_heads == 0 && size % 2 == 0,
-            "KV heads must divide the heads, the head size be even, and a window positive.");
-    const Tensor& keys = named(planes, "key");
-    keys.expect("The key plane", {kAnySize, kAnySize, kv_heads, size},
-                {Type::f32, Type::f16, Type::bf16, Type::e4m3, Type::e5m2, Type::i8});
-    type = keys.type, blocks = keys.shape[0], block_size = keys.shape[1];
-    require(block_size > 0, "A block must hold at least one token.");
-    key = side("key", "key_scale", layer.key_scale);
-    value = side("value", "value_scale", layer.value_scale);
-  }
-
- private:
-  Plane plane(const char* name, Index width, Type element) const {
-    const Tensor& tensor = named(planes, name);
-    tensor.expect(name, {blocks, block_size, kv_heads, width}, {element});
-    return {tensor.data, tensor.byte_stride(0), tensor.byte_stride(1), tensor.byte_stride(2)};
-  }
-
-  CacheSide side(const char* name, const char* scales, float fp8_scale) const {
-    require(fp8_scale > 0 && std::isfinite(fp8_scale), scales, " must be positive and finite.");
-    return {plane(name, size, type), type == Type::i8 ? plane(scales, 1, Type::f32) : Plane{},
-            fp8_scale};
-  }
-};
 
 class Store final : public Op {
  public:
@@ -101,11 +65,13 @@ class Attend final : public Op {
         tables_("block_tables", named(batch, "block_tables")),
         group_(layer.heads / layer.kv_heads) {
     require_apart(queries_, out_);
+    if (batch.contains("horizons")) horizons_.emplace("horizons", named(batch, "horizons"));
   }
 
   void plan(const StepShape& shape, Schedule& schedule) override {
     queries_.must_hold(shape.tokens);
     out_.must_hold(shape.tokens);
+    if (horizons_) horizons_->must_hold(shape.tokens);
     tables_.must_hold(shape.sequences);
     for (const Integers* each : {&starts_, &counts_, &lengths_}) each->must_hold(shape.sequences);
     const Index tile_tokens = ceil_div(kQueryRows, group_);
@@ -146,17 +112,22 @@ class Attend final : public Op {
       for (Index first = round_up(count, tile_tokens) - tile_tokens; first >= 0;
            first -= tile_tokens) {
         const Index position = length - count + first, size = std::min(tile_tokens, count - first);
+        Index horizon = position + size - 1;
+        for (Index i = 0; horizons_ && i < size; ++i)
+          horizon = std::max(horizon, horizons_->index(start + first + i, length, position + i));
         const AttendTile tile = {
             .queries = queries_[start + first],
             .out = out_[start + first],
             .query_stride = queries_.stride,
             .out_stride = out_.stride,
             .table = tables_[sequence],
+            .horizons = horizons_ ? &(*horizons_)[start + first] : nullptr,
             .kv_head = head,
             .first_position = position,
             .tokens = size,
+            .horizon = horizon,
             .first_segment = std::max(Index{0}, position + 1 - layer_.window) / kSegment,
-            .end_segment = ceil_div(position + size, kSegment),
+            .end_segment = horizon / kSegment + 1,
             .partials = nullptr,
         };
         tasks_.push_back({tile, std::nullopt});
@@ -193,6 +164,7 @@ class Attend final : public Op {
   const Matrix<float> queries_, out_;
   const Integers starts_, counts_, lengths_;
   const Matrix<std::int32_t> tables_;
+  std::optional<Integers> horizons_;
   const Index group_;
   std::vector<Task> tasks_, merges_, whole_;
 };

@@ -19,15 +19,18 @@ from ...domain.platform import (
     Platform,
     Profile,
 )
+from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...ports import Kernels, KernelSettings
 from ..host import HOST_OVERHEAD, host_facts
 
 ISA_VARIABLE = "HEXINFER_CPU_ISA"
 
 # HND is the faster: a task reads one head, and finds its tokens side by side.
+_LAYOUTS = (Layout.HND, Layout.NHD)
 _BACKEND = AttentionBackendSpec(
-    name="cpu_attn", kv_dtypes=DENSE_KV_DTYPES, layouts=(Layout.HND, Layout.NHD)
+    name="cpu_attn", kv_dtypes=DENSE_KV_DTYPES, layouts=_LAYOUTS, prefix_lm=True
 )
+_TURBOQUANT = attrs.evolve(TURBOQUANT_BACKEND, layouts=_LAYOUTS)
 _NATIVE = LinearBackendSpec(name="native")
 _ONEDNN = LinearBackendSpec(name="onednn", widens_floats=True, shares_tied_weights=False)
 
@@ -37,7 +40,7 @@ def native_platform(
 ) -> Platform:
     return Platform(
         name=name,
-        backends=(_BACKEND, REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
+        backends=(_BACKEND, _TURBOQUANT, REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
         ops=frozenset(Op),
         linear_backends=(_NATIVE, _ONEDNN) if onednn else (_NATIVE,),
         priority=priority,

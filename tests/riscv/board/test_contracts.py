@@ -7,4 +7,4 @@ from hexinfer.testing import AdapterContract
 class TestRiscv(AdapterContract):
     adapter = hexinfer_adapter()
     # The other one that it lists is the reference adapter's.
-    attention_backends = ("cpu_attn",)
+    attention_backends = ("cpu_attn", "turboquant")
