@@ -14,6 +14,7 @@ from .adapters.discovery import Plugin, installed_plugins, one_line
 from .adapters.distributed.launcher import (
     Launch,
     current_accelerator,
+    end_on_interrupt,
     find_launch,
     join_launch,
     require_accelerators,
@@ -113,6 +114,7 @@ def follow_if_asked(
     """On a rank above 0 under torchrun, follows rank 0 and then exits. Elsewhere, does nothing."""
     launch = find_launch(options.tensor_parallel_size)
     if launch and launch.rank:
+        end_on_interrupt()
         follow(_join(launch, options), model, options, adapters, architectures)
         raise SystemExit(0)
 
@@ -238,13 +240,14 @@ def _local_workers(model: str, choice: _Choice) -> contextlib.AbstractContextMan
     from .adapters.distributed.workers import local_workers
 
     plan, first = choice.plan, None
+    threads = plan.threads if plan.platform.host_memory else None
     if not plan.platform.host_memory:
         first = current_accelerator()
         require_accelerators(first + plan.ranks)
     _checkpoint(choice.source, plan.options)  # so that only one rank downloads it
     options = attrs.asdict(plan.options) | {"device": plan.decisions["adapter"].value}
     job = {"model": model, "options": options, "first_accelerator": first}
-    return local_workers(f"{__package__}.worker", plan.ranks, plan.threads, job)
+    return local_workers(f"{__package__}.worker", plan.ranks, threads, job)
 
 
 def _source(model: _Model, options: EngineOptions) -> ModelSource:

@@ -16,7 +16,7 @@ def main() -> None:
     try:
         follow(ranks, job["model"], EngineOptions.from_keywords(job["options"]))
     except HexinferError as error:
-        if not ranks.ended_by_another:
+        if not (ranks.closed or ranks.failure):  # else rank 0 has the cause
             print(f"error: on rank {ranks.rank}: {error}", file=sys.stderr)
         sys.exit(2)
 

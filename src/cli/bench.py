@@ -37,8 +37,9 @@ def bench(
         return
     weights = plan.quantization.name.replace("none", plan.dtype)
     threads = f", {plan.threads} threads" if plan.platform.host_memory else ""
+    ranks = f", for each of {plan.ranks} ranks" if plan.ranks > 1 else ""
     kernels = plan.device.isa or plan.platform.name
-    print(f"{model}, {weights}, on {plan.device.name} ({kernels}{threads})\n")
+    print(f"{model}, {weights}, on {plan.device.name} ({kernels}{threads}){ranks}\n")
     rows = (
         (f"prefill, {prompt_tokens} tokens", rates.prefill, prefill_limit, "the product rate"),
         ("decode, 1 sequence", rates.decode, decode_limit, "the memory rate"),

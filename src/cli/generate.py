@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import attrs
 import typer
 
-from ..domain import CompletionOutput, RequestError, SamplingParams
+from ..domain import CompletionOutput, EngineOptions, RequestError, SamplingParams
 from ..domain.outputs import join_deltas
 from ..engine import Request
 from ..llm import LLM
+from ..wiring import follow_if_asked
 from .options import JsonFlag, ModelArgument, with_engine_options
 
 _MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
@@ -42,6 +43,7 @@ def generate(
     options: dict[str, Any],
 ) -> None:
     """Stream the answer to one prompt."""
+    follow_if_asked(model, EngineOptions.from_keywords(options))  # the prompt is for rank 0 alone
     text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
     if not text:
         raise RequestError("The prompt is empty. Give some text.")

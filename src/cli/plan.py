@@ -49,10 +49,12 @@ def plan(
         return
     console = Console(highlight=False, markup=False, emoji=False)
     requested, total = made.memory.requested, made.memory.total
-    console.print(f"{made.model.architecture} on {made.device.name}\n", style="bold")
+    ranks, each = (f", as {made.ranks} ranks", " of each rank") if made.ranks > 1 else ("", "")
+    console.print(f"{made.model.architecture} on {made.device.name}{ranks}\n", style="bold")
     console.print(_decisions(made))
     console.print(
-        f"\nMemory: {format_bytes(requested.value)} of {format_bytes(total)} ({requested.reason})",
+        f"\nMemory{each}: {format_bytes(requested.value)} of {format_bytes(total)} "
+        f"({requested.reason})",
         style="bold",
     )
     sizes = {term: getattr(made.memory.footprint, term) for term in MEMORY_TERMS}

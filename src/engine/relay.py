@@ -17,6 +17,7 @@ import attrs
 import numpy as np
 
 from ..domain.dtypes import DType
+from ..domain.errors import HexinferError
 from ..ports import Command, Device, HostArray, Mirror, Program, StepShape
 from ..ports.collective import Ranks
 
@@ -62,16 +63,23 @@ class Relay:
 
     def follow(self, programs: Sequence[Program]) -> None:
         """On any other rank: does as rank 0 does, until it closes."""
-        while (order := self._ranks.receive()) is not None:
-            words = np.frombuffer(order, np.int32)
-            (program, *shape), words = words[: 1 + _SHAPE].tolist(), words[1 + _SHAPE :]
-            while len(words):
-                number, rows, columns = words[:3].tolist()
-                mirror, values = self._mirrors[number], words[3 : 3 + rows * columns]
-                mirror.host[:rows, :columns] = values.view(mirror.host.dtype).reshape(rows, columns)
-                mirror.upload(rows, columns)
-                words = words[3 + rows * columns :]
-            programs[program].run(StepShape(*shape))
+        try:
+            while True:
+                self._obey(self._ranks.receive(), programs)
+        except HexinferError:
+            if not self._ranks.closed:  # it may close before this rank is through its last step
+                raise
+
+    def _obey(self, order: bytes, programs: Sequence[Program]) -> None:
+        words = np.frombuffer(order, np.int32)
+        (program, *shape), words = words[: 1 + _SHAPE].tolist(), words[1 + _SHAPE :]
+        while len(words):
+            number, rows, columns = words[:3].tolist()
+            mirror, values = self._mirrors[number], words[3 : 3 + rows * columns]
+            mirror.host[:rows, :columns] = values.view(mirror.host.dtype).reshape(rows, columns)
+            mirror.upload(rows, columns)
+            words = words[3 + rows * columns :]
+        programs[program].run(StepShape(*shape))
 
 
 class _LeadingMirror:

@@ -44,6 +44,10 @@ class Ranks(Protocol):
     def failure(self) -> HexinferError | None:
         """It is set within moments of a rank's end, even while nothing runs."""
 
+    @property
+    def closed(self) -> bool:
+        """Whether rank 0 has closed. Calls then raise too, even those under way."""
+
     def share(self, data: bytes) -> list[bytes]:
         """Every rank's bytes, at start-up. Raises the error of a rank that could not start."""
 
@@ -52,8 +56,8 @@ class Ranks(Protocol):
     def send(self, order: bytes) -> None:
         """From rank 0 to all the others."""
 
-    def receive(self) -> bytes | None:
-        """Sleeps until rank 0 sends. None means that it has closed."""
+    def receive(self) -> bytes:
+        """Sleeps until rank 0 sends, however long that takes."""
 
     def abort(self, reason: str) -> None:
         """Ends every rank's work, because they are no longer in step."""

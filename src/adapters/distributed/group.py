@@ -22,6 +22,7 @@ from ...ports.collective import Collective
 from ..discovery import one_line
 from .gloo import FOREVER, LOOPBACK, open_gloo, sever
 
+MEETING_TIMEOUT = timedelta(seconds=60)
 # For a rank that neither answers nor ends, as when its machine loses power.
 STEP_TIMEOUT = timedelta(minutes=5)
 _DEVICE_GROUPS = {"cuda": "ProcessGroupNCCL", "xpu": "ProcessGroupXCCL"}
@@ -50,13 +51,18 @@ class TorchRanks:
         self.store, self.host, self._on_failure = store, host, on_failure
         self._process = os.getpid()
         self._reason: str | None = None
-        self._closed = self._refused = False
+        self.closed = self._refused = False
         self._ended, self._lock = threading.Event(), threading.Lock()
         self._device_group: Any = None
+
+        def group(name: str, timeout: timedelta) -> Any:
+            return open_gloo(dist.PrefixStore(name, store), rank, size, host, timeout)
+
+        # A timeout covers connecting too, so the group that has a short one goes first.
+        self._life = group("life", MEETING_TIMEOUT)
         # Start-up waits as long as loading takes, and a follower as long as the engine is idle.
-        self._control = open_gloo(dist.PrefixStore("control", store), rank, size, host, FOREVER)
-        timeout = FOREVER if rank else STEP_TIMEOUT
-        self._steps = open_gloo(dist.PrefixStore("steps", store), rank, size, host, timeout)
+        self._control = group("control", FOREVER)
+        self._steps = group("steps", FOREVER if rank else STEP_TIMEOUT)
         self._frame = torch.zeros(_FRAME, dtype=torch.uint8, device="cpu")
         self._watchers = [
             threading.Thread(target=self._watch, args=(peer,), name="hexinfer-rank", daemon=True)
@@ -70,11 +76,6 @@ class TorchRanks:
         if self._reason is None:
             return None
         return HexinferError(f"{self._reason} The engine cannot go on: start it again.")
-
-    @property
-    def ended_by_another(self) -> bool:
-        """Then rank 0 knows why, and a follower has nothing to add."""
-        return self._closed or self._reason is not None
 
     def share(self, data: bytes) -> list[bytes]:
         shared = self._gather_bytes(_STARTED + data)
@@ -117,21 +118,16 @@ class TorchRanks:
             if len(framed) > _FRAME:
                 self._steps.broadcast([framed[_FRAME:]]).wait()
 
-    def receive(self) -> bytes | None:
-        try:
-            with self._guard():
-                self._steps.broadcast([self._frame]).wait()
-                framed = self._frame.numpy().tobytes()
-                end = _LENGTH + int.from_bytes(framed[:_LENGTH], "little")
-                if end > _FRAME:
-                    rest = self._frame.new_empty(end - _FRAME)
-                    self._steps.broadcast([rest]).wait()
-                    framed += rest.numpy().tobytes()
-                return framed[_LENGTH:end]
-        except HexinferError:
-            if self._closed:
-                return None
-            raise
+    def receive(self) -> bytes:
+        with self._guard():
+            self._steps.broadcast([self._frame]).wait()
+            framed = self._frame.numpy().tobytes()
+            end = _LENGTH + int.from_bytes(framed[:_LENGTH], "little")
+            if end > _FRAME:
+                rest = self._frame.new_empty(end - _FRAME)
+                self._steps.broadcast([rest]).wait()
+                framed += rest.numpy().tobytes()
+            return framed[_LENGTH:end]
 
     def abort(self, reason: str) -> None:
         if self._end(reason):
@@ -142,10 +138,10 @@ class TorchRanks:
         if os.getpid() != self._process:  # a forked child has neither the threads nor the ranks
             return
         if self.rank == 0 and not self._ended.is_set():
-            self._closed = True
+            self.closed = True
             for peer in range(1, self.size):
                 with contextlib.suppress(RuntimeError):
-                    farewell = self._control.send([_tensor(b"\0")], peer, _FAREWELL_TAG)
+                    farewell = self._life.send([_tensor(b"\0")], peer, _FAREWELL_TAG)
                     farewell.wait(timedelta(seconds=_VERDICT_SECONDS))
         self._end(None)
         # Python aborts if it shuts down around a thread that is inside gloo.
@@ -155,11 +151,11 @@ class TorchRanks:
 
     def _watch(self, peer: int) -> None:
         try:
-            self._control.recv([_tensor(b"\0")], peer, _FAREWELL_TAG).wait()
-            self._closed = True
+            self._life.recv([_tensor(b"\0")], peer, _FAREWELL_TAG).wait(FOREVER)
+            self.closed = True
         except RuntimeError:
             pass
-        if not self._closed:
+        if not self.closed:
             self.abort(f"Rank {peer} of {self.size} has gone: it was killed, or it failed.")
         elif self.rank:
             self._end(None)
@@ -174,8 +170,8 @@ class TorchRanks:
         if self._device_group is not None:
             with contextlib.suppress(RuntimeError, AttributeError):  # older torch has no abort
                 self._device_group.abort()
-        sever(self._steps)
-        sever(self._control)
+        for group in (self._life, self._steps, self._control):
+            sever(group)
         return True
 
     @contextlib.contextmanager

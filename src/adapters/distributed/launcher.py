@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import os
+import signal
 import socket
+import threading
+import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...domain.errors import HexinferError
 from ..discovery import one_line
 
 if TYPE_CHECKING:
+    from torch.distributed import Store
+
     from .group import TorchRanks
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_ARRIVAL_SECONDS = 300
+_POLL_SECONDS = 0.05
 
 
 class Launch(NamedTuple):
@@ -63,6 +70,7 @@ def join_launch(launch: Launch) -> TorchRanks:
             raise HexinferError(
                 "Under torchrun the other ranks end with the first engine. Build one for each run."
             )
+        _await_arrival(store, launch.size)
         return TorchRanks(
             store, launch.rank, launch.size, neighbours=launch.neighbours, host=_own_address()
         )
@@ -71,6 +79,12 @@ def join_launch(launch: Launch) -> TorchRanks:
             f"Rank {launch.rank} could not meet the others ({one_line(error)}). Give --master-addr "
             "as an address that every machine can reach, or set GLOO_SOCKET_IFNAME."
         ) from None
+
+
+def end_on_interrupt() -> None:
+    """A follower sleeps inside gloo, where Python's own handler for Ctrl-C would never run."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def current_accelerator() -> int:
@@ -95,6 +109,18 @@ def require_accelerators(count: int) -> None:
             f"The ranks on this machine need {count} GPUs, and torch sees {found}. "
             "Lower --tensor-parallel-size, or span machines with torchrun."
         )
+
+
+def _await_arrival(store: Store, size: int) -> None:
+    deadline = time.monotonic() + _ARRIVAL_SECONDS
+    for rank in range(size):
+        while not store.check([f"joined/{rank}"]):
+            if time.monotonic() > deadline:
+                raise HexinferError(
+                    f"Rank {rank} has not joined in {_ARRIVAL_SECONDS} s. Read its log, and run "
+                    "the same command on every machine."
+                )
+            time.sleep(_POLL_SECONDS)
 
 
 def _own_address() -> str | None:

@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -19,11 +18,9 @@ import torch.distributed as dist
 from ...domain.errors import HexinferError
 from ..discovery import one_line
 from .gloo import LOOPBACK
-from .group import TorchRanks
+from .group import MEETING_TIMEOUT, TorchRanks
 
 _JOB_VERSION = 1
-# From a worker's first sign of life until it has joined.
-_MEETING_TIMEOUT = timedelta(seconds=60)
 _EXIT_SECONDS = 5
 _POLL_SECONDS = 0.02
 _Process = subprocess.Popen[bytes]
@@ -31,9 +28,12 @@ _Process = subprocess.Popen[bytes]
 
 @contextlib.contextmanager
 def local_workers(
-    module: str, size: int, threads: int, job: Mapping[str, object]
+    module: str, size: int, threads: int | None, job: Mapping[str, object]
 ) -> Iterator[TorchRanks]:
-    """Runs `module` as each rank above 0. That calls `read_job`, and then `join_parent`."""
+    """Runs `module` as each rank above 0. That calls `read_job`, and then `join_parent`.
+
+    `threads` is each rank's share of the cores, if the ranks compute on them.
+    """
     with contextlib.ExitStack() as stack:
         # The store would listen on every interface, unless it is handed a socket.
         listener = socket.create_server((LOOPBACK, 0))
@@ -42,7 +42,7 @@ def local_workers(
             LOOPBACK,
             port,
             is_master=True,
-            timeout=_MEETING_TIMEOUT,
+            timeout=MEETING_TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
@@ -50,7 +50,7 @@ def local_workers(
         stack.callback(_stop, workers, os.getpid())
         for rank in range(1, size):
             place = {"version": _JOB_VERSION, "parent": os.getpid(), "port": port, "rank": rank}
-            workers.append(_start(module, threads, {**job, **place, "size": size}))
+            workers.append(_start(module, threads or 1, {**job, **place, "size": size}))
         _await_arrival(store, workers)
         try:
             ranks = TorchRanks(
@@ -60,8 +60,9 @@ def local_workers(
             raise HexinferError(f"The ranks could not meet ({one_line(error)}).") from None
         stack.callback(ranks.close)
         # gloo copies with torch's threads, which would take the other ranks' cores.
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(min(threads, torch.get_num_threads()))
+        if threads and threads < torch.get_num_threads():
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
         yield ranks
 
 
@@ -76,7 +77,7 @@ def read_job() -> dict[str, Any]:
 
 def join_parent(job: Mapping[str, Any]) -> TorchRanks:
     rank, size = job["rank"], job["size"]
-    store = dist.TCPStore(LOOPBACK, job["port"], timeout=_MEETING_TIMEOUT)
+    store = dist.TCPStore(LOOPBACK, job["port"], timeout=MEETING_TIMEOUT)
     store.set(f"arrived/{rank}", "")
     while not store.check(["all arrived"]):
         time.sleep(_POLL_SECONDS)
