@@ -215,7 +215,7 @@ def _startup(
 def _connect(source: ModelSource, ranks: "TorchRanks | None") -> Connect:
     from .adapters import kv_transfer
 
-    others = ranks and kv_transfer.Ranks(ranks.store, ranks.host)
+    others = kv_transfer.Ranks(ranks.store, ranks.host) if ranks else None
     return lambda plan, planes, scales: kv_transfer.open_connector(
         plan, planes, scales, source, others
     )

@@ -83,7 +83,7 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
     if tokenizer is not None and tokenizer.end_id is not None:
         end_ids += (tokenizer.end_id,)
     default_params = _suggested_params(generation)
-    relay = ranks and Relay(startup.runtime.device, ranks)
+    relay = Relay(startup.runtime.device, ranks) if ranks else None
     plan, bound, programs, connector = _prepare(startup, tokenizer, relay)
     for note in plan.notes:
         if note not in startup.plan.notes:
