@@ -4,7 +4,7 @@ import attrs
 import torch
 
 from ..triton_ops.tuning import AttentionJob, AttentionTiles, ProductJob, ProductTiles, Tuning
-from .latent_tuning import TensorCoreLatentTuning
+from .latent_tuning import TensorCoreLatentTuning, WideningLatentTuning
 
 # Triton uses no tensor cores below this.
 _AMPERE = (8, 0)
@@ -68,7 +68,7 @@ def choose_tuning(
         library_widens="dtype_out" in torch.ops.aten.mm.overloads(),
     )
     if capability < _AMPERE:
-        return portable
+        return attrs.evolve(portable, latent=WideningLatentTuning())
     hopper = capability[0] == _HOPPER
     fields = attrs.asdict(portable) | {"latent": TensorCoreLatentTuning(hopper)}
     return TensorCoreTuning(**fields, hopper=hopper)
