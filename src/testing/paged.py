@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..domain import AttentionSpec, DType, KVDType, Layout, LinearSpec, ModelSpec, dense_cache
 from ..domain.turboquant import turboquant_cache
-from ..ports import AttentionBatch, LayerCache, StepShape
+from ..ports import AttentionBackend, AttentionBatch, LayerCache, StepShape
 from ..ports.tensors import torch_dtype
 from .rig import Rig, bits
 
@@ -36,7 +36,7 @@ class Paged:
     ) -> None:
         """Room for sequences of up to these lengths. `scales` apply to fp8 alone."""
         self.rig, self.spec, self.block_size = rig, spec, block_size
-        self.backend = rig.runtime.attention[rig.variant.backend.name]
+        self._backend_name = rig.variant.backend.name
         self._needs = [-(-length // block_size) for length in lengths]
         self.blocks = sum(self._needs) + 2
         self.rows, sequences = sum(lengths) + _PADDING, len(lengths) + _PADDING
@@ -52,6 +52,10 @@ class Paged:
             block_tables=rig.put(torch.zeros(sequences, max(self._needs) + 1, dtype=torch.int32)),
         )
         self.shuffle()
+
+    @property
+    def backend(self) -> AttentionBackend:
+        return self.rig.runtime.attention[self._backend_name]
 
     @property
     def qkv_width(self) -> int:

@@ -42,6 +42,8 @@ class Variant:
     def label(self, axis: Axis) -> str:
         if axis in (Axis.LINEAR, Axis.INT8):
             return f"{self.linear_backend}-{self.dtype}"
+        if axis in (Axis.LATENT_CACHES, Axis.SPARSE_CACHES):  # with one head, layouts are alike
+            return f"{self.backend.name}-{self.dtype}-kv_{self.kv_dtype}"
         if axis.name.endswith("CACHES"):
             return f"{self.backend.name}-{self.dtype}-kv_{self.kv_dtype}-{self.layout}"
         return self.backend.name if axis is Axis.BACKENDS else self.dtype.value
