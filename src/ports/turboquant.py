@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 # Another seed is another format: no cache that was written with this one could be read.
 _SEED = b"turboquant"
 _CANDIDATES = 256
+_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
 @functools.cache
@@ -40,7 +41,8 @@ def key_rotation(size: int) -> Tensor:
     """An orthonormal float32 [size, size] on the host: sign flips and a Hadamard matrix, twice.
 
     One round turns a key that is all outlier into coordinates of one magnitude, which no level
-    need be near. The second round's signs are the candidates that leave the lightest tails.
+    need be near. The second round's signs are the candidates that leave the lightest tails. Its
+    coordinates still lie on a coarse grid, so each pair of them then turns by an angle of its own.
     """
     import torch
 
@@ -50,13 +52,16 @@ def key_rotation(size: int) -> Tensor:
     mix = _hadamard(size)
     # Rows of the result are each other's permutations, but for one in each Hadamard block.
     tails = ((mix[:: size & -size] * signs[1:]) @ mix).pow(4).sum((1, 2))
-    rotation = (signs[0].T * mix * signs[1 + tails.round().argmin()]) @ mix / size
+    mixed = (signs[0].T * mix * signs[1 + tails.round().argmin()]) @ mix / size
+    angles = _GOLDEN_ANGLE * mixed.new_tensor(range(size // 2))
+    cos, sin, (low, high) = angles.cos(), angles.sin(), mixed.chunk(2, 1)
+    rotation = torch.cat((low * cos - high * sin, high * cos + low * sin), 1)
     # Rounding hides the last bits of cosines and sums, which differ between machines.
     return ((rotation * 2**24).round() / 2**24).float() + 0.0
 
 
 def _hadamard(size: int) -> Tensor:
-    """Times sqrt(size). The odd factor of a size takes Hartley's matrix, which is nearly as flat."""
+    """Times sqrt(size). A size's odd factor takes Hartley's matrix, which is nearly as flat."""
     import torch
 
     odd = size // (size & -size)

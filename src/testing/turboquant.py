@@ -171,6 +171,13 @@ def _one_head(rig: Rig, size: int, length: int, layer: int = MIDDLE_LAYER) -> Pa
     return _paged(rig, Scene(AttentionSpec(1, 1, size), [Span(length, length)]), layer)
 
 
+def key_error(rig: Rig, keys: Tensor) -> float:
+    """Of these keys as the backend stores them, as a multiple of Lloyd-Max's."""
+    planes = _store(_one_head(rig, keys.shape[1], len(keys)), keys, keys, keys)
+    key_bits = _bits(rig)[0]
+    return oracle.key_error(planes, key_bits, keys[:, None]) / oracle.LLOYD_MAX_ERROR[key_bits]
+
+
 class TurboQuantContract:
     @over(Axis.PACKED_CACHES, _HEADS | {"mixed": _CONTEXTS["mixed"]}, spread=True)
     def test_turboquant_stores_the_nearest_codes(self, rig: Rig, case: Scene) -> None:
@@ -204,13 +211,11 @@ class TurboQuantContract:
 
     @over(Axis.PACKED_CACHES, {"gaussian": (0, 0), "loud": (20, 0), "offset": (0, 30)}, spread=True)
     def test_turboquant_keys_have_lloyd_maxs_error(self, rig: Rig, case: tuple[int, int]) -> None:
-        if (key_bits := _bits(rig)[0]) == 8:
+        if _bits(rig)[0] == 8:
             pytest.skip("the keys are plain fp8")
         keys, channels = rig.normal(48, 128), rig.shuffled(128)[:3]
         keys[:, channels] += rig.normal(48, 3, scale=case[0]) + case[1]
-        planes = _store(_one_head(rig, 128, 48), keys, keys, keys)
-        error = oracle.key_error(planes, key_bits, keys[:, None])
-        assert error <= 1.15 * oracle.LLOYD_MAX_ERROR[key_bits]
+        assert key_error(rig, keys) <= 1.15
 
     @over(Axis.PACKED_CACHES, _HEADS | _CONTEXTS, spread=True)
     def test_turboquant_attends_as_float64_does(self, rig: Rig, case: Scene) -> None:
@@ -249,20 +254,20 @@ class TurboQuantContract:
             misfits.append(copy.copy(paged))
             misfits[-1].cache = cache
         for misfit in misfits:
-            for bind in (_bind_store, _bind_attend):
+            for bind in (bind_store, bind_attend):
                 with pytest.raises(HexinferError):
                     bind(misfit)
-        for bind in (_bind_store, _bind_attend):
+        for bind in (bind_store, bind_attend):
             with pytest.raises(HexinferError):
                 bind(paged).run(StepShape(paged.rows + 1, 1))
 
 
-def _bind_store(paged: Paged) -> Command:
+def bind_store(paged: Paged) -> Command:
     rig, spec = paged.rig, paged.spec
     qkv, rope = rig.empty(paged.rows, paged.qkv_width), rig.put(torch.ones(4, spec.head_size))
     return paged.backend.store(qkv, spec, paged.batch, paged.cache, rope=rope)
 
 
-def _bind_attend(paged: Paged) -> Command:
+def bind_attend(paged: Paged) -> Command:
     q, out = (paged.rig.empty(paged.rows, paged.query_width) for _ in range(2))
     return paged.backend.attend(q, paged.spec, paged.batch, paged.cache, out)

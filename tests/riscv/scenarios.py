@@ -14,6 +14,7 @@ from support.models import SMOLLM_135M, random_prompt, save_tiny_model
 ROOT = Path(__file__).resolve().parents[2]
 RECORDS = ROOT / ".cache/riscv/x86"
 _FLOAT, _WRITTEN = RECORDS / "tiny", ROOT / "tests/data/llmcompressor"
+_DEEP = RECORDS / "deep"
 _AT_LOAD = {"quantization": "w8a8"}
 
 TINY = {
@@ -23,6 +24,8 @@ TINY = {
     "w8a8": (_FLOAT, _AT_LOAD),
     "w8a8-fp8-kv": (_FLOAT, _AT_LOAD | {"kv_cache_dtype": "fp8"}),
     "w8a8-int8-kv": (_FLOAT, _AT_LOAD | {"kv_cache_dtype": "int8_per_token_head"}),
+    "turboquant-4bit": (_DEEP, {"kv_cache_dtype": "turboquant_4bit_nc"}),
+    "turboquant-k3v4": (_DEEP, {"kv_cache_dtype": "turboquant_k3v4_nc"}),
     "dynamic-symmetric": (_WRITTEN / "dynamic-symmetric", {}),
     "dynamic-asymmetric": (_WRITTEN / "dynamic-asymmetric", {"quantize_lm_head": True}),
     "static-symmetric": (_WRITTEN / "static-symmetric", {"quantize_lm_head": True}),
@@ -67,6 +70,8 @@ def record():
 
     window = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
     save_tiny_model(_FLOAT, "qwen3", dtype=torch.bfloat16, head_dim=40, **window)
+    narrow = {"hidden_size": 32, "intermediate_size": 32}
+    save_tiny_model(_DEEP, num_hidden_layers=6, head_dim=40, **narrow)
     link = RECORDS / "smollm"
     link.unlink(missing_ok=True)
     link.symlink_to(snapshot_download(SMOLLM_135M, allow_patterns=["*.json", "*.safetensors"]))

@@ -128,9 +128,26 @@ void lanes_swap_with_their_partners() {
     EXPECT(((Lanes(lane_numbers().swapped<Distances>())[i] == (i ^ Distances)) && ...));
 }
 
+void each_lane_looks_up_its_own_code() {
+  float table[kLanes];
+  for (int i = 0; i < kLanes; ++i) table[i] = float(100 - 7 * i);
+  std::uint64_t bits = 1;
+  for (int turn = 0; turn < 100; ++turn) {
+    bits = bits * 6364136223846793005 + 1442695040888963407;
+    const auto pairs = std::uint32_t(bits >> 32);
+    const auto tops = std::uint16_t(bits >> 16);
+    const Lanes of_four = look_up(table, bits), of_three = look_up(table, pairs, tops);
+    for (int i = 0; i < kLanes; ++i) {
+      EXPECT(of_four[i] == table[(bits >> 4 * i) % 16]);
+      EXPECT(of_three[i] == table[(pairs >> 2 * i) % 4 + (tops >> i) % 2 * 4]);
+    }
+  }
+}
+
 }  // namespace
 
 int main() {
+  each_lane_looks_up_its_own_code();
   int8_rounds_ties_to_even_and_saturates();
   min_and_max_give_the_second_of_two_zeros_or_beside_a_nan();
   every_16_bit_float_widens_exactly();

@@ -18,19 +18,25 @@ def place(strides, block, offset, head):
 
 
 @triton.jit
-def _halves(at, live, HALF: tl.constexpr):
+def halves(at, live, HALF: tl.constexpr):
     return tl.load(at, live, 0.0).to(tl.float32), tl.load(at + HALF, live, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _rotated(at, live, cos, sin, norm, eps, H: tl.constexpr):
-    low, high = _halves(at, live, H.size // 2)
+def rotated_head(at, live, cos, sin, norm, eps, H: tl.constexpr):
+    low, high = halves(at, live, H.size // 2)
     if norm is not None:
         pairs = tl.arange(0, H.width // 2)[None, :]
-        low_weight, high_weight = _halves(norm + pairs, pairs < H.size // 2, H.size // 2)
+        low_weight, high_weight = halves(norm + pairs, pairs < H.size // 2, H.size // 2)
         factor = inverse_rms(tl.sum(low * low + high * high, 1, keep_dims=True), H.size, eps)
         low, high = low * factor * low_weight, high * factor * high_weight
     return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
+def saturated(x, largest: tl.constexpr):
+    """It keeps a NaN."""
+    return tl.where(x > largest, largest, tl.where(x < -largest, -largest, x))
 
 
 @triton.jit
@@ -39,7 +45,7 @@ def _encoded(x, scale, H: tl.constexpr):
         x = nearest(tl.div_rn(x, scale))
     elif H.fp8:
         x = tl.div_rn(x, scale)
-    return tl.where(x > H.largest, H.largest, tl.where(x < -H.largest, -H.largest, x))
+    return saturated(x, H.largest)
 
 
 @triton.jit
@@ -66,16 +72,16 @@ def rotate_and_store(
     position = clamp_index(tl.load(positions + token), rope_rows)
     pairs = tl.arange(0, H.width // 2)[None, :]
     live = pairs < H.size // 2
-    cos, sin = _halves(rope + position.to(tl.int64) * rope_stride + pairs, live, H.size // 2)
+    cos, sin = halves(rope + position.to(tl.int64) * rope_stride + pairs, live, H.size // 2)
     row = qkv + token.to(tl.int64) * qkv_stride + pairs
 
     key_at = row + (H.kv_heads * H.group + head) * H.size
-    key_low, key_high = _rotated(key_at, live, cos, sin, key_norm, key_eps, H)
-    value_low, value_high = _halves(key_at + H.kv_heads * H.size, live, H.size // 2)
+    key_low, key_high = rotated_head(key_at, live, cos, sin, key_norm, key_eps, H)
+    value_low, value_high = halves(key_at + H.kv_heads * H.size, live, H.size // 2)
 
     members = tl.arange(0, H.group_width)[:, None]
     query_at, query_live = row + (head * H.group + members) * H.size, live & (members < H.group)
-    low, high = _rotated(query_at, query_live, cos, sin, query_norm, query_eps, H)
+    low, high = rotated_head(query_at, query_live, cos, sin, query_norm, query_eps, H)
     tl.debug_barrier()  # several threads may hold one element, and all must have read it
     tl.store(query_at, low, query_live)
     tl.store(query_at + H.size // 2, high, query_live)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .packed_attention import fold_packed
 from .softmax import fold_keys
 
 
@@ -11,7 +12,14 @@ def fold_cache(
     state, q, factor, positions, first, end, table, keys, values, blocks, head,
     H: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr, horizons=None,
 ):  # fmt: skip
-    return fold_keys(
-        state, q, factor, positions, first, end, table, keys, values, blocks, head,
-        H, KEYS, MASKED, horizons,
-    )  # fmt: skip
+    if H.packed is None:
+        state = fold_keys(
+            state, q, factor, positions, first, end, table, keys, values, blocks, head,
+            H, KEYS, MASKED, horizons,
+        )  # fmt: skip
+    else:
+        state = fold_packed(
+            state, q, factor, positions, first, end, table, keys, values, blocks, head,
+            H, KEYS, MASKED,
+        )  # fmt: skip
+    return state

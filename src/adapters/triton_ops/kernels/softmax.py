@@ -13,7 +13,7 @@ from .cache import place
 # Finite, so that a row which has seen no key yet computes no inf - inf.
 LOWEST = tl.constexpr(-1e30)
 # Weights are kept times 2^14. In float16, those of a long context would else round to nothing.
-_LIFT = tl.constexpr(14.0)
+LIFT = tl.constexpr(14.0)
 _EXPONENT = tl.constexpr(0x7F800000)
 
 
@@ -72,7 +72,7 @@ def empty_state(ROWS: tl.constexpr, H: tl.constexpr):
 
 
 @triton.jit
-def _places(strides, block, offset, head, STRETCH: tl.constexpr):
+def key_places(strides, block, offset, head, STRETCH: tl.constexpr):
     """Of each key in a tile. Only a stretch's first costs 64-bit arithmetic in the loop."""
     firsts = place(strides, block, offset, head)[:, None]
     KEYS: tl.constexpr = block.shape[0] * STRETCH
@@ -83,16 +83,16 @@ def _places(strides, block, offset, head, STRETCH: tl.constexpr):
 
 
 @triton.jit
-def _read(plane, block, offset, head, live, H: tl.constexpr, STRETCH: tl.constexpr):
+def read_heads(plane, block, offset, head, live, H: tl.constexpr, STRETCH: tl.constexpr):
     """Unused slots may hold NaN, so they are not read at all."""
-    at = plane.data + _places(plane.strides, block, offset, head, STRETCH)[:, None]
+    at = plane.data + key_places(plane.strides, block, offset, head, STRETCH)[:, None]
     return tl.load(at + tl.arange(0, H.width)[None, :], row_mask(live, H), 0.0)
 
 
 @triton.jit
 def _read_pairs(plane, block, offset, head, live, H: tl.constexpr, STRETCH: tl.constexpr):
     """The even and the odd bytes of each head. Only 16-bit loads can transpose as they go."""
-    at = plane.data + _places(plane.strides, block, offset, head, STRETCH)[:, None]
+    at = plane.data + key_places(plane.strides, block, offset, head, STRETCH)[:, None]
     pairs = tl.arange(0, H.width // 2)[None, :]
     mask = live[:, None] if H.size == H.width else live[:, None] & (pairs < H.size // 2)
     both = tl.load(at.to(tl.pointer_type(tl.uint16)) + pairs, mask, 0)
@@ -111,8 +111,35 @@ def _mix(mixed, decay, weights, v, scales, H: tl.constexpr):
 
 @triton.jit
 def _scales(plane, block, offset, head, live, STRETCH: tl.constexpr):
-    at = plane.scales + _places(plane.scale_strides, block, offset, head, STRETCH)
+    at = plane.scales + key_places(plane.scale_strides, block, offset, head, STRETCH)
     return tl.load(at, live, 0.0)
+
+
+@triton.jit
+def tile_blocks(
+    tile, first, end, table, blocks,
+    H: tl.constexpr, KEYS: tl.constexpr, STRETCH: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Each stretch's block and offset, and which of the tile's keys are in use."""
+    seen = tile + tl.arange(0, KEYS)
+    live = tl.full([KEYS], True, tl.int1)
+    if MASKED:
+        live = seen < end if H.window is None else (seen >= first) & (seen < end)
+    starts = (tile + tl.arange(0, KEYS // STRETCH) * STRETCH).to(tl.uint32)
+    block = tl.load(table + starts // H.block_size, starts < end.to(tl.uint32), 0)
+    block = tl.minimum(block.to(tl.uint32), blocks.to(tl.uint32) - 1)
+    offset = 0 if H.block_size == STRETCH else (starts % H.block_size).to(tl.int32)
+    return block, offset, live
+
+
+@triton.jit
+def hide_keys(scores, tile, positions, reach, end, H: tl.constexpr):
+    """A row sees up to its `reach`, and as far back from its position as the window goes."""
+    seen = tile + tl.arange(0, scores.shape[1])
+    visible = seen[None, :] <= tl.minimum(reach, end - 1)[:, None]
+    if H.window is not None:
+        visible &= seen[None, :] > positions[:, None] - H.window
+    return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit
@@ -129,25 +156,15 @@ def fold_keys(
     if H.paired:
         mixed = tl.split(tl.reshape(mixed, [q.shape[0], q.shape[1] // 2, 2]))
     for tile in range(first // STRETCH * STRETCH, end, KEYS):
-        seen = tile + tl.arange(0, KEYS)
-        live = tl.full([KEYS], True, tl.int1)
-        if MASKED:
-            live = seen < end if H.window is None else (seen >= first) & (seen < end)
-        starts = (tile + tl.arange(0, KEYS // STRETCH) * STRETCH).to(tl.uint32)
-        block = tl.load(table + starts // H.block_size, starts < end.to(tl.uint32), 0)
-        block = tl.minimum(block.to(tl.uint32), blocks.to(tl.uint32) - 1)
-        offset = 0 if H.block_size == STRETCH else (starts % H.block_size).to(tl.int32)
-        k = _read(keys, block, offset, head, live, H, STRETCH).to(H.operand)
+        block, offset, live = tile_blocks(tile, first, end, table, blocks, H, KEYS, STRETCH, MASKED)
+        k = read_heads(keys, block, offset, head, live, H, STRETCH).to(H.operand)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if H.int8:
             scores *= _scales(keys, block, offset, head, live, STRETCH)[None, :]
         if MASKED:
             reach = positions if horizons is None else horizons
-            visible = seen[None, :] <= tl.minimum(reach, end - 1)[:, None]
-            if H.window is not None:
-                visible &= seen[None, :] > positions[:, None] - H.window
-            scores = tl.where(visible, scores, float("-inf"))
-        highest = tl.maximum(top, tl.max(scores, 1) * factor - _LIFT)
+            scores = hide_keys(scores, tile, positions, reach, end, H)
+        highest = tl.maximum(top, tl.max(scores, 1) * factor - LIFT)
         weights = tl.exp2(scores * factor[:, None] - highest[:, None])
         decay = tl.exp2(top - highest)
         top, total = highest, total * decay + tl.sum(weights, 1)
@@ -159,7 +176,7 @@ def fold_keys(
                 _mix(mixed[1], decay, weights, odd, scales, H),
             )
         else:
-            v = _read(values, block, offset, head, live, H, STRETCH)
+            v = read_heads(values, block, offset, head, live, H, STRETCH)
             mixed = _mix(mixed, decay, weights, v, scales, H)
     if H.paired:
         mixed = tl.interleave(mixed[0], mixed[1])
