@@ -208,13 +208,16 @@ def _startup(
         progress=progress,
         resources=resources,
         ranks=ranks,
-        connect=_connect(source, ranks) if plan.options.kv_role else None,
+        connect=_connect(source, plan, ranks) if plan.options.kv_role else None,
     )
 
 
-def _connect(source: ModelSource, ranks: "TorchRanks | None") -> Connect:
+def _connect(source: ModelSource, plan: Plan, ranks: "TorchRanks | None") -> Connect:
+    require_distributed()
     from .adapters import kv_transfer
 
+    if plan.rank == 0:
+        kv_transfer.check_address(plan.options)
     others = kv_transfer.Ranks(ranks.store, ranks.host) if ranks else None
     return lambda plan, planes, scales: kv_transfer.open_connector(
         plan, planes, scales, source, others

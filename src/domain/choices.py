@@ -60,7 +60,7 @@ def choose_quantization(model: ModelSpec, options: EngineOptions) -> Decision[Qu
     return Decision(chosen, reason)
 
 
-def choose_attention_backend(
+def choose_attention(
     model: ModelSpec,
     platform: Platform,
     device: DeviceFacts,

@@ -9,7 +9,7 @@ from .budget import Budget, CacheDemand, Footprint, TooLargeError, share_memory
 from .cache import CacheSpec
 from .choices import (
     borrowed_ops,
-    choose_attention_backend,
+    choose_attention,
     choose_graphs,
     choose_linear_backend,
     choose_quantization,
@@ -153,9 +153,7 @@ def make_plan(
     sharding = choose_sharding(model, platform, quantization.value, size, rank)
     whole_model, model = model, sharding.value.part_of(model)
     kv_dtype = choose_kv_dtype(options.kv_cache_dtype, model, dtype.value, device)
-    backend = choose_attention_backend(
-        model, platform, device, options, dtype.value, kv_dtype.value
-    )
+    backend = choose_attention(model, platform, device, options, dtype.value, kv_dtype.value)
     layout = choose_layout(
         backend.value,
         options.kv_cache_layout,

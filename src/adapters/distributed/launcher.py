@@ -53,7 +53,7 @@ def require_distributed() -> None:
     if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
         raise HexinferError(
             f"torch {torch.__version__} was built without gloo, which joins the ranks. "
-            "Install another build, or run with --tensor-parallel-size 1."
+            "Install another build, or run with --tensor-parallel-size 1 and no --kv-role."
         )
 
 
