@@ -12,7 +12,7 @@ class ExpertsSpec:
     An expert's score is the softmax, or the sigmoid, of the router's logits. Its rank is that plus
     the router's bias. The experts form `groups` equal runs; a token keeps the `chosen_groups`
     whose `group_leaders` best ranks have the highest sum, and takes the best ranks within those.
-    Each result is weighed by its score, over the sum of those chosen if `normalized`, times `scale`.
+    A result's weight is its score, over the sum of those chosen if `normalized`, times `scale`.
     """
 
     count: int

@@ -48,6 +48,8 @@ VARIANTS = {
 }
 SMALL = {"device": "cpu", "threads": 1, "max_num_batched_tokens": 32, "max_model_len": 128}
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 3}
+# transformers makes empty layers for a model with no shared experts.
+pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
 
 # DeepSeek-V3.2's own numbers, with the keys as its config.json spells them.
 REAL_V32 = {
@@ -204,7 +206,7 @@ def test_the_plan_says_what_runs_on_the_reference_ops(saved, variant, where, bac
 
 def test_the_real_v32_has_its_published_size_and_a_bounded_indexer(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(REAL_V32))
-    with pytest.raises(HexinferError, match=r"1\.2\d* TiB|12\d\d(\.\d)? GiB"):
+    with pytest.raises(HexinferError, match=r"1251\.\d+ GiB of weights"):
         plan_model(tmp_path, profile="h200")  # 672 billion parameters of two bytes
     edit_json(tmp_path / "config.json", num_hidden_layers=4)
     short, long = (

@@ -1,8 +1,19 @@
-"""Tiles of latent attention for NVIDIA's tensor cores. `benchmarks/cuda_mla.py --sweep` times them."""
+"""NVIDIA's tiles for latent attention. `benchmarks/cuda_mla.py --sweep` times them."""
 
 import attrs
 
 from ..triton_ops.latent_tuning import LatentJob, LatentTiles, LatentTuning
+
+
+@attrs.frozen
+class WideningLatentTuning(LatentTuning):
+    """With no tensor cores, Triton makes every operand float32."""
+
+    def decode(self, job: LatentJob) -> LatentTiles:
+        return LatentTiles(8, 16, warps=8, stages=1)
+
+    def prefill(self, job: LatentJob) -> LatentTiles:
+        return self.decode(job)
 
 
 @attrs.frozen
@@ -20,8 +31,8 @@ class TensorCoreLatentTuning(LatentTuning):
         if job.operand_bytes == 4:
             return super().prefill(job)
         if self.hopper:
-            return LatentTiles(64, 64, warps=8, stages=3, residents=1)
-        return LatentTiles(32, 32, warps=8, stages=3, residents=1)
+            return LatentTiles(64, 32, warps=8, stages=5, residents=1)
+        return LatentTiles(32, 32, warps=8, stages=5, residents=1)
 
     def index(self, job: LatentJob) -> tuple[int, int]:
         return super().index(job) if job.operand_bytes == 4 else (64, 3)

@@ -13,7 +13,7 @@ from .kernels.indexer import pick, score
 from .kernels.latent import SHORTEST_RUN, gather
 from .kernels.latent_cache import store_index
 from .latent import TritonLatent, for_each_token
-from .latent_arguments import batch_arguments, plane, value_scale, width_of
+from .latent_arguments import batch_arguments, cache_arguments, plane, value_scale, width_of
 from .latent_tuning import LatentJob
 from .launch import DeviceCommand, Launch, pieces, power_of_two, within
 
@@ -74,12 +74,13 @@ class TritonSparseLatent(TritonLatent):
     ) -> Command:
         index = _index(check_select(queries, weights, spec, batch, cache, selected))
         sizes, tuning = self._sizes(queries, spec, cache), self._target.tuning
-        ranges, most_sequences, _ = batch_arguments(batch, cache)
+        ranges, most_sequences, _ = batch_arguments(batch)
         capacity = min(map(len, (queries, weights, selected)))
         context = max(1, batch.block_tables.shape[1] * sizes.block_size)
         at_once = max(1, index_scores(capacity, context) // context)
         scores = self._target.scratch("index scores", (at_once, context), torch.int32)
         shared = {"scores": scores, "context": context, "H": sizes, "X": index, **ranges}
+        shared["blocks"] = len(cache.planes["index"])
         job = LatentJob(index.heads, index.width, cache.planes["index"].itemsize, queries.itemsize)
         keys, stages = tuning.latent.index(job)
         launch_score = Launch(
@@ -125,7 +126,7 @@ class TritonSparseLatent(TritonLatent):
             stages=split.tiles.stages,
             given=around.given,
             selected=matrix(selected),
-            blocks=len(cache.planes["latent"]),
+            **cache_arguments(cache),
             partial=split.partial,
             H=around.sizes,
             T=split.tiles,

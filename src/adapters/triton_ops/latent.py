@@ -18,7 +18,7 @@ from ...ports.latent_checks import check_latent_attend, check_latent_store
 from .arguments import Matrix, matrix
 from .kernels.latent import decode, merge, prefill, project
 from .kernels.latent_cache import store_latent
-from .latent_arguments import Given, Sizes, batch_arguments, plane, sizes_of, value_scale
+from .latent_arguments import Given, Sizes, batch_arguments, cache_arguments, sizes_of, value_scale
 from .latent_tuning import LatentJob, LatentTiles
 from .launch import DeviceCommand, Launch, pieces, power_of_two, within
 from .target import Target
@@ -97,9 +97,7 @@ class TritonLatent:
             rope_rows=len(rope),
             norm=norm.weight,
             eps=float(norm.eps),
-            latents=plane(cache, "latent"),
-            rotaries=plane(cache, "rotary"),
-            blocks=len(cache.planes["latent"]),
+            **cache_arguments(cache),
             scale=value_scale(cache),
             H=self._sizes(queries, spec, cache),
         )
@@ -117,10 +115,11 @@ class TritonLatent:
     ) -> Command:
         check_latent_attend(queries, spec, batch, cache, out, expansion)
         around, tuning = self._absorbed(queries, spec, cache, out, expansion), self._target.tuning
-        ranges, most_sequences, held = batch_arguments(batch, cache)
+        ranges, most_sequences, held = batch_arguments(batch)
         wide = tuning.latent.prefill(around.job).fitted(around.job, tuning.shared_memory)
         split = self._split(around, held)
-        narrow, shared = split.tiles, {"given": around.given, "H": around.sizes, **ranges}
+        narrow = split.tiles
+        shared = {"given": around.given, "H": around.sizes, **ranges, **cache_arguments(cache)}
         launch_prefill = Launch(prefill, warps=wide.warps, stages=wide.stages, T=wide, **shared)
         launch_decode = Launch(
             decode,
@@ -184,8 +183,6 @@ class TritonLatent:
             given=Given(
                 absorbed=absorbed,
                 queries=Matrix(queries, queries.stride(0)),
-                latents=plane(cache, "latent"),
-                rotaries=plane(cache, "rotary"),
                 score_scale=spec.scale * scale * math.log2(math.e),
                 value_scale=scale,
             ),

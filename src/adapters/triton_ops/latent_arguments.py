@@ -42,8 +42,6 @@ class Plane(NamedTuple):
 class Given(NamedTuple):
     absorbed: Tensor
     queries: Matrix
-    latents: Plane
-    rotaries: Plane
     score_scale: float
     """From a product to a score in base 2."""
     value_scale: float
@@ -81,11 +79,16 @@ def plane(cache: LayerCache, name: str) -> Plane:
     return Plane(stored, *map(tl.constexpr, stored.stride()[:2]))
 
 
+def cache_arguments(cache: LayerCache) -> dict[str, object]:
+    planes = {"latents": plane(cache, "latent"), "rotaries": plane(cache, "rotary")}
+    return {**planes, "blocks": len(cache.planes["latent"])}
+
+
 def value_scale(cache: LayerCache) -> float:
     return float(cache.key_scale) if cache.dtype.uses_fp8 else 1.0
 
 
-def batch_arguments(batch: AttentionBatch, cache: LayerCache) -> tuple[dict[str, object], int, int]:
+def batch_arguments(batch: AttentionBatch) -> tuple[dict[str, object], int, int]:
     """The arguments, the most sequences in a step, and how many a program holds."""
     ranges = _Batch(batch.query_starts, batch.query_counts, batch.lengths, batch.block_tables)
     most = min(map(len, ranges))
@@ -94,7 +97,6 @@ def batch_arguments(batch: AttentionBatch, cache: LayerCache) -> tuple[dict[str,
         "batch": ranges,
         "table_stride": batch.block_tables.stride(0),
         "columns": batch.block_tables.shape[1],
-        "blocks": len(cache.planes["latent"]),
         "SEQUENCES": held,
     }
     return arguments, most, held

@@ -32,11 +32,12 @@ class LatentTiles:
     """Both products are transposed."""
 
     def shared_memory(self, job: LatentJob) -> int:
-        """An upper bound: the queries, the loads in flight, a converted tile and the weights."""
-        converted = self.keys * job.width if job.stored_bytes != job.operand_bytes else 0
-        operands = self.rows * (job.width + self.keys) + converted
-        # The block table's loads take half of the stages.
-        in_flight = (self.stages // 2 + 1) * self.keys * (job.width * job.stored_bytes + 16)
+        """An upper bound: the queries, the weights, the loads in flight and a converted tile."""
+        # The block table's loads take half of the stages, and wide products hold a tile longer.
+        buffers = self.stages // 2 + (self.stages > 1 and (self.turned or self.rows >= 64))
+        copied = job.stored_bytes != job.operand_bytes or not buffers
+        operands = self.rows * (job.width + self.keys) + copied * self.keys * job.width
+        in_flight = buffers * self.keys * (job.width * job.stored_bytes + 16)
         return operands * job.operand_bytes + in_flight
 
     def smaller(self) -> Iterator["LatentTiles"]:
@@ -48,7 +49,9 @@ class LatentTiles:
         elif self.keys > _SMALLEST:
             yield from attrs.evolve(self, keys=self.keys // 2).smaller()
         elif self.stages > 1:
-            yield attrs.evolve(self, stages=1)
+            yield from attrs.evolve(self, stages=1).smaller()
+        elif self.rows == _SMALLEST:
+            yield attrs.evolve(self, rows=_SMALLEST // 2)  # for float32 in 64 KiB
 
     def fitted(self, job: LatentJob, shared_memory: int) -> "LatentTiles":
         for tiles in self.smaller():

@@ -70,13 +70,29 @@ def _scores(q, keys, sums, T: tl.constexpr):
 
 
 @triton.jit
+def _tile(
+    plane, table, first, end, blocks, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    H: tl.constexpr, KEYS: tl.constexpr, SELECTED: tl.constexpr,
+):  # fmt: skip
+    """`table` lists blocks, or slots if SELECTED."""
+    seen = first + tl.arange(0, KEYS)
+    if SELECTED:
+        slot = tl.load(table + seen, seen < end, 0).to(tl.uint32)
+        block = tl.minimum(slot // H.block_size, blocks.to(tl.uint32) - 1)
+        offset = slot % H.block_size
+    else:
+        block, offset = find_keys(table, first, end, blocks, H, KEYS)
+    return read_keys(plane, block, offset, seen < end, SIZE, WIDTH)
+
+
+@triton.jit
 def _attend(
-    given, token, heads, live, positions, first, end, table, blocks,
+    given, latents, rotaries, token, heads, live, positions, first, end, table, blocks,
     H: tl.constexpr, T: tl.constexpr, SELECTED: tl.constexpr,
 ):  # fmt: skip
     """Each row's mix of the keys from `first` to `end`, and the logarithm of its weight.
 
-    `table` lists blocks, or slots if SELECTED. With no `positions`, every row sees every key.
+    With no `positions`, every row sees every key.
     """
     ROWS: tl.constexpr = T.rows
     KEYS: tl.constexpr = T.keys
@@ -87,22 +103,21 @@ def _attend(
     at = row_at(given.queries, token) + heads * (H.key_size + H.rotary_size) + H.key_size
     q_rotary = read_rows(at, live, H.rotary_size, H.rotary_width)
 
-    if T.turned:
-        mixed = tl.zeros([WIDTH, ROWS], tl.float32)
-    else:
-        mixed = tl.zeros([ROWS, WIDTH], tl.float32)
+    mixed = tl.zeros([WIDTH if T.turned else ROWS, ROWS if T.turned else WIDTH], tl.float32)
     top, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    for tile in range(first, end, KEYS):
-        seen = tile + tl.arange(0, KEYS)
-        if SELECTED:
-            slot = tl.load(table + seen, seen < end, 0).to(tl.uint32)
-            block = tl.minimum(slot // H.block_size, blocks.to(tl.uint32) - 1)
-            offset = slot % H.block_size
-        else:
-            block, offset = find_keys(table, tile, end, blocks, H, KEYS)
-        rotary = read_keys(given.rotaries, block, offset, seen < end, H.rotary_size, H.rotary_width)
-        latent = read_keys(given.latents, block, offset, seen < end, H.latent_size, WIDTH)
+    # The compiler neither pipelines 8-bit latents nor converts them only once, so the loop does.
+    AHEAD: tl.constexpr = H.fp8 and T.stages > 1
+    if AHEAD:
+        latent = _tile(latents, table, first, end, blocks, H.latent_size, WIDTH, H, KEYS, SELECTED)
         latent = latent.to(q.dtype)
+    for tile in range(first, end, KEYS):
+        seen, wanted = tile + tl.arange(0, KEYS), tile + KEYS if AHEAD else tile
+        rotary = _tile(
+            rotaries, table, tile, end, blocks, H.rotary_size, H.rotary_width, H, KEYS, SELECTED
+        )
+        read = _tile(latents, table, wanted, end, blocks, H.latent_size, WIDTH, H, KEYS, SELECTED)
+        if not AHEAD:
+            latent = read.to(q.dtype)
         scores = _scores(q, latent, _scores(q_rotary, rotary.to(q.dtype), None, T), T)
         if positions is None:
             visible = tl.expand_dims(seen < end, 1 - ALONG)
@@ -113,6 +128,8 @@ def _attend(
         weights, decay = tl.exp2(scores - tl.expand_dims(highest, ALONG)), tl.exp2(top - highest)
         top, total = highest, total * decay + tl.sum(weights, ALONG)
         mixed = _product(weights.to(q.dtype), latent, mixed * tl.expand_dims(decay, ALONG), T)
+        if AHEAD:
+            latent = read.to(q.dtype)
     total = tl.maximum(total, 1.0)  # it is 0 if there were no keys, and else at least 2^14
     mixed *= tl.expand_dims(given.value_scale / total, ALONG)
     if T.turned:
@@ -138,7 +155,7 @@ def _put_run(absorbed, token, partial, place, runs, heads, mixed, score, H: tl.c
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def prefill(
-    tokens, sequences, given, batch, table_stride, columns, blocks,
+    tokens, sequences, given, latents, rotaries, batch, table_stride, columns, blocks,
     H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr,
 ):  # fmt: skip
     """The sequences with more than one query."""
@@ -155,15 +172,15 @@ def prefill(
     positions = tl.minimum(length - count + rows // H.heads, length - 1)
     end = tl.minimum(length - count + (first_row + T.rows - 1) // H.heads + 1, length)
     mixed, _score = _attend(
-        given, token, heads, live, positions, 0, end, table, blocks, H, T, False
+        given, latents, rotaries, token, heads, live, positions, 0, end, table, blocks, H, T, False
     )
     _put(given.absorbed, token, heads, live, mixed, H)
 
 
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
 def decode(
-    tokens, sequences, given, batch, table_stride, columns, blocks, partial, pieces,
-    H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr,
+    tokens, sequences, given, latents, rotaries, batch, table_stride, columns, blocks,
+    partial, pieces, H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr,
 ):  # fmt: skip
     """The sequences with one query, and all of them in a step that `prefill` is spared."""
     across: tl.constexpr = (H.heads + T.rows - 1) // T.rows
@@ -190,14 +207,15 @@ def decode(
     for query in range(count):
         token, end = start + query, tl.minimum(last, length - count + query + 1)
         mixed, score = _attend(
-            given, token, heads, heads < H.heads, None, first, end, table, blocks, H, T, False
-        )
+            given, latents, rotaries, token, heads, heads < H.heads, None,
+            first, end, table, blocks, H, T, False,
+        )  # fmt: skip
         _put_run(given.absorbed, token, partial, place, runs, heads, mixed, score, H)
 
 
 @triton.jit(do_not_specialize=["runs", "blocks"])
 def gather(
-    runs, given, selected, blocks, partial,
+    runs, given, latents, rotaries, selected, blocks, partial,
     H: tl.constexpr, T: tl.constexpr, TOP: tl.constexpr, TOP_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Each token over its own slots, in `runs` equal runs."""
@@ -215,8 +233,9 @@ def gather(
     first = run * size // runs * T.keys
     end = tl.minimum((run + 1) * size // runs * T.keys, count)
     mixed, score = _attend(
-        given, token, heads, heads < H.heads, None, first, end, table, blocks, H, T, True
-    )
+        given, latents, rotaries, token, heads, heads < H.heads, None,
+        first, end, table, blocks, H, T, True,
+    )  # fmt: skip
     _put_run(given.absorbed, token, partial, place, runs, heads, mixed, score, H)
 
 
@@ -230,14 +249,15 @@ def merge(absorbed, partial, H: tl.constexpr, MOST: tl.constexpr):
     first, each = tl.load(partial.firsts + item) * H.heads + head, tl.arange(0, MOST)
     scores = tl.load(partial.scores + first + each * H.heads, each < runs, float("-inf"))
     top = tl.max(scores)
-    mixed = tl.zeros([8, H.latent_width], tl.float32)
+    WIDTH: tl.constexpr = H.latent_width
+    mixed = tl.zeros([8, WIDTH], tl.float32)
     for run in range(0, runs, 8):
         these = run + tl.arange(0, 8)
         at, live = first + these * H.heads, these < runs
         weights = tl.exp2(tl.load(partial.scores + at, live, float("-inf")) - top)
-        parts = read_rows(partial.data + at * H.latent_size, live, H.latent_size, H.latent_width)
+        parts = read_rows(partial.data + at * H.latent_size, live, H.latent_size, WIDTH)
         mixed += parts * weights[:, None]
-    columns = tl.arange(0, H.latent_width)
+    columns = tl.arange(0, WIDTH)
     row = tl.load(partial.tokens + item).to(tl.int64) * H.heads + head
     result = tl.sum(mixed, 0) / tl.sum(tl.exp2(scores - top))
     tl.store(absorbed + row * H.latent_size + columns, result, columns < H.latent_size)

@@ -24,7 +24,7 @@ def find_keys(table, first, end, blocks, H: tl.constexpr, KEYS: tl.constexpr):
     """The block and offset of each stretch of a tile. No stretch crosses the end of a block."""
     STRETCH: tl.constexpr = min(KEYS, H.block_size & -H.block_size)
     starts = (first + tl.arange(0, KEYS // STRETCH) * STRETCH).to(tl.uint32)
-    block = tl.load(table + starts // H.block_size, starts < end.to(tl.uint32), 0)
+    block = tl.load(table + starts // H.block_size, starts < tl.cast(end, tl.uint32), 0)
     offset = tl.zeros_like(starts) if H.block_size == STRETCH else starts % H.block_size
     return tl.minimum(block.to(tl.uint32), blocks.to(tl.uint32) - 1), offset
 
@@ -33,12 +33,14 @@ def find_keys(table, first, end, blocks, H: tl.constexpr, KEYS: tl.constexpr):
 def read_keys(plane, block, offset, live, SIZE: tl.constexpr, WIDTH: tl.constexpr):
     """Only a stretch's first key costs 64-bit arithmetic."""
     KEYS: tl.constexpr = live.shape[0]
-    firsts = block.to(tl.int64) * plane.block_stride + offset.to(tl.int64) * plane.token_stride
-    within = tl.arange(0, KEYS // block.shape[0]) * plane.token_stride
-    places = tl.reshape(firsts[:, None] + within[None, :], [KEYS])
-    # The compiler loses the alignment at a reshape, and would load single elements.
-    BITS: tl.constexpr = plane.block_stride | plane.token_stride | 16
-    return read_rows(plane.data + tl.multiple_of(places, BITS & -BITS), live, SIZE, WIDTH)
+    places = block.to(tl.int64) * plane.block_stride + offset.to(tl.int64) * plane.token_stride
+    if block.shape[0] < KEYS:
+        within = tl.arange(0, KEYS // block.shape[0]) * plane.token_stride
+        places = tl.reshape(places[:, None] + within[None, :], [KEYS])
+        # The compiler loses the alignment at a reshape, and would load single elements.
+        BITS: tl.constexpr = plane.block_stride | plane.token_stride | 16
+        places = tl.multiple_of(places, BITS & -BITS)
+    return read_rows(plane.data + places, live, SIZE, WIDTH)
 
 
 @triton.jit
