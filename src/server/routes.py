@@ -34,7 +34,6 @@ class Routes:
     def __init__(self, engine: AsyncEngine, settings: ServerSettings) -> None:
         self._settings = settings
         self._reader = PromptReader(engine.engine, settings)
-        self._transfer = engine.engine.kv_transfer
         self._metrics = Metrics(engine, settings.names[0])
         self._dispatcher = Dispatcher(engine, self._metrics, settings)
         self._started = int(time.time())
@@ -72,7 +71,7 @@ class Routes:
         # It takes no place in the queue: a full server needs its blocks back the most.
         values = parse_json(await read_bytes(request, _SMALL_BODY))
         params = checked_body(ReleaseBody, values, self._settings).kv_transfer_params
-        need_transfer(self._transfer).release(params.model_dump())
+        need_transfer(self._reader.engine.kv_transfer).release(params.model_dump())
         return json_response({})
 
     async def models(self) -> Response:
@@ -103,7 +102,7 @@ class Routes:
 
     async def _generate(self, request: Request, make_job: Callable[[JsonObject], Job]) -> Response:
         arrived = time.monotonic()
-        read = functools.partial(transferring_job, make_job, self._transfer)
+        read = functools.partial(transferring_job, make_job, self._reader.engine)
         job = await self._read(request, read)
         return GenerationResponse(job, Generation(job, self._dispatcher, arrived))
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import socket
 import threading
 from pathlib import Path
 
@@ -113,6 +114,21 @@ def test_a_failed_pull_ends_only_once_every_rank_has_stopped_writing(monkeypatch
         assert isinstance(pull.exception(60), ConnectionError)
 
 
+def test_a_sender_that_freezes_is_timed_out_and_writes_nothing_later(monkeypatch):
+    go_on, move = threading.Event(), link.Link.move
+    monkeypatch.setattr(link, "PATIENCE", 0.2)
+    monkeypatch.setattr(
+        link.Link, "move", lambda self, *job: (self._rank.sends and go_on.wait(), move(self, *job))
+    )
+    with paired(SMALL, ONE, ONE) as (prefill, decode):
+        prefill.planes[0][0]["key"].fill_(1)
+        name, released = prefill.hold(16, [0])
+        error = decode.pull(prefill, name, range(16), [0]).exception(60)
+        go_on.set()
+        assert "Timed out" in str(error) and released.wait(60)
+        assert not decode.planes[0][0]["key"].any()
+
+
 def test_unwanted_prompts_are_released_early_and_forgotten_ones_expire():
     with paired(SMALL, ONE, ONE, kv_lease=1000) as (prefill, decode):
         name, released = prefill.hold(16, [0])
@@ -144,6 +160,15 @@ def test_decode_may_start_first_and_pairs_again_after_a_restart():
                 check_random_bytes_arrive(SMALL, prefill, decode, range(16), [1, 0, 3, 2], [2])
 
 
+def test_a_peer_that_never_answers_holds_up_no_other():
+    with prefilling(SMALL, ONE) as prefill, socket.create_server(("127.0.0.1", 0)) as frozen:
+        peers = (f"127.0.0.1:{frozen.getsockname()[1]}", prefill.connector.address)
+        with decoding(SMALL, ONE, *peers) as decode:
+            wait_until(lambda: list(decode.connector.unpaired()) == [peers[0]])
+            check_random_bytes_arrive(SMALL, prefill, decode, range(16), [1], [2])
+            frozen.close()
+
+
 def listening_hosts():
     """Of this process's sockets, as /proc spells them."""
     ours = {str(path.resolve()).rpartition("[")[2][:-1] for path in Path("/proc/self/fd").iterdir()}
@@ -157,7 +182,9 @@ def test_by_default_nothing_listens_beyond_loopback():
         assert listening_hosts() == {"0100007F"}
 
 
-def test_a_wildcard_or_a_taken_port_is_refused():
+def test_a_wildcard_a_taken_port_or_an_open_door_is_refused():
+    with pytest.raises(HexinferError, match="List the decode servers' hosts in --kv-peers"):
+        prefilling(SMALL, ONE, kv_host="192.0.2.1")
     with pytest.raises(HexinferError, match="not all of them"):
         prefilling(SMALL, ONE, kv_host="0.0.0.0")
     with prefilling(SMALL, ONE) as first, pytest.raises(HexinferError, match="--kv-port"):

@@ -105,6 +105,8 @@ def check_random_bytes_arrive(specs, prefill, decode, tokens, sent_from, sent_to
             for rank, planes in enumerate(prefill.planes):
                 held = heads_of(plane.heads, prefill.side.size, rank)
                 planes[layer][plane.name].view(torch.uint8).copy_(whole[:, :, held])
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()  # as an engine has, before it lends blocks
     name, released = prefill.hold(tokens.stop, sent_from)
     decode.pull(prefill, name, tokens, sent_to).result(60)
     assert released.wait(60)

@@ -20,7 +20,7 @@ from .facts import gather_facts
 from .link import Rank
 from .prefill import PrefillConnector
 from .staging import Planes, as_bytes
-from .transport import Group
+from .transport import Group, claim_address
 
 # Some ranks load long before others.
 _START_SECONDS = 1800
@@ -31,6 +31,12 @@ class Ranks(NamedTuple):
 
     store: Store
     host: str | None
+
+
+def check_address(options: EngineOptions) -> None:
+    """On rank 0, so that a taken port is reported before the model loads."""
+    if options.kv_role == "prefill":
+        claim_address(options).close()
 
 
 def open_connector(

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import attrs
 from torch import Tensor
@@ -16,7 +17,9 @@ from .transport import PATIENCE, Group, dial
 CONTROL_TAG = 0
 _DATA_TAG = 1
 # One message is staged while the others are on the wire.
-_IN_FLIGHT = 3
+_BUFFERS = 3
+# Each message costs a round trip before it starts, unless it was announced while others ran.
+_IN_FLIGHT = 16
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -47,13 +50,21 @@ class Meeting:
         return cls(store, fields.text("name"), read_side(fields.section("peer")))
 
 
+class _Flight(NamedTuple):
+    wait: Callable[[float], None]
+    spots: Sequence[Spot]
+    data: Tensor
+    buffer: Tensor | None
+    """What `data` is part of, unless it is the cache itself."""
+
+
 class Link:
     def __init__(self, rank: Rank, meeting: Meeting) -> None:
         sides = (rank.side, meeting.peer) if rank.sends else (meeting.peer, rank.side)
         self._rank, self._plan = rank, TransferPlan(rank.specs, *sides)
         self._device = next(iter(rank.planes[0].values())).device
         self._staging = open_staging(self._device)
-        self._buffers: dict[int, Tensor] = {}
+        self._buffers = [self._staging.buffer(0) for _ in range(_BUFFERS)]
         senders, receivers = (side.size for side in sides)
         self.first_peer = senders if rank.sends else 0
         store, host = dial(meeting.store)
@@ -64,39 +75,42 @@ class Link:
         """Sends or receives this rank's part. If it raises, the group is closed."""
         sends, number = self._rank.sends, self._rank.number
         known: dict[tuple[int, range, range], Rows] = {}
-        pending: deque[Callable[[], None]] = deque()
+        flights: deque[_Flight] = deque()
         try:
-            messages = self._plan.messages(
+            for message in self._plan.messages(
                 tokens, sender=number if sends else None, receiver=None if sends else number
-            )
-            for turn, message in enumerate(messages):
-                if len(pending) == _IN_FLIGHT:
-                    pending.popleft()()
+            ):
                 spots = [self._spot(piece, blocks, known) for piece in message.pieces]
+                in_place = self._staging.in_place(spots)
+                while len(flights) == _IN_FLIGHT or (in_place is None and not self._buffers):
+                    self._land(flights.popleft())
                 other = self.first_peer + (message.receiver if sends else message.sender)
-                pending.append(self._start(spots, message.nbytes, other, turn % _IN_FLIGHT))
-            while pending:
-                pending.popleft()()
+                flights.append(self._launch(spots, in_place, message.nbytes, other))
+            while flights:
+                self._land(flights.popleft())
         except BaseException:
             self.group.close()
             raise
 
-    def _start(
-        self, spots: Sequence[Spot], nbytes: int, other: int, slot: int
-    ) -> Callable[[], None]:
-        staging, sends = self._staging, self._rank.sends
-        in_place = staging.in_place(spots)
-        data = self._buffer(slot, nbytes) if in_place is None else in_place
-        if sends and in_place is None:
-            staging.gather(spots, data)
-        wait = self.group.start(data, other, _DATA_TAG, send=sends)
+    def _launch(
+        self, spots: Sequence[Spot], data: Tensor | None, nbytes: int, other: int
+    ) -> _Flight:
+        buffer = None
+        if data is None:
+            if len(buffer := self._buffers.pop()) < nbytes:
+                buffer = self._staging.buffer(max(nbytes, MESSAGE_BYTES))
+            data = buffer[:nbytes]
+            if self._rank.sends:
+                self._staging.gather(spots, data)
+        wait = self.group.start(data, other, _DATA_TAG, send=self._rank.sends)
+        return _Flight(wait, spots, data, buffer)
 
-        def finish() -> None:
-            wait(PATIENCE)
-            if not sends and in_place is None:
-                staging.scatter(spots, data)
-
-        return finish
+    def _land(self, flight: _Flight) -> None:
+        flight.wait(PATIENCE)
+        if flight.buffer is not None:
+            if not self._rank.sends:
+                self._staging.scatter(flight.spots, flight.data)
+            self._buffers.append(flight.buffer)
 
     def _spot(
         self, piece: Piece, blocks: Sequence[int], known: dict[tuple[int, range, range], Rows]
@@ -107,8 +121,3 @@ class Link:
             known[shape] = Rows(runs, self._device)
         plane, rows = rank.planes[piece.layer][piece.plane.name], known[shape]
         return Spot(plane.view(-1, rows.cells * piece.cell_bytes), rows)
-
-    def _buffer(self, slot: int, nbytes: int) -> Tensor:
-        if slot not in self._buffers or len(self._buffers[slot]) < nbytes:
-            self._buffers[slot] = self._staging.buffer(max(nbytes, MESSAGE_BYTES))
-        return self._buffers[slot][:nbytes]

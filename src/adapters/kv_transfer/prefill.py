@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import ipaddress
 import logging
 import socket
 import threading
@@ -20,7 +19,7 @@ from .crew import Crew, Pairing
 from .leases import Held, Leases
 from .link import Meeting
 from .tally import Tally
-from .transport import PATIENCE, connection_errors, dial, get, open_store, put
+from .transport import PATIENCE, claim_address, connection_errors, dial, get, open_store, put
 
 _log = logging.getLogger("hexinfer")
 _TICK_SECONDS = 0.1
@@ -34,12 +33,7 @@ class PrefillConnector:
         self._leases, self._tally = Leases(options.kv_lease), Tally(crew.rank.specs)
         self._places = threading.Semaphore(_MOST_PEERS)
         self._hosts = [Address.parse("kv_peers", peer).host for peer in options.kv_peers]
-        store, self._address = open_store(options.kv_host, options.kv_port)
-        if not (self._hosts or ipaddress.ip_address(self._address.host).is_loopback):
-            raise HexinferError(
-                f"--kv-host {options.kv_host} can be reached from other machines. "
-                "List the decode servers' hosts in --kv-peers."
-            )
+        store, self._address = open_store(claim_address(options))
         put(store, "hexinfer/hello", hello.as_json())
         # The store lives as long as this thread.
         crew.spawn(lambda: self._watch(lambda: store.add("hexinfer/callers", 0)))

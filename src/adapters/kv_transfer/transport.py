@@ -14,6 +14,7 @@ from torch.distributed import PrefixStore, Store, TCPStore
 
 from ...domain.errors import HexinferError
 from ...domain.json_fields import Fields
+from ...domain.options import EngineOptions
 from ...domain.pairing import Address, read_json
 from ..distributed.gloo import open_gloo, sever
 
@@ -35,29 +36,37 @@ def connection_errors() -> Iterator[None]:
         raise ConnectionError(f"{line.partition('. ')[0].rstrip('.')}.") from None
 
 
-def open_store(host: str, port: int) -> tuple[TCPStore, Address]:
-    """Listens on that one address. Left to itself, a `TCPStore` listens on all."""
+def claim_address(options: EngineOptions) -> socket.socket:
+    """A prefill server's listening socket."""
+    host, port = options.kv_host, options.kv_port
     try:
-        family, kind, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if ipaddress.ip_address(where[0]).is_unspecified:
+        family, _, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        address = ipaddress.ip_address(where[0])
+        if address.is_unspecified:
             raise OSError("it must be one of this machine's addresses, not all of them")
-        with socket.socket(family, kind) as bound:
-            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            bound.bind(where)
-            bound.listen()
-            address = Address(*bound.getsockname()[:2])
-            store = TCPStore(
-                *address,
-                is_master=True,
-                timeout=timedelta(seconds=PATIENCE),
-                wait_for_workers=False,
-                master_listen_fd=bound.detach(),
+        if not (address.is_loopback or options.kv_peers):
+            raise HexinferError(
+                f"--kv-host {host} can be reached from other machines. "
+                "List the decode servers' hosts in --kv-peers."
             )
-    except (RuntimeError, OSError, UnicodeError) as error:
+        return socket.create_server(where, family=family)
+    except (OSError, UnicodeError) as error:
         raise HexinferError(
             f"Cannot listen for KV peers on {Address(host, port)}: {error}. "
             "Change --kv-host or --kv-port."
         ) from None
+
+
+def open_store(listener: socket.socket) -> tuple[TCPStore, Address]:
+    """Takes the socket over. Left to itself, a `TCPStore` listens on every interface."""
+    address = Address(*listener.getsockname()[:2])
+    store = TCPStore(
+        *address,
+        is_master=True,
+        timeout=timedelta(seconds=PATIENCE),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
     return store, address
 
 

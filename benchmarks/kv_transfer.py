@@ -1,0 +1,131 @@
+"""KV transfer between two processes, beside a plain gloo send of the same bytes, in turns.
+
+    python benchmarks/kv_transfer.py
+
+A transfer is timed as the engine sees it: from asking for a prompt until its blocks are filled.
+The plain send is one message, from contiguous memory to contiguous memory. The cache has the
+shape of Llama 3 8B's unless the flags say otherwise.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import random
+import secrets
+import statistics
+import tempfile
+import time
+from datetime import timedelta
+from multiprocessing.connection import Connection
+
+import torch
+
+from hexinfer import EngineOptions
+from hexinfer.adapters.distributed.gloo import LOOPBACK, open_gloo
+from hexinfer.adapters.kv_transfer import connect
+from hexinfer.adapters.kv_transfer.link import Rank
+from hexinfer.adapters.kv_transfer.staging import as_bytes
+from hexinfer.adapters.torch_device import TorchDevice
+from hexinfer.domain import AttentionSpec, CacheSpec, DType, KVDType, Layout
+from hexinfer.domain.cache import dense_planes
+from hexinfer.domain.transfer import Side
+from hexinfer.engine import KVTransfer
+from hexinfer.ports import allocate_planes
+from hexinfer.ports.connector import TransferName
+
+BLOCK = 16
+TARGET = 0.7
+PAIRS = ((Layout.HND, Layout.HND), (Layout.NHD, Layout.NHD), (Layout.NHD, Layout.HND))
+
+
+class End:
+    """One process's cache and plain buffer. Every page is touched before the clock runs."""
+
+    def __init__(self, arguments: argparse.Namespace, rank: int, meeting: str) -> None:
+        torch.set_num_threads(1)
+        logging.getLogger("hexinfer").setLevel(logging.ERROR)
+        attention = AttentionSpec(arguments.heads, arguments.heads, arguments.head_size)
+        self.specs = [CacheSpec(dense_planes(attention, KVDType.BFLOAT16))] * arguments.layers
+        self.rank, self.count = rank, -(-arguments.tokens // BLOCK)
+        self.device = TorchDevice(arguments.devices[rank])
+        self.nbytes = arguments.tokens * sum(spec.bytes_per_token for spec in self.specs)
+        self.plain = TorchDevice().zeros((self.nbytes,), DType.UINT8).fill_(1)
+        store = torch.distributed.FileStore(meeting, 2)
+        self.group = open_gloo(store, rank, 2, LOOPBACK, timedelta(minutes=5))
+
+    def open(self, layout: Layout, **options: object):
+        planes = [allocate_planes(self.device, s, layout, self.count, BLOCK) for s in self.specs]
+        flat = as_bytes(planes, layout)
+        for layer in flat:
+            for plane in layer.values():
+                plane.fill_(1)
+        side = Side(1, layout, BLOCK)
+        rank = Rank(sends=self.rank == 0, number=0, side=side, specs=self.specs, planes=flat)
+        return connect(rank, {}, EngineOptions(**options))
+
+    def blocks(self, scattered: bool) -> list[int]:
+        return random.sample(range(self.count), self.count) if scattered else [*range(self.count)]
+
+
+def send(arguments: argparse.Namespace, meeting: str, orders: Connection) -> None:
+    end = End(arguments, 0, meeting)
+    for layout, _ in PAIRS:
+        connector = end.open(layout, kv_role="prefill", kv_port=0)
+        orders.send((connector.address, connector.engine_id))
+        while (scattered := orders.recv()) is not None:
+            name = TransferName(secrets.token_hex(16), 0)
+            connector.hold(name, "", arguments.tokens, end.blocks(scattered), lambda: None)
+            plain = end.group.send([end.plain], 1, 0)
+            orders.send(name)
+            plain.wait()
+        connector.close()
+
+
+def receive(arguments: argparse.Namespace, meeting: str, orders: Connection) -> None:
+    end = End(arguments, 1, meeting)
+    print(
+        f"{end.nbytes / 1e6:.0f} MB, {' to '.join(arguments.devices)}; the target for HND is {TARGET:.0%}"
+    )
+    print(f"{'layouts':12}{'blocks':13}{'GB/s':>6}{'plain':>7}{'share':>7}")
+    for sent, received in PAIRS:
+        address, peer = orders.recv()
+        connector = end.open(received, kv_role="decode", kv_peers=address)
+        KVTransfer(connector).wait_for_peers()
+        for scattered in (False, True):
+            rates = []
+            for _ in range(1 + arguments.rounds):
+                orders.send(scattered)
+                name, blocks = orders.recv(), end.blocks(scattered)
+                start = time.perf_counter()
+                end.group.recv([end.plain], 0, 0).wait()
+                middle = time.perf_counter()
+                connector.pull(peer, name, "", range(arguments.tokens), blocks).result()
+                rates.append((1 / (time.perf_counter() - middle), 1 / (middle - start)))
+            ours, plain = (
+                statistics.median(each) * end.nbytes / 1e9 for each in zip(*rates[1:], strict=True)
+            )
+            order = "scattered" if scattered else "consecutive"
+            print(f"{sent} to {received}  {order:13}{ours:6.2f}{plain:7.2f}{ours / plain:7.0%}")
+        connector.close()
+        orders.send(None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    usual = {"tokens": 4096, "layers": 32, "heads": 8, "head-size": 128, "rounds": 7}
+    for name, default in usual.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--devices", nargs=2, default=["cpu", "cpu"], metavar=("FROM", "TO"))
+    arguments, context = parser.parse_args(), multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    with tempfile.TemporaryDirectory() as folder:
+        meeting = f"{folder}/store"
+        sender = context.Process(target=send, args=(arguments, meeting, theirs), daemon=True)
+        sender.start()
+        theirs.close()
+        receive(arguments, meeting, ours)
+        sender.join()
+
+
+if __name__ == "__main__":
+    main()

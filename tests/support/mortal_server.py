@@ -1,0 +1,25 @@
+"""`python -m support.mortal_server FILE ...` is `hexinfer ...`, with a way to die at a set point.
+
+Once FILE exists, it is killed when the first message of a transfer has crossed.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from hexinfer.adapters.kv_transfer import link
+from hexinfer.cli import main
+
+if __name__ == "__main__":
+    trigger, land = Path(sys.argv.pop(1)), link.Link._land
+
+    def land_and_die(self, flight):
+        land(self, flight)
+        if trigger.exists():
+            trigger.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    link.Link._land = land_and_die
+    link._IN_FLIGHT = 1  # or the rest might cross before it dies
+    main()
