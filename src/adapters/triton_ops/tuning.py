@@ -20,8 +20,6 @@ class AttentionJob:
     stored_bytes: int
     operand_bytes: int
     """Of an element in the cache, and in the products."""
-    packed: bool = False
-    """The cache holds TurboQuant's codes, of a byte at most."""
 
 
 @attrs.frozen
