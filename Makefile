@@ -2,11 +2,13 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 CPP := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
-# These folders have lanes of their own, which bring their toolchains.
-PYTEST := $(BIN)/python -m pytest --ignore tests/cuda --ignore tests/riscv --ignore tests/triton_ops --ignore tests/xpu
+# Tests run two at a time, so idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadscope
+DISTRIBUTED := tests/parallel tests/disaggregation
+CORE := $(addprefix --ignore=,$(DISTRIBUTED) tests/cuda tests/riscv tests/triton_ops tests/xpu)
 LANES := test-sanitizers test-package test-examples test-clients test-triton test-riscv test-cuda test-xpu
 
-.PHONY: install demo test test-slow lint format check-xpu-spills $(LANES)
+.PHONY: install demo test test-slow test-distributed lint format check-xpu-spills $(LANES)
 
 install: .venv/.installed
 
@@ -22,10 +24,13 @@ demo: install
 	$(BIN)/hexinfer generate $(MODEL) "Why is the sky blue? Answer briefly." --chat --quantization w8a8
 
 test: .venv/.developing
-	$(PYTEST) -m "not slow"
+	$(PYTEST) $(CORE) -m "not slow"
 
 test-slow: .venv/.developing
-	$(PYTEST) -m slow
+	$(PYTEST) $(CORE) -m slow
+
+test-distributed: .venv/.developing
+	$(PYTEST) -rs $(DISTRIBUTED)
 
 $(LANES): .venv/.developing
 	scripts/$@
