@@ -155,10 +155,10 @@ class TorchRanks:
             self.closed = True
         except RuntimeError:
             pass
-        if not self.closed:
+        if self.rank:
+            self._end(None if self.closed else "Rank 0 has gone, or has lost another rank.")
+        elif not self.closed:
             self.abort(f"Rank {peer} of {self.size} has gone: it was killed, or it failed.")
-        elif self.rank:
-            self._end(None)
 
     def _end(self, reason: str | None) -> bool:
         """Wakes whatever waits for another rank. Returns whether it was the first to."""
