@@ -83,9 +83,8 @@ def send(arguments: argparse.Namespace, meeting: str, orders: Connection) -> Non
 
 def receive(arguments: argparse.Namespace, meeting: str, orders: Connection) -> None:
     end = End(arguments, 1, meeting)
-    print(
-        f"{end.nbytes / 1e6:.0f} MB, {' to '.join(arguments.devices)}; the target for HND is {TARGET:.0%}"
-    )
+    way = " to ".join(arguments.devices)
+    print(f"{end.nbytes / 1e6:.0f} MB, {way}; the target for HND is {TARGET:.0%}")
     print(f"{'layouts':12}{'blocks':13}{'GB/s':>6}{'plain':>7}{'share':>7}")
     for sent, received in PAIRS:
         address, peer = orders.recv()

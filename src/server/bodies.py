@@ -31,6 +31,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "mirostat": (0,),
     "modalities": (["text"],),
     "prompt_embeds": (),
+    "prompt_is_token_ids": (),
     "repeat_penalty": (1,),
     "repetition_detection": (),
     "structural_tag": (),

@@ -67,9 +67,13 @@ def _prompts(body: CompletionBody) -> Sequence[str | list[int] | Mapping[str, ob
         )
     if ranges and len(prompts) > 1:
         raise ApiError(400, "bidirectional_ranges fit one prompt. Send each apart.", "prompt")
-    extra = {"bidirectional_ranges": ranges} if ranges else {}
+    extra: JsonObject = {"bidirectional_ranges": ranges} if ranges else {}
+    if (mixed := body.prompt_is_token_ids) is not None:
+        if not body.prompt_embeds or len(prompts) > 1:
+            raise ApiError(400, "prompt_is_token_ids needs one prompt_embeds.", "prompt_embeds")
+        extra |= {"prompt_token_ids": body.prompt, "prompt_is_token_ids": mixed}
     if body.prompt_embeds:
-        if body.prompt or body.echo:
+        if body.echo or (body.prompt and mixed is None):
             raise ApiError(400, "With prompt_embeds, leave out prompt and echo.", "prompt_embeds")
         return [{"prompt_embeds": decode_embeds(str(text)), **extra} for text in prompts]
     if ranges:

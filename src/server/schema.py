@@ -120,6 +120,7 @@ class SamplingBody(Body):
 class CompletionBody(SamplingBody):
     prompt: str | _Ids | _Texts | _IdLists | None = None
     prompt_embeds: str | _Texts | None = None
+    prompt_is_token_ids: Annotated[list[bool], _FAIL_FAST] | None = None
     bidirectional_ranges: _IdLists | None = None
     logprobs: _Logprobs = None
     add_special_tokens: _Switch = True

@@ -11,7 +11,7 @@ from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
 from hexinfer.adapters.kv_transfer.link import Link
 from hexinfer.wiring import build_engine, plan_model
 from support.handover import decode, greedy, prefill, run
-from support.models import edit_json, random_prompt
+from support.models import edit_json, random_prompt, save_tiny_model
 from support.server import wait_until
 
 SMALL = {"device": "cpu", "threads": 1, "max_model_len": 256, "max_num_seqs": 4}
@@ -99,6 +99,22 @@ def test_other_formats_and_adapters_give_one_engines_tokens(tiny_model, both, de
         output = decode(receiver, prompt, greedy(8), prefill(sender, prompt))
         expected = run(sender, sender.prepare(prompt, greedy(8)))
     assert output.num_cached_tokens == 44 and output.outputs == expected.outputs
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "both"),
+    [
+        ("llama", {"num_hidden_layers": 5}, {"kv_cache_dtype": "turboquant_k3v4_nc"}),
+        ("deepseek_v32", {}, {}),
+    ],
+)
+def test_packed_and_latent_caches_cross_too(tmp_path, kind, settings, both):
+    model, prompt = save_tiny_model(tmp_path, kind, **settings), random_prompt(45, seed=6)
+    with engines(model, decoder={"block_size": 8}, **both) as (sender, receiver):
+        output = decode(receiver, prompt, greedy(8, logprobs=0), prefill(sender, prompt))
+        expected = run(sender, sender.prepare(prompt, greedy(8, logprobs=0))).outputs[0]
+    assert output.num_cached_tokens == 44 and output.outputs[0].token_ids == expected.token_ids
+    assert output.outputs[0].cumulative_logprob == pytest.approx(expected.cumulative_logprob, 1e-4)
 
 
 def test_embeddings_are_told_apart(tiny_model):

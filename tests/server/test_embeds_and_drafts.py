@@ -56,6 +56,10 @@ def test_a_tokens_own_embedding_gives_the_tokens_answer(server, tiny_model):
         encoded(np.save, np.asfortranarray(rows.numpy())),
     ]
     assert complete(server, prompt="", prompt_embeds=files) == complete(server, prompt=IDS) * 3
+    rows[:2] = 0
+    mixed = {"prompt": IDS[:2] + [0] * 4, "prompt_is_token_ids": [True] * 2 + [False] * 4}
+    embeds = encoded(np.save, rows.numpy())
+    assert complete(server, prompt_embeds=embeds, **mixed) == complete(server, prompt=IDS)
 
 
 def test_ranges_reach_the_engine(server, library):
@@ -82,6 +86,8 @@ HUGE = {"descr": "<f4", "fortran_order": False, "shape": (1 << 40, 96)}
         ({"prompt_embeds": ROWS, "prompt": "a"}, "leave out prompt"),
         ({"prompt_embeds": ROWS, "truncate_prompt_tokens": 1}, "cannot cut"),
         ({"prompt": ["a", "b"], "bidirectional_ranges": [[0, 1]]}, "one prompt"),
+        ({"prompt": [1], "prompt_is_token_ids": [True]}, "needs one prompt_embeds"),
+        ({"prompt_embeds": ROWS, "prompt_is_token_ids": [True, False]}, "list of integers"),
         ({"prompt": "a", "kv_transfer_params": {"do_remote_decode": True}}, "--kv-role"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
