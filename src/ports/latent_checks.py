@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-import attrs
-
 from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.errors import HexinferError
 from ..domain.experts import ExpertsSpec
@@ -142,9 +140,8 @@ def _check_index(
 def _check_batch(batch: AttentionBatch) -> None:
     if batch.horizons is not None:
         raise HexinferError("Latent attention is causal, and takes no horizons.")
-    for name, tensor in attrs.asdict(batch, recurse=False).items():
-        if tensor is not None:
-            check_tensor(name, tensor, (None, None) if name == "block_tables" else (None,), _INT)
+    for name, tensor in batch.tensors().items():
+        check_tensor(name, tensor, (None, None) if name == "block_tables" else (None,), _INT)
 
 
 def _check_cache(spec: LatentSpec, cache: LayerCache) -> None:

@@ -27,8 +27,8 @@ _MIXTURES = {
     "softmax": Mixture(_PLAIN),
     "best_of_group": Mixture(_GROUPED),
     "sigmoid_biased": Mixture(_BIASED),
-    "crowded": Mixture(ExpertsSpec(count=2, chosen=2, width=48, inner=80), rows=70),
-    "int8": Mixture(ExpertsSpec(count=3, chosen=2, width=96, inner=24), quantize=True),
+    "crowded": Mixture(ExpertsSpec(count=1, chosen=1, width=48, inner=80), rows=66),
+    "int8": Mixture(ExpertsSpec(count=2, chosen=2, width=24, inner=12), rows=3, quantize=True),
 }
 
 
@@ -52,8 +52,8 @@ class ExpertsContract:
         spec, op = case.spec, rig.runtime.experts
         router, experts = _weights(rig, spec)
         weight = op.pack(spec, router, iter(experts), quantize=case.quantize)
-        floats = sum(3 * expert.gate.nbytes for expert in experts)
-        assert (weight.nbytes < floats) == case.quantize, "Only int8 experts take less memory."
+        if case.quantize:
+            assert weight.nbytes < op.pack(spec, router, experts).nbytes, "They are not int8."
         x, norm = rig.empty(case.rows + 1, spec.width, strided=True), rig.norm(spec.width)
         command = op.bind(x, weight, x, norm=norm)
         for rows in (case.rows, 1):

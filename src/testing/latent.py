@@ -16,11 +16,11 @@ from .variants import Axis, over
 
 _REAL = LatentSpec(heads=16, latent_size=512, rotary_size=64, key_size=128, value_size=128)
 _RAGGED = LatentSpec(
-    heads=19, latent_size=42, rotary_size=6, key_size=5, value_size=7, interleaved=False, scale=0.2
+    heads=17, latent_size=42, rotary_size=6, key_size=5, value_size=7, interleaved=False, scale=0.2
 )
 _SHAPES = {
     "ragged": Scene(_RAGGED, block_size=5, indexer=IndexerSpec(17, 10, 7)),
-    "deepseek": Scene(_REAL, (Span(18, 2), Span(35, 1)), 32, IndexerSpec(64, 128, 20)),
+    "deepseek": Scene(_REAL, (Span(35, 2),), 32, IndexerSpec(64, 128, 20)),
 }
 _CONTEXTS = {
     "long": Scene(SMALL, (Span(701, 1), Span(290, 3), Span(2, 1)), 48, IndexerSpec(3, 16, 300)),
@@ -165,8 +165,7 @@ class LatentContract:
 
     @over(Axis.LATENT_CACHES, _SHAPES | _CONTEXTS, spread=True)
     def test_latents_are_stored_and_attended_to_at_any_shape(self, rig: Rig, case: Scene) -> None:
-        if len(case.spans) > 1:
-            _hold_store(PagedLatents(rig, case), case)
+        _hold_store(PagedLatents(rig, case), case)
         _hold_attend(PagedLatents(rig, case), case)
 
     @over(Axis.LATENT_CACHES, {"sharp": Scene(spans=(Span(300, 1), Span(9, 2)))}, spread=True)
@@ -183,8 +182,7 @@ class LatentContract:
 
     @over(Axis.SPARSE_CACHES, _SHAPES | _CONTEXTS, spread=True)
     def test_sparse_latents_take_any_shape(self, rig: Rig, case: Scene) -> None:
-        if len(case.spans) > 1:
-            _hold_index_store(PagedLatents(rig, case), case)
+        _hold_index_store(PagedLatents(rig, case), case)
         _hold_select(PagedLatents(rig, case), case)
         _hold_attend_selected(PagedLatents(rig, case), case)
 

@@ -15,6 +15,9 @@ class WideningLatentTuning(LatentTuning):
     def prefill(self, job: LatentJob) -> LatentTiles:
         return self.decode(job)
 
+    def index(self, job: LatentJob) -> tuple[int, int]:
+        return 16, 1
+
 
 @attrs.frozen
 class TensorCoreLatentTuning(LatentTuning):

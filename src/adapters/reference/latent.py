@@ -27,6 +27,9 @@ _AT_ONCE = 1 << 22
 
 
 class ReferenceLatent:
+    def __init__(self) -> None:
+        self._widened: dict[tuple[torch.Size, torch.device], Tensor] = {}
+
     def store(
         self,
         queries: Tensor,
@@ -65,7 +68,7 @@ class ReferenceLatent:
 
         def run(shape: StepShape) -> None:
             rows_in, rows_out = leading(queries, shape.tokens), leading(out, shape.tokens)
-            attend = _attention(spec, expansion)
+            attend = _attention(spec, self._float(expansion))
             for rows, slots in _sequences(batch, cache, shape):
                 latents, keys = _read(cache, "latent", slots), _read(cache, "rotary", slots)
                 for piece, visible in _causal_pieces(rows, slots, spec.heads):
@@ -140,7 +143,7 @@ class ReferenceLatent:
             chosen = indices("A selected slot", leading(selected, shape.tokens), _slots(cache), -1)
             chosen = chosen[:, (chosen >= 0).any(0)]
             step = max(1, _AT_ONCE // max(1, chosen.shape[1] * spec.head_size))
-            attend = _attention(spec, expansion)
+            attend = _attention(spec, self._float(expansion))
             tensors = (leading(queries, shape.tokens), chosen, leading(out, shape.tokens))
             for q, slots, result in zip(*(each.split(step) for each in tensors), strict=True):
                 visible = slots >= 0
@@ -153,11 +156,21 @@ class ReferenceLatent:
 
         return HostCommand(run)
 
+    def _float(self, expansion: Tensor) -> Tensor:
+        """Every layer widens into the same memory, which spares each step its page faults."""
+        if expansion.dtype == torch.float32:
+            return expansion
+        key = (expansion.shape, expansion.device)
+        if key not in self._widened:
+            with torch.inference_mode(False):
+                self._widened[key] = expansion.float()
+        return self._widened[key].copy_(expansion)
+
 
 def _attention(
     spec: LatentSpec, expansion: Tensor
 ) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
-    by_head = expansion.float().unflatten(0, (spec.heads, -1))
+    by_head = expansion.unflatten(0, (spec.heads, -1))
     to_key, to_value = by_head.split([spec.key_size, spec.value_size], 1)
 
     def attend(q: Tensor, latents: Tensor, keys: Tensor, visible: Tensor) -> Tensor:

@@ -177,9 +177,11 @@ class TritonLatent:
             output_stride=stride,
         )
         width = sizes.latent_width + sizes.rotary_width
+        job = LatentJob(spec.heads, width, cache.planes["latent"].itemsize, queries.itemsize)
+        tile = self._target.tuning.latent.projection(job)
         return Absorbed(
             sizes=sizes,
-            job=LatentJob(spec.heads, width, cache.planes["latent"].itemsize, queries.itemsize),
+            job=job,
             given=Given(
                 absorbed=absorbed,
                 queries=Matrix(queries, queries.stride(0)),
@@ -187,8 +189,8 @@ class TritonLatent:
                 value_scale=scale,
             ),
             capacity=capacity,
-            absorb=_bind_projection(queries, expansion, absorbed, to_latent),
-            expand=_bind_projection(absorbed, expansion[spec.key_size :], out, to_value),
+            absorb=_bind_projection(queries, expansion, absorbed, to_latent, tile),
+            expand=_bind_projection(absorbed, expansion[spec.key_size :], out, to_value, tile),
         )
 
     def _split(self, around: Absorbed, tokens: int = 0) -> Split:
@@ -221,9 +223,9 @@ def for_each_token(launch: Launch, *bound: Tensor) -> Command:
 
 
 def _bind_projection(
-    x: Tensor, weights: Tensor, out: Tensor, projection: _Projection
+    x: Tensor, weights: Tensor, out: Tensor, projection: _Projection, tile: tuple[int, int, int]
 ) -> Callable[[int], None]:
-    rows, outputs = 64, 64
+    rows, outputs, depth = tile
     launch = Launch(
         project,
         warps=4,
@@ -234,7 +236,7 @@ def _bind_projection(
         P=projection,
         ROWS=rows,
         OUTPUTS=outputs,
-        DEPTH=128 // max(x.itemsize, weights.itemsize),
+        DEPTH=depth // max(x.itemsize, weights.itemsize),
     )
     across = projection.heads * pieces(projection.outputs, outputs)
     return lambda tokens: launch(pieces(tokens, rows) * across, tokens)

@@ -76,4 +76,8 @@ class LatentTuning:
 
     def index(self, job: LatentJob) -> tuple[int, int]:
         """The keys in a tile of the indexer's, and its stages."""
-        return (32, 1) if job.operand_bytes == 4 else (64, 1)
+        return (16, 1) if job.operand_bytes == 4 else (64, 1)
+
+    def projection(self, job: LatentJob) -> tuple[int, int, int]:
+        """The tokens, outputs and bytes of depth in a tile that absorbs or expands one head."""
+        return 64, 64, 128

@@ -19,7 +19,7 @@ _FAR = tl.constexpr(1e30)
 @triton.jit
 def _best_groups(ranks, groups, members, R: tl.constexpr):
     worth = tl.zeros(groups.shape, tl.float32)
-    for _ in tl.static_range(R.group_leaders):
+    for _ in tl.static_range(tl.constexpr(R.group_leaders)):
         best = tl.max(ranks, 1, keep_dims=True)
         leader = tl.min(tl.where(ranks == best, members, R.group_size), 1, keep_dims=True)
         ranks = tl.where(members == leader, float("-inf"), ranks)
@@ -141,7 +141,7 @@ def combine(results, shares, out, R: tl.constexpr, SPAN: tl.constexpr):
     token, columns = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN + tl.arange(0, SPAN)
     at, live = row_at(out, token) + columns, columns < R.width
     total = tl.load(at, live, 0.0).to(tl.float32)
-    for choice in tl.static_range(R.chosen):
+    for choice in tl.static_range(tl.constexpr(R.chosen)):
         pair = token * R.chosen + choice
         result = tl.load(row_at(results, pair) + columns, live, 0.0).to(tl.float32)
         total += result * tl.load(shares + pair)
