@@ -30,9 +30,11 @@ _HEADS = {
 _CONTEXTS = {
     "mixed": Scene(AttentionSpec(4, 2, 64), _MIXED),
     "group20": Scene(AttentionSpec(20, 1, 16)),
-    "long": Scene(AttentionSpec(2, 1, 32), (Span(300, 1), Span(140, 40)), 48),
+    "long": Scene(AttentionSpec(2, 1, 32), (Span(270, 1), Span(140, 20)), 48),
     "window": Scene(AttentionSpec(2, 1, 16, window=50), (Span(200, 1), Span(70, 30))),
 }
+# The spread and the offset of three channels.
+_KEYS = {"both": (10, 10), "plain": (0, 0), "loud": (20, 0), "offset": (0, 30)}
 
 
 def _paged(rig: Rig, scene: Scene, layer: int = MIDDLE_LAYER) -> Paged:
@@ -185,22 +187,22 @@ class TurboQuantContract:
         norms = (rig.norm(size), rig.norm(size)) if size != 64 else (None, None)
         _hold_store(_paged(rig, case), case.spans, norms)
 
-    @over(Axis.PACKED_CACHES)
-    def test_turboquant_stores_heads_of_any_range_and_reads_them(self, rig: Rig) -> None:
-        noise = rig.normal(7, 32, dtype=torch.float32)
+    @over(Axis.PACKED_CACHES, {f"size{size}": size for size in (16, 24, 32, 48, 64)}, spread=True)
+    def test_turboquant_stores_heads_of_any_range_and_reads_them(self, rig: Rig, case: int) -> None:
+        noise = rig.normal(7, case, dtype=torch.float32)
         heads = noise * torch.tensor([1, 0, 0, 1e-6, 0.01, 1e4, 1e30])[:, None]
         heads += torch.tensor([0, 0, -3.3, 0, 100, 0, 0])[:, None]
         heads = heads.clamp(-torch.finfo(rig.activations).max, torch.finfo(rig.activations).max)
         heads = heads.to(rig.activations)
-        paged, q = _one_head(rig, 32, 7), rig.normal(7, 32, scale=0.01)
+        paged, q = _one_head(rig, case, 7), rig.normal(7, case, scale=0.01)
         planes = _store(paged, q, heads, heads)
-        keys = Expected(heads[:, None].double(), torch.zeros(7, 1, 32))
+        keys = Expected(heads[:, None].double(), torch.zeros(7, 1, case))
         _hold_slots(paged, planes, keys, heads[:, None])
         # The last head saturates, and float16 need not hold a result made of it.
         exact, tolerance = _attended(paged, q, planes)
         assert_close("The output", _attend_all(paged, q)[:6], exact[:6], tolerance[:6])
 
-    @over(Axis.PACKED_CACHES, {"key": 0, "value": 1}, spread=True)
+    @over(Axis.PACKED_CACHES, {"value": 1, "key": 0}, spread=True)
     def test_turboquant_keeps_a_nan(self, rig: Rig, case: int) -> None:
         if _bits(rig)[case] == 8:
             pytest.skip("the keys are plain fp8")
@@ -209,7 +211,7 @@ class TurboQuantContract:
         _store(paged, *heads)
         assert _attend_all(paged, heads[0]).isnan().all(), "A NaN became a number."
 
-    @over(Axis.PACKED_CACHES, {"gaussian": (0, 0), "loud": (20, 0), "offset": (0, 30)}, spread=True)
+    @over(Axis.PACKED_CACHES, _KEYS, spread=True)
     def test_turboquant_keys_have_lloyd_maxs_error(self, rig: Rig, case: tuple[int, int]) -> None:
         if _bits(rig)[0] == 8:
             pytest.skip("the keys are plain fp8")

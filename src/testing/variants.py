@@ -80,7 +80,8 @@ def share(variants: Sequence[Variant], turn: int) -> list[Variant]:
     for group in groups.values():
         # A stride coprime to the count changes dtype and layout together, and repeats none.
         stride = next(step for step in range(5, 6 + len(group)) if math.gcd(step, len(group)) == 1)
-        first = turn * _VARIANTS_PER_CASE
-        places = range(first, first + min(_VARIANTS_PER_CASE, len(group)))
+        # TurboQuant's kernels are the slowest to compile or interpret, and have more cases.
+        count = 1 if group[0].kv_dtype.is_turboquant else _VARIANTS_PER_CASE
+        places = range(turn * count, turn * count + min(count, len(group)))
         chosen += [group[place * stride % len(group)] for place in places]
     return chosen

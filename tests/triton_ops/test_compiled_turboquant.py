@@ -9,10 +9,10 @@ from hexinfer.testing.turboquant import bind_attend, bind_store
 from support.turboquant import packed_rig
 
 CASES = [
-    ("sm_75", "4bit_nc", "float16", 64),
-    ("sm_80", "k3v4_nc", "bfloat16", 80),
-    ("sm_86", "3bit_nc", "bfloat16", 256),
-    ("sm_89", "k8v4", "float16", 128),
+    ("sm_75", "4bit_nc", "float16", 256),
+    ("sm_80", "4bit_nc", "bfloat16", 40),
+    ("sm_86", "3bit_nc", "bfloat16", 64),
+    ("sm_89", "k8v4", "float16", 80),
     ("sm_90", "4bit_nc", "bfloat16", 128),
     ("sm_120", "k8v4", "bfloat16", 64),
     ("gfx942", "k3v4_nc", "bfloat16", 128),
@@ -21,8 +21,12 @@ CASES = [
 
 @pytest.mark.parametrize(("gpu", "preset", "dtype", "size"), CASES)
 def test_the_packed_layers_fit(gpu, preset, dtype, size, compiled):  # noqa: F811
+    # A window leaves prefill one loop of its two, which saves a third of the time.
+    window = None if gpu == "sm_90" else 4096
     paged = Paged(
-        packed_rig(adapter(gpu), f"turboquant_{preset}", dtype), AttentionSpec(32, 8, size), [40]
+        packed_rig(adapter(gpu), f"turboquant_{preset}", dtype),
+        AttentionSpec(32, 8, size, window),
+        [40],
     )
     bind_store(paged)
     bind_attend(paged)

@@ -1,4 +1,4 @@
-"""What the TurboQuant contracts do not reach in the interpreter: fp8 keys, and NVIDIA's assembly."""
+"""What TurboQuant's contracts do not reach in the interpreter: fp8 keys, and NVIDIA's assembly."""
 
 import re
 

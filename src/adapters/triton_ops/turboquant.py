@@ -22,9 +22,8 @@ from .launch import DeviceCommand, Launch, pieces, power_of_two, within
 from .target import Target
 from .tuning import SMALLEST_TILE, AttentionJob
 
-# The most of the rotation that a program holds at once.
-_ROTATION_BYTES = 32 << 10
-_QUERY_ROWS = 32
+# The elements that a program holds at once. As float32, both fit any device's shared memory.
+_ROTATION_ELEMENTS, _QUERY_ELEMENTS = 8192, 4096
 
 
 class _Side(NamedTuple):
@@ -99,7 +98,7 @@ class TritonPackedAttention:
 
         def attention(rows: Tensor, keys: _Side) -> Command:
             heads = attrs.evolve(self._heads(spec, cache, rows), window=spec.window)
-            job = AttentionJob(heads.width, 1, _operand(rows).itemsize, packed=True)
+            job = AttentionJob(heads.width, 1, _operand(rows).itemsize)
             return bind_attend(self._target, rows, spec, batch, out, heads, job, keys, values)
 
         if cache.dtype.uses_fp8:
@@ -107,6 +106,7 @@ class TritonPackedAttention:
         # The rotated queries wait in `out`: a row is read before its result is written. They are
         # shrunk so that no element outgrows the largest that was given.
         heads, growth = self._heads(spec, cache, queries), math.sqrt(spec.head_size)
+        tile = _QUERY_ELEMENTS // heads.width
         rotate = Launch(
             rotate_queries,
             warps=4,
@@ -114,14 +114,14 @@ class TritonPackedAttention:
             out=matrix(out),
             shrink=1 / growth,
             H=heads,
-            ROWS=_QUERY_ROWS,
+            ROWS=tile,
             **self._rotation(heads, queries),
         )
         attend = attention(out, keys._replace(scale=growth))
 
         def queue(shape: StepShape) -> None:
             if tokens := within(shape.tokens, min(len(queries), len(out))):
-                rotate(pieces(tokens * heads.group, _QUERY_ROWS) * spec.kv_heads, tokens)
+                rotate(pieces(tokens * heads.group, tile) * spec.kv_heads, tokens)
             attend.run(shape)
 
         return DeviceCommand(queue)
@@ -154,7 +154,7 @@ class TritonPackedAttention:
         if (size, dtype) not in self._rotations:
             copy = self._target.zeros((size, size), dtype).copy_(key_rotation(size))
             self._rotations[size, dtype] = copy
-        columns = min(heads.width, _ROTATION_BYTES // (heads.width * dtype.itemsize))
+        columns = min(heads.width, _ROTATION_ELEMENTS // heads.width)
         return {"rotation": self._rotations[size, dtype], "COLUMNS": columns}
 
 
