@@ -9,6 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hexinfer import HexinferError
+from hexinfer.domain import CachePlane, CacheSpec, DType, Layout
+from hexinfer.domain.transfer import Side
+from support.bare_caches import decoding
 from support.fleet import Fleet, total
 from support.models import random_prompt
 from support.server import events, reserved_port, starting, wait_until
@@ -162,6 +166,15 @@ def test_with_no_decode_server_the_router_says_so_and_frees_the_prompt(fleet):
             wait_until(prefill.is_idle)
             assert "fastapi" in lone.log and "| torch" not in lone.log.replace("  ", "")
     assert total([prefill], "prompt_tokens_total") - before == 40
+
+
+def test_an_http_port_given_for_the_kv_port_is_refused(fleet):
+    specs = [CacheSpec((CachePlane("key", 1, 1, DType.FLOAT32),))]
+    with (
+        decoding(specs, Side(1, Layout.HND, 16), f"127.0.0.1:{fleet.prefills[0].port}") as decode,
+        pytest.raises(HexinferError, match="--kv-port, not its --port"),
+    ):
+        decode.wait_for_peers()
 
 
 def test_a_url_that_is_none_is_refused():

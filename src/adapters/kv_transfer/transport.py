@@ -76,7 +76,14 @@ def dial(address: Address) -> tuple[Store, str]:
         # torch would keep trying a closed port, and fill the log.
         with socket.create_connection(address, _CONNECT_SECONDS) as probe:
             ours, theirs = probe.getsockname()[0], probe.getpeername()[0]
-        store = TCPStore(theirs, address.port, timeout=timedelta(seconds=_CONNECT_SECONDS))
+        try:
+            store = TCPStore(theirs, address.port, timeout=timedelta(seconds=_CONNECT_SECONDS))
+        except RuntimeError as error:
+            if "Ping failed" not in str(error):
+                raise
+            raise HexinferError(
+                "Something else answers there. Give the prefill server's --kv-port, not its --port."
+            ) from None
         store.set_timeout(timedelta(seconds=PATIENCE))
     return store, ours
 
