@@ -26,4 +26,4 @@ def with_tables(cache: LayerCache, spec: AttentionSpec) -> LayerCache:
 @functools.cache
 def _rotation_panels(size: int) -> Tensor:
     padded = torch.nn.functional.pad(key_rotation(size), (0, -size % PANEL))
-    return padded.unflatten(1, (-1, PANEL)).transpose(0, 1).flatten()
+    return padded.reshape(size, -1, PANEL).transpose(0, 1).flatten()

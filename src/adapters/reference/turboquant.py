@@ -91,9 +91,9 @@ def _quantize_values(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 def _pack(fields: Tensor, bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, device=fields.device)
-    return (fields.unflatten(-1, (-1, len(shifts))) << shifts).sum(-1).to(torch.uint8)
+    return torch.sum(fields.unflatten(-1, (-1, len(shifts))) << shifts, -1).to(torch.uint8)
 
 
 def _unpack(packed: Tensor, bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, device=packed.device)
-    return (packed[..., None] >> shifts & (2**bits - 1)).flatten(-2)
+    return torch.flatten(packed[..., None] >> shifts & (2**bits - 1), -2)

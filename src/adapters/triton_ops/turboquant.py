@@ -75,7 +75,8 @@ class TritonPackedAttention:
             blocks=len(keys.data),
             H=heads,
             ROWS=SMALLEST_TILE,
-            **self._rotation(heads, qkv),
+            rotation=self._rotation(heads, qkv),
+            COLUMNS=_columns(heads),
         )
         capacity = min(len(qkv), len(batch.positions), len(batch.slots))
 
@@ -115,7 +116,8 @@ class TritonPackedAttention:
             shrink=1 / growth,
             H=heads,
             ROWS=tile,
-            **self._rotation(heads, queries),
+            rotation=self._rotation(heads, queries),
+            COLUMNS=_columns(heads),
         )
         attend = attention(out, keys._replace(scale=growth))
 
@@ -148,14 +150,17 @@ class TritonPackedAttention:
             ),
         )
 
-    def _rotation(self, heads: Heads, rows: Tensor) -> dict[str, object]:
-        """A kernel's arguments. Every layer shares one copy of the matrix."""
+    def _rotation(self, heads: Heads, rows: Tensor) -> Tensor:
+        """Every layer shares one copy of the matrix."""
         size, dtype = heads.size, _operand(rows)
         if (size, dtype) not in self._rotations:
             copy = self._target.zeros((size, size), dtype).copy_(key_rotation(size))
             self._rotations[size, dtype] = copy
-        columns = min(heads.width, _ROTATION_ELEMENTS // heads.width)
-        return {"rotation": self._rotations[size, dtype], "COLUMNS": columns}
+        return self._rotations[size, dtype]
+
+
+def _columns(heads: Heads) -> int:
+    return min(heads.width, _ROTATION_ELEMENTS // heads.width)
 
 
 def _operand(rows: Tensor) -> torch.dtype:
