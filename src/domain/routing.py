@@ -88,4 +88,6 @@ def _cure(backends: Sequence[AttentionBackendSpec], request: AttentionRequest) -
             if served(attrs.evolve(request, dtype=dtype, kv_dtype=kv_dtype)):
                 dtype_flag = "" if dtype is request.dtype else f"--dtype {dtype} "
                 return f"Run with {dtype_flag}--kv-cache-dtype {kv_dtype}."
+    if request.prefix_lm and served(attrs.evolve(request, prefix_lm=False)):
+        return "Run without --enable-prompt-embeds."
     return "Choose another --device."

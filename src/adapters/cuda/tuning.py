@@ -70,5 +70,5 @@ def choose_tuning(
     if capability < _AMPERE:
         return attrs.evolve(portable, latent=WideningLatentTuning())
     hopper = capability[0] == _HOPPER
-    fields = attrs.asdict(portable) | {"latent": TensorCoreLatentTuning(hopper)}
-    return TensorCoreTuning(**fields, hopper=hopper)
+    tuned = attrs.evolve(portable, latent=TensorCoreLatentTuning(hopper))
+    return TensorCoreTuning(**attrs.asdict(tuned, recurse=False), hopper=hopper)
