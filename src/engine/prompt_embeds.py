@@ -72,8 +72,8 @@ def _given_rows(prompt: Mapping[str, object], count: int) -> Flags:
 def read_ranges(value: object, length: int, widest: int) -> Ranges:
     """In order, and without those of one token, which change nothing."""
     pairs = _listed(() if value is None else value)
-    listed = [_listed(pair) or () for pair in ([()] if pairs is None else pairs)]
-    if any(len(pair) != 2 for pair in listed):
+    listed = [_listed(pair) or [] for pair in pairs or ()]
+    if pairs is None or any(len(pair) != 2 for pair in listed):
         raise RequestError(f"bidirectional_ranges is a list of [start, end], not {brief(value)}.")
     ranges = []
     for first, last in listed:
