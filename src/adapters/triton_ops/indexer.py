@@ -93,7 +93,9 @@ class TritonSparseLatent(TritonLatent):
             KEYS=keys,
             **shared,
         )
-        launch_pick = Launch(pick, warps=8, selected=matrix(selected), SPAN=_PICK_SPAN, **shared)
+        launch_pick = Launch(
+            pick, warps=8, stages=1, selected=matrix(selected), SPAN=_PICK_SPAN, **shared
+        )
 
         def queue(shape: StepShape) -> None:
             tokens = within(shape.tokens, capacity)

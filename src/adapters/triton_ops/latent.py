@@ -89,6 +89,7 @@ class TritonLatent:
         launch = Launch(
             store_latent,
             warps=4,
+            stages=1,
             queries=matrix(queries),
             compressed=matrix(compressed),
             positions=batch.positions,
