@@ -1,4 +1,4 @@
-// AVX-512 (F, BW, DQ, VL) with VNNI. portable.h defines each operation.
+// AVX-512 (F, BW, DQ, VL), and VNNI where it is compiled for. portable.h defines each operation.
 #pragma once
 
 #include "isa/x86.h"
@@ -109,13 +109,30 @@ struct INT8Vec16 : Bytes16 {
 constexpr int kTileRows = 8;
 constexpr int kAccumulators = 24;
 
+// In assembly because GCC otherwise copies each sum to another register and back.
+#ifdef __AVX512VNNI__
 using Int8Input = std::uint8_t;
 constexpr Index kInt8Group = 4;
 
-// In assembly because GCC otherwise copies each sum to another register and back.
+HEXINFER_INLINE __m512i sixteen_channels(const std::int8_t* p) { return _mm512_loadu_si512(p); }
 HEXINFER_INLINE void multiply_add(__m512i& sum, __m512i input, __m512i weights) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(input), "v"(weights));
 }
+#else
+// The 8-bit product saturates, as on AVX2, so both sides are widened to 16 bits.
+using Int8Input = std::int16_t;
+constexpr Index kInt8Group = 2;
+
+HEXINFER_INLINE __m512i sixteen_channels(const std::int8_t* p) {
+  return _mm512_cvtepi8_epi16(load256(p));
+}
+HEXINFER_INLINE void multiply_add(__m512i& sum, __m512i input, __m512i weights) {
+  __m512i product;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+      : "+v"(sum), "=&v"(product)
+      : "v"(input), "v"(weights));
+}
+#endif
 
 // 8 rows x 32 channels: 10 loads feed 16 products, and a batch of 16 is two whole tiles.
 template <int Rows>
@@ -129,8 +146,8 @@ void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, In
     HEXINFER_UNROLL
     for (Index step = 0; step < kLanes; step += kInt8Group) {
       const Index k = chunk + step;
-      const __m512i low_weights = _mm512_loadu_si512(panel + k * kPanel);
-      const __m512i high_weights = _mm512_loadu_si512(panel + k * kPanel + 64);
+      const __m512i low_weights = sixteen_channels(panel + k * kPanel);
+      const __m512i high_weights = sixteen_channels(panel + k * kPanel + kLanes * kInt8Group);
       HEXINFER_UNROLL
       for (int row = 0; row < Rows; ++row) {
         const __m512i input = _mm512_set1_epi32(load32(rows + row * stride + k));

@@ -9,7 +9,8 @@
 
 namespace hexinfer {
 
-extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_vnni_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels,
+    avx512_vnni_kernels;
 
 #ifdef HEXINFER_HAS_avx2
 namespace {
@@ -25,14 +26,13 @@ struct CpuidLeaf {
 void add_x86(std::vector<const Kernels*>& usable) {
   const bool f16c = CpuidLeaf(1, 0).ecx >> 29 & 1;
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !f16c) return;
-#ifdef HEXINFER_HAS_avx512_vnni
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    usable.push_back(&avx512_vnni_kernels);
-#endif
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512_vnni_kernels);
 #ifdef HEXINFER_HAS_avx_vnni
   if (CpuidLeaf(7, 1).eax >> 4 & 1) usable.push_back(&avx_vnni_kernels);
 #endif
+  if (avx512) usable.push_back(&avx512_kernels);
   usable.push_back(&avx2_kernels);
 }
 
