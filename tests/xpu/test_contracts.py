@@ -33,6 +33,8 @@ class TestFlashAttention(AdapterContract):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 class TestTriton(AdapterContract):
     adapter = UNDER_TEST
-    attention_backends = ("triton_attn",)
+    attention_backends = (
+        ("triton_attn", "turboquant", "mla_sparse") if HAS_GPU else ("triton_attn",)
+    )
     dtypes = None if HAS_GPU else ("float16",)
     kv_dtypes = None if HAS_GPU else ("bfloat16", "fp8_e4m3", "fp8_e5m2")
