@@ -2,4 +2,7 @@
 
 from importlib.util import find_spec
 
+from support.interpreter import patch_once_a_launch
+
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
+patch_once_a_launch()

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from support.fake_xpu import FakeXpu
+from support.interpreter import patch_once_a_launch
 from support.sycl import HAS_GPU, cpu_queue
+
+patch_once_a_launch()
 
 
 def pytest_terminal_summary(terminalreporter):
