@@ -23,6 +23,7 @@ from hexinfer import LLM, SamplingParams
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 SHORT, LONG, DECODE = 512, 4096, 128
 BATCH, BATCH_PROMPT, BATCH_DECODE = 16, 8, 32
+CROWDED_DECODE = 16  # the peer may take a second for each
 Rate = Callable[[], float]
 
 
@@ -38,8 +39,8 @@ class Ours:
     def prefill(self, length: int) -> float:
         return length / self._seconds(1, length, 1)
 
-    def decode(self) -> float:
-        return DECODE / self._seconds(1, 1, DECODE)
+    def decode(self, tokens: int = DECODE) -> float:
+        return tokens / self._seconds(1, 1, tokens)
 
     def deep_decode(self) -> float:
         """Neither side counts the time that it takes to fill the context."""
@@ -77,8 +78,8 @@ class Peer:
             f"-p {length} -n 0 " + ("-r 1 --no-warmup" if length > SHORT else "-r 2")
         )
 
-    def decode(self) -> float:
-        return self._bench(f"-p 0 -n {DECODE} -r 1")
+    def decode(self, tokens: int = DECODE) -> float:
+        return self._bench(f"-p 0 -n {tokens} -r 1")
 
     def deep_decode(self) -> float:
         return self._bench(f"-p 0 -n {DECODE} -d {LONG} -r 1")
@@ -109,7 +110,7 @@ def busy_process() -> Iterator[None]:
 
 def crowded(side: Ours | Peer) -> float:
     with busy_process():
-        return side.decode()
+        return side.decode(CROWDED_DECODE)
 
 
 # By hexinfer's quantisation and the peer's weights.
