@@ -26,10 +26,10 @@ class RespellingCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.params if isinstance(each, TyperOption)]
         valued = {name for option in options if not option.is_flag for name in option.opts}
-        return super().parse_args(ctx, respell(args, valued))
+        return super().parse_args(ctx, respell(args, valued, len(options) < len(self.params)))
 
 
-def respell(arguments: list[str], valued: Collection[str]) -> list[str]:
+def respell(arguments: list[str], valued: Collection[str], takes_model: bool) -> list[str]:
     """Rewrites underscores, `--model`, `8k` and lists. The `valued` flags take a value."""
     flags: list[str] = []
     operands: list[str] = []
@@ -57,7 +57,7 @@ def respell(arguments: list[str], valued: Collection[str]) -> list[str]:
                 flags += [flag, _plain(flag, value)]
     # With no model elsewhere, it ends a list, if only one list is long enough to hold it.
     long_lists = [values for _, values in lists if len(values) > 1]
-    if not operands and len(long_lists) == 1:
+    if takes_model and not operands and len(long_lists) == 1:
         operands.append(long_lists[0].pop())
     flags += [word for flag, values in lists for value in values for word in (flag, value)]
     return [*flags, "--", *operands]

@@ -129,7 +129,7 @@ class EngineOptions:
     )
     kv_role: str | None = _option(
         None,
-        _choice(("prefill", "decode"), kv_producer="prefill", kv_consumer="decode"),
+        _choice(("prefill", "decode")),
         "prefill or decode: one half of a disaggregated pair.",
     )
     kv_host: str = _option("127.0.0.1", _text, "The address at which a prefill server sends KV.")

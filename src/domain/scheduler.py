@@ -234,7 +234,8 @@ class Scheduler(Generic[S]):
         for hit in hits:
             self.pool.share(hit.block)
         sequence.blocks = [hit.block for hit in hits]
-        sequence.blocks += [self.pool.allocate() for _ in range(needed - len(hits))]
+        # In order, so that neighbours can be sent or read as one run.
+        sequence.blocks += sorted(self.pool.allocate() for _ in range(needed - len(hits)))
         sequence.computed = len(hits) * self._block_size
         sequence.published, sequence.prefix = len(hits), hits[-1].prefix if hits else ROOT
         if sequence.cache_hits is None:

@@ -204,7 +204,7 @@ class Engine:
             scheduler, pool = self._scheduler, self._scheduler.pool
             return EngineStats(
                 running=len(scheduler.running),
-                waiting=len(scheduler.waiting) + len(scheduler.parked),
+                waiting=len(scheduler.waiting) + self._handoffs.waiting,
                 used_blocks=pool.total - pool.free,
                 total_blocks=pool.total,
                 preemptions=scheduler.preemptions,

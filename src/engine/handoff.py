@@ -20,6 +20,11 @@ class Handoffs:
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._siblings: dict[Answer, Sequence[Answer]] = {}
 
+    @property
+    def waiting(self) -> int:
+        """Answers that wait for a fetch: their own, or a sibling's."""
+        return len(self._scheduler.parked) + sum(map(len, self._siblings.values()))
+
     def enqueue(self, answers: Sequence[Answer]) -> None:
         """While a request's first answer fetches, the others wait to share its blocks."""
         first, *others = answers

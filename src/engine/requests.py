@@ -92,6 +92,10 @@ class RequestReader:
         if spans is not None and self.widest_range is None:
             raise _not_enabled(_RANGES)
         ranges = read_ranges(spans, len(ids), self.widest_range or 0)
+        if ranges and params.prompt_logprobs is not None:
+            raise RequestError(
+                "A token in a range sees what follows it. Leave out prompt_logprobs."
+            )
         return Request(text, ids, params, self._filter(params), self, embeds, ranges)
 
     def _embedded(

@@ -69,8 +69,9 @@ def _prompts(body: CompletionBody) -> Sequence[str | list[int] | Mapping[str, ob
         raise ApiError(400, "bidirectional_ranges fit one prompt. Send each apart.", "prompt")
     extra: JsonObject = {"bidirectional_ranges": ranges} if ranges else {}
     if (mixed := body.prompt_is_token_ids) is not None:
-        if not body.prompt_embeds or len(prompts) > 1:
-            raise ApiError(400, "prompt_is_token_ids needs one prompt_embeds.", "prompt_embeds")
+        if not body.prompt_embeds or len(prompts) > 1 or body.prompt is None:
+            needs = "one prompt_embeds, and as many token ids in prompt"
+            raise ApiError(400, f"prompt_is_token_ids needs {needs}.", "prompt_embeds")
         extra |= {"prompt_token_ids": body.prompt, "prompt_is_token_ids": mixed}
     if body.prompt_embeds:
         if body.echo or (body.prompt and mixed is None):

@@ -45,3 +45,7 @@ def test_values_and_prompts_are_never_respelled():
 def test_a_flag_with_no_value_is_refused():
     result = CliRunner().invoke(app, ["plan", "m", "--max_model_len"])
     assert result.exit_code == 2 and "requires an argument" in result.output
+
+
+def test_a_command_with_no_model_keeps_its_lists_whole():
+    assert list(read("route --prefill a --decode b c")["decode"]) == ["b", "c"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from hexinfer import HexinferError
 from hexinfer.domain import CachePlane, CacheSpec, DType, Layout
 from hexinfer.domain.transfer import Side
 from support.bare_caches import decoding
-from support.fleet import Fleet, total
+from support.fleet import FLAGS, Fleet, total
 from support.models import random_prompt
 from support.server import events, reserved_port, starting, wait_until
 
@@ -72,6 +73,8 @@ def said(text):
         (TEXT, {"prompt": ["Several prompts", "in one request"], "min_tokens": 4, **GREEDY}, 2),
         (TEXT, {"prompt": "An echo, scored", "echo": True, "logprobs": 1, **GREEDY}, 0),
         (TEXT, {"prompt": "A plain echo", "echo": True, "stream": True, **GREEDY}, 1),
+        (TEXT, {"prompt": "Cut to fit", "truncate_prompt_tokens": -1, **GREEDY}, 0),
+        (TEXT, {"prompt": "\u4e2d\u6587 \U0001f600", **GREEDY}, 1),
         (CHAT, {**said("Scored"), "prompt_logprobs": 1, **GREEDY}, 0),
         (CHAT, {**said("Streamed"), "stream": True, "n": 2, "seed": 2, "max_tokens": 9}, 1),
         (CHAT, {**said("Ranked"), "logprobs": True, "top_logprobs": 2, **GREEDY}, 1),
@@ -166,6 +169,31 @@ def test_with_no_decode_server_the_router_says_so_and_frees_the_prompt(fleet):
             wait_until(prefill.is_idle)
             assert "fastapi" in lone.log and "| torch" not in lone.log.replace("  ", "")
     assert total([prefill], "prompt_tokens_total") - before == 40
+
+
+def test_a_prompt_that_no_decode_server_pulled_is_freed_after_its_answer(fleet, long_model):
+    prefill = fleet.prefills[0]
+    with reserved_port() as port:
+        flags = (*FLAGS, "--kv-role", "decode", "--kv-peers", f"127.0.0.1:{port}")
+        with starting("serve", long_model, *flags, key="secret") as unpaired:
+            assert unpaired.ask("/health")[0] == 200
+            flags = ("--prefill", prefill.url, "--decode", unpaired.url)
+            with starting("route", *flags, key="secret") as router:
+                body = tokens(40, 11)
+                assert choices(router, TEXT, body) == choices(prefill, TEXT, body)
+                wait_until(prefill.is_idle)
+
+
+def test_a_frozen_decode_servers_request_goes_to_another(fleet):
+    frozen, bodies = fleet.decodes[0].process, [tokens(40, 12), tokens(40, 13)]
+    frozen.send_signal(signal.SIGSTOP)
+    try:
+        # They take turns, so one of the two goes to it.
+        answers = [choices(fleet.router, TEXT, body) for body in bodies]
+        assert json.loads(fleet.router.ask("/health")[1])["decode"] == 1
+    finally:
+        frozen.send_signal(signal.SIGCONT)
+    assert answers == [choices(fleet.prefills[0], TEXT, body) for body in bodies]
 
 
 def test_an_http_port_given_for_the_kv_port_is_refused(fleet):

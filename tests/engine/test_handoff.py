@@ -54,7 +54,7 @@ def test_others_decode_while_one_fetches_and_a_failed_fetch_is_computed(engine):
     add(engine, 10, GREEDY.replace(n=2), fetch=(fetch := Fetch()))
     add(engine, 5)
     assert len(tokens(engine)) == 3
-    assert (fetch.wanted, engine.stats().waiting) == ((3, 0, 9), 1)
+    assert (fetch.wanted, engine.stats().waiting) == ((3, 0, 9), 2)
     fetch.set_exception(OSError())
     found = tokens(engine)
     add(engine, 10, GREEDY.replace(n=2))

@@ -102,9 +102,10 @@ def test_a_bad_prompt_is_refused_with_the_cure(llm, prompt, said):
         llm.generate(prompt, GREEDY)
 
 
-def test_embeddings_cannot_be_scored(llm):
-    with pytest.raises(RequestError, match="Leave out prompt_logprobs"):
-        llm.generate({"prompt_embeds": embeddings(3)}, SamplingParams(prompt_logprobs=0))
+def test_neither_can_be_scored(llm):
+    for prompt in ({"prompt_embeds": embeddings(3)}, IDS | {"bidirectional_ranges": [(0, 2)]}):
+        with pytest.raises(RequestError, match="Leave out prompt_logprobs"):
+            llm.generate(prompt, SamplingParams(prompt_logprobs=0))
 
 
 def test_both_need_the_option(tiny_model):

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ class Leases:
         self._seconds, self._clock = seconds, clock
         self._lock = threading.Lock()
         self._held: dict[TransferName, tuple[float, Held]] = {}
-        self._unwanted: dict[str, float] = {}
+        self._unwanted: OrderedDict[str, float] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._held)
@@ -54,4 +55,5 @@ class Leases:
             for name in [name for name, (end, _) in self._held.items() if end <= now]:
                 self._held.pop(name)[1].release()
                 self.expired += 1
-            self._unwanted = {name: end for name, end in self._unwanted.items() if end > now}
+            while self._unwanted and next(iter(self._unwanted.values())) <= now:
+                self._unwanted.popitem(last=False)

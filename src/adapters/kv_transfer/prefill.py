@@ -32,6 +32,7 @@ class PrefillConnector:
         self._crew, self._hello = crew, hello
         self._leases, self._tally = Leases(options.kv_lease), Tally(crew.rank.specs)
         self._places = threading.Semaphore(_MOST_PEERS)
+        self._last_refusal = ""
         self._hosts = [Address.parse("kv_peers", peer).host for peer in options.kv_peers]
         store, self._address = open_store(claim_address(options))
         put(store, "hexinfer/hello", hello.as_json())
@@ -83,7 +84,9 @@ class PrefillConnector:
                 while True:
                     self._serve(pairing, pairing.hear(_SILENCE_SECONDS))
         except HexinferError as error:
-            _log.warning("Refused a decode server. %s", error)
+            if str(error) != self._last_refusal:  # the peer keeps trying
+                _log.warning("Refused a decode server. %s", error)
+            self._last_refusal = str(error)
         except ConnectionError as error:
             if not self._crew.closed.is_set():
                 _log.warning("Lost a decode server. %s", error)

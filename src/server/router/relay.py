@@ -89,29 +89,39 @@ class Relay(Response):
         body = self._body
         if isinstance(body, dict):
             values = {name: value for name, value in body.items() if name != _FIELD}
-            if not _scores_prompt(values):
+            if _gains_from_prefill(values):
                 await self._prefill(values)
-            body = json.dumps(values | ({_FIELD: self._held.params} if self._held else {})).encode()
+            body = _encode(values | ({_FIELD: self._held.params} if self._held else {}))
+
+        async def relay(server: Upstream) -> httpx2.Response:
+            async with self._ask(server, body) as answer:
+                if answer.status_code in _TRY_ANOTHER:
+                    await answer.aread()
+                else:
+                    await self._pass_on(answer, send)
+                return answer
+
         busy: httpx2.Response | None = None
         for server in self._servers.decode.candidates():
             try:
                 with server.in_use():
-                    async with self._ask(server, body) as answer:
-                        if answer.status_code not in _TRY_ANOTHER:
-                            return await self._pass_on(answer, send)
-                        await answer.aread()
-                        busy = answer
+                    # One that is only down may be draining, and will still answer.
+                    answer = await _unless(server.silent.wait(), relay(server))
             except httpx2.HTTPError as error:
                 server.mark(error)
-                if self._started:
-                    raise ApiError(502, "The decode server was lost. Ask again.") from None
+                answer = None
+            if answer is None and self._started:
+                raise ApiError(502, "The decode server was lost. Ask again.")
+            if answer is not None and answer.status_code not in _TRY_ANOTHER:
+                return
+            busy = answer or busy
         if busy is None:
             raise ApiError(503, "No decode server answers. Start one, or check --decode.")
-        return await self._pass_on(busy, send)
+        await self._pass_on(busy, send)
 
     async def _prefill(self, values: JsonObject) -> None:
         kept = {name: value for name, value in values.items() if name not in _FOR_DECODE_ONLY}
-        body = json.dumps(kept | {"max_tokens": 1, _FIELD: {"do_remote_decode": True}}).encode()
+        body = _encode(kept | {"max_tokens": 1, _FIELD: {"do_remote_decode": True}})
 
         async def ask(server: Upstream) -> httpx2.Response:
             async with self._ask(server, body) as answer:
@@ -159,8 +169,6 @@ class Relay(Response):
                     await send(
                         {"type": "http.response.body", "body": events + end, "more_body": True}
                     )
-        if answer.is_success:
-            self._held = None
         await self._start(start, send)
         await send({"type": "http.response.body", "body": rest})
 
@@ -171,7 +179,7 @@ class Relay(Response):
             await send(start)
 
     async def _release(self) -> None:
-        """The decode server may never have asked for it. If this fails too, the lease ends it."""
+        """Even a decode server that answered may not have asked for it. Else the lease ends it."""
         if self._held and not self._held.server.down.is_set():
             with contextlib.suppress(httpx2.HTTPError):
                 await self._servers.client.post(
@@ -182,14 +190,21 @@ class Relay(Response):
                 )
 
 
-def _scores_prompt(values: JsonObject) -> bool:
-    """Then the decode server has to run the whole prompt anyway."""
+def _encode(values: JsonObject) -> bytes:
+    """No longer than it need be, since the servers limit a body's size too."""
+    text = json.dumps(values, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")  # a lone surrogate, as JSON escapes it
+
+
+def _gains_from_prefill(values: JsonObject) -> bool:
+    """Not if decode has to score the prompt, or cuts it by a `max_tokens` that prefill lacks."""
 
     def asked(name: str) -> bool:
         return values.get(name) is not None and values[name] is not False
 
     echoes = values.get("echo") is True and "messages" not in values
-    return asked("prompt_logprobs") or (echoes and asked("logprobs"))
+    scores = asked("prompt_logprobs") or (echoes and asked("logprobs"))
+    return not scores and values.get("truncate_prompt_tokens") != -1
 
 
 def _transfer_params(answer: httpx2.Response) -> JsonObject | None:

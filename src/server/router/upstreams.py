@@ -14,6 +14,7 @@ from ...domain.checks import brief
 _log = logging.getLogger("hexinfer")
 _CHECK_SECONDS = 1
 _HEALTH_SECONDS = 5
+_MISSES_UNTIL_SILENT = 2
 
 
 class Upstream:
@@ -22,6 +23,8 @@ class Upstream:
         self.busy = 0
         self.last_turn = 0
         self.down = asyncio.Event()
+        self.silent = asyncio.Event()
+        """Frozen or cut off: it closes no connection, so its requests would wait for ever."""
 
     def mark(self, fault: object | None) -> None:
         if fault is None and self.down.is_set():
@@ -40,12 +43,18 @@ class Upstream:
             self.busy -= 1
 
     async def watch(self, client: httpx2.AsyncClient) -> None:
+        misses = 0
         while True:
             try:
                 answer = await client.get(f"{self.url}/health", timeout=_HEALTH_SECONDS)
                 self.mark(None if answer.is_success else f"/health says {answer.status_code}")
+                misses = 0
+                self.silent.clear()
             except httpx2.HTTPError as error:
                 self.mark(error)
+                misses += bool(misses) or isinstance(error, httpx2.TimeoutException)
+                if misses >= _MISSES_UNTIL_SILENT:
+                    self.silent.set()
             await asyncio.sleep(_CHECK_SECONDS)
 
 
