@@ -93,7 +93,7 @@ def test_an_option_is_read_as_people_type_it(name, typed, meant):
         ("threads", -1),
         ("gpu_memory_utilization", 90),
         ("kv_cache_memory_bytes", "lots"),
-        ("tensor_parallel_size", 2),
+        ("tensor_parallel_size", 0),
         ("enforce_eager", "yes"),
     ],
 )

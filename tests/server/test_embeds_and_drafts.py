@@ -87,7 +87,7 @@ HUGE = {"descr": "<f4", "fortran_order": False, "shape": (1 << 40, 96)}
         ({"prompt_embeds": ROWS, "truncate_prompt_tokens": 1}, "cannot cut"),
         ({"prompt": ["a", "b"], "bidirectional_ranges": [[0, 1]]}, "one prompt"),
         ({"prompt": [1], "prompt_is_token_ids": [True]}, "needs one prompt_embeds"),
-        ({"prompt_embeds": ROWS, "prompt_is_token_ids": [True, False]}, "list of integers"),
+        ({"prompt_embeds": ROWS, "prompt_is_token_ids": [True, False]}, "token ids in prompt"),
         ({"prompt": "a", "kv_transfer_params": {"do_remote_decode": True}}, "--kv-role"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,5 +1,7 @@
 """A model deep enough for TurboQuant, and transformers with its inner layers' K and V quantised."""
 
+import inspect
+
 import torch
 
 from hexinfer import SamplingParams
@@ -62,8 +64,10 @@ def quantised_logprobs(model, token_ids, preset, key_scale=1.0):
             return super().update(keys, values, layer, *more, **named)
 
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    # transformers is renaming this argument.
+    name = "cache" if "cache" in inspect.signature(loaded.forward).parameters else "past_key_values"
     with torch.no_grad():
-        output = loaded(torch.tensor([token_ids]), past_key_values=Quantising(config=loaded.config))
+        output = loaded(torch.tensor([token_ids]), **{name: Quantising(config=loaded.config)})
     return output.logits[0].log_softmax(-1)
 
 
