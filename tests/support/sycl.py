@@ -60,11 +60,12 @@ class AttentionOnly:
     """An XPU adapter's device and attention. Its other ops would be slow in the interpreter."""
 
     ports_version = 1
-    platform = attrs.evolve(XpuAdapter.platform, ops=frozenset())
+    platform = attrs.evolve(XpuAdapter.platform, ops=frozenset(), experts=False)
 
     def __init__(self, adapter=UNDER_TEST):
         self._open, self.probe = adapter.open, adapter.probe
 
     def open(self, settings):
         kernels = self._open(settings)
-        return Kernels(device=kernels.device, attention=kernels.attention)
+        attention = {"attention": kernels.attention, "latent_attention": kernels.latent_attention}
+        return Kernels(device=kernels.device, **attention)
