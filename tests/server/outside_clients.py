@@ -135,6 +135,21 @@ def test_lm_eval_scores_as_with_transformers(smollm, smollm_server, tmp_path):
     assert texts == oracle[2]
 
 
+def with_plain_prompts(part):
+    """Narrows each part of the OpenAPI schema to the features that the server has turned on."""
+    if "prompt_embeds" in part.get("properties", ()):
+        part["required"] = [*part.get("required", ()), "prompt"]
+        part["properties"]["prompt"]["anyOf"].remove({"type": "null"})
+    for name in (
+        "kv_transfer_params",
+        "prompt_embeds",
+        "prompt_is_token_ids",
+        "bidirectional_ranges",
+    ):
+        part.get("properties", {}).pop(name, None)
+    return part
+
+
 def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
     flags = "--device cpu --threads 1 --max-model-len 160 --kv-cache-memory-bytes 32MiB"
     parsers = "--enable-auto-tool-choice --tool-call-parser llama3_json --reasoning-parser qwen3"
@@ -143,6 +158,17 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
         bounds = "--seed 1 --request-timeout 60 --max-redirects 0 --generation-database none"
         arguments = f"{checks} {bounds} --suppress-health-check all --no-color".split()
         report = run(tmp_path, "schemathesis", "run", f"{server.url}/openapi.json", *arguments)
+        # Most bodies that fit the whole schema are refused, and never reach the engine.
+        schema = json.loads(server.ask("/openapi.json")[1], object_hook=with_plain_prompts)
+        (tmp_path / "plain.json").write_text(json.dumps(schema))
+        plain = (
+            tmp_path / "plain.json",
+            "--url",
+            server.url,
+            "--include-path-regex",
+            "completions",
+        )
+        run(tmp_path, "schemathesis", "run", *map(str, plain), *arguments)
         answers = server.metric("vllm:request_success_total")
         print(report[report.index("SUMMARY") :], f"{answers:.0f} answers were generated")
         assert answers > 100 and "Traceback" not in server.log
