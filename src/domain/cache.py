@@ -25,7 +25,7 @@ class CacheSpec:
         return sum(plane.heads * plane.width * plane.dtype.size for plane in self.planes)
 
 
-_ELEMENTS = {
+ELEMENTS = {
     KVDType.FLOAT32: DType.FLOAT32,
     KVDType.FLOAT16: DType.FLOAT16,
     KVDType.BFLOAT16: DType.BFLOAT16,
@@ -43,8 +43,7 @@ def dense_cache(model: ModelSpec, layer: int, dtype: KVDType) -> CacheSpec:
 def dense_planes(attention: AttentionSpec, dtype: KVDType) -> tuple[CachePlane, ...]:
     names = ("key", "value")
     planes = [
-        CachePlane(name, attention.kv_heads, attention.head_size, _ELEMENTS[dtype])
-        for name in names
+        CachePlane(name, attention.kv_heads, attention.head_size, ELEMENTS[dtype]) for name in names
     ]
     if dtype is KVDType.INT8_PER_TOKEN_HEAD:
         planes += [

@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import SupportsIndex
 
 from .errors import HexinferError
@@ -82,3 +82,12 @@ def brief(value: object) -> str:
         return "a number that large"
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def as_list(value: object) -> list[object] | None:
+    """The items of a list, array or tensor. None for text, a mapping or a single value."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return list(value)
+    return None

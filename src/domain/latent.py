@@ -4,19 +4,12 @@ import math
 
 import attrs
 
-from .cache import CachePlane, CacheSpec
-from .dtypes import DType, KVDType
+from .cache import ELEMENTS, CachePlane, CacheSpec
+from .dtypes import KVDType
 from .errors import HexinferError
 from .model import AttentionSpec, ModelSpec
 
-_ELEMENTS = {
-    KVDType.FLOAT32: DType.FLOAT32,
-    KVDType.FLOAT16: DType.FLOAT16,
-    KVDType.BFLOAT16: DType.BFLOAT16,
-    KVDType.FP8_E4M3: DType.FP8_E4M3,
-    KVDType.FP8_E5M2: DType.FP8_E5M2,
-}
-LATENT_KV_DTYPES = tuple(_ELEMENTS)
+LATENT_KV_DTYPES = tuple(each for each in ELEMENTS if each is not KVDType.INT8_PER_TOKEN_HEAD)
 
 # The budget counts these two bounds on float32 scratch, and the kernels keep to them.
 SPLIT_HEADS = 1 << 14
@@ -80,12 +73,12 @@ def latent_cache(model: ModelSpec, layer: int, dtype: KVDType) -> CacheSpec:
 
 
 def latent_planes(spec: LatentSpec, dtype: KVDType) -> tuple[CachePlane, ...]:
-    if dtype not in _ELEMENTS:
-        raise HexinferError(f"A latent cache is {' or '.join(_ELEMENTS)}, not {dtype}.")
+    if dtype not in LATENT_KV_DTYPES:
+        raise HexinferError(f"A latent cache is {' or '.join(LATENT_KV_DTYPES)}, not {dtype}.")
     widths = {"latent": spec.latent_size, "rotary": spec.rotary_size}
     if spec.indexer:
         widths["index"] = spec.indexer.head_size
-    return tuple(CachePlane(name, 1, width, _ELEMENTS[dtype]) for name, width in widths.items())
+    return tuple(CachePlane(name, 1, width, ELEMENTS[dtype]) for name, width in widths.items())
 
 
 def index_scores(tokens: int, context: int) -> int:

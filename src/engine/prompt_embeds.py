@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
 import numpy as np
 
 from ..domain.block_pool import CacheKey
-from ..domain.checks import brief, whole_number
+from ..domain.checks import as_list, brief, whole_number
 from ..domain.errors import RequestError
 from ..ports import Command, EmbedOp, PackedWeight, StepShape
 
@@ -63,7 +63,7 @@ def _given_rows(prompt: Mapping[str, object], count: int) -> Flags:
         raise RequestError(
             "To mix prompt_embeds with tokens, give both prompt_token_ids and prompt_is_token_ids."
         )
-    flags = _listed(prompt.get("prompt_is_token_ids", [False] * count))
+    flags = as_list(prompt.get("prompt_is_token_ids", [False] * count))
     if flags is None or len(flags) != count or not all(type(flag) is bool for flag in flags):
         raise RequestError(f"prompt_is_token_ids must be {count} booleans, one for each embedding.")
     return ~np.array(flags, dtype=np.bool_)
@@ -71,8 +71,8 @@ def _given_rows(prompt: Mapping[str, object], count: int) -> Flags:
 
 def read_ranges(value: object, length: int, widest: int) -> Ranges:
     """In order, and without those of one token, which change nothing."""
-    pairs = _listed(() if value is None else value)
-    listed = [_listed(pair) or [] for pair in pairs or ()]
+    pairs = as_list(() if value is None else value)
+    listed = [as_list(pair) or [] for pair in pairs or ()]
     if pairs is None or any(len(pair) != 2 for pair in listed):
         raise RequestError(f"bidirectional_ranges is a list of [start, end], not {brief(value)}.")
     ranges = []
@@ -90,14 +90,6 @@ def read_ranges(value: object, length: int, widest: int) -> Ranges:
         if after[0] < before[1]:
             raise RequestError(f"The ranges {list(before)} and {list(after)} overlap. Join them.")
     return tuple((start, end) for start, end in ranges if end - start > 1)
-
-
-def _listed(value: object) -> list[object] | None:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-        return list(value)
-    return None
 
 
 def cache_keys(

@@ -1,13 +1,13 @@
 """Turning what a caller hands in into a checked request. All of it is safe on any thread."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Protocol
+from typing import Protocol, cast
 
 import attrs
 
 from ..domain.block_pool import CacheKey
-from ..domain.checks import brief, whole_number
+from ..domain.checks import as_list, brief, whole_number
 from ..domain.errors import RequestError
 from ..domain.sampling import SamplingParams
 from ..ports import GrammarCompiler, Matcher, Message, Tokenizer
@@ -193,17 +193,17 @@ class RequestReader:
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _checked_ids(self, ids: object) -> tuple[int, ...]:
-        if hasattr(ids, "tolist"):
-            ids = ids.tolist()
-        if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
+        tokens = as_list(ids)
+        if tokens is None:
             raise RequestError(f"prompt_token_ids must be a list of integers, not {brief(ids)}.")
-        tokens = tuple(ids)
         if not tokens:
             raise RequestError("The prompt is empty. Give at least one token.")
         if len(tokens) >= self.max_model_len:
             raise self._too_long(str(len(tokens)))
-        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < self.vocab_size:
-            return tokens
+        if set(map(type, tokens)) == {int}:
+            whole = tuple(cast(list[int], tokens))
+            if min(whole) >= 0 and max(whole) < self.vocab_size:
+                return whole
         return tuple(self._check_id("A prompt token id", token) for token in tokens)
 
     def _check_id(self, name: str, token: object) -> int:

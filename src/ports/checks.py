@@ -191,6 +191,11 @@ def check_sample(
             )
 
 
+def check_batch(batch: AttentionBatch) -> None:
+    for name, tensor in batch.tensors().items():
+        check_tensor(name, tensor, (None, None) if name == "block_tables" else (None,), _INT)
+
+
 def _dense_planes(spec: AttentionSpec, cache: LayerCache) -> Sequence[CachePlane]:
     if cache.dtype not in DENSE_KV_DTYPES:
         raise HexinferError(f"This backend has no {cache.dtype} cache.")
@@ -230,8 +235,7 @@ def _check_attention(
     sizes = (spec.heads, spec.kv_heads, spec.head_size, 1 if spec.window is None else spec.window)
     if min(sizes) < 1 or spec.heads % spec.kv_heads or spec.head_size % 2:
         raise HexinferError(f"KV heads must divide the heads, and the head size be even: {spec}.")
-    for name, tensor in batch.tensors().items():
-        check_tensor(name, tensor, (None, None) if name == "block_tables" else (None,), _INT)
+    check_batch(batch)
     blocks: tuple[int | None, ...] = (None, None)
     for plane in planes:
         if plane.name not in cache.planes:

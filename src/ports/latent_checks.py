@@ -11,7 +11,7 @@ from ..domain.errors import HexinferError
 from ..domain.experts import ExpertsSpec
 from ..domain.latent import IndexerSpec, LatentSpec, latent_planes
 from .attention import AttentionBatch, LayerCache
-from .checks import check_tensor
+from .checks import check_batch, check_tensor
 from .experts import Expert, Router
 from .latent import LayerNorm
 from .linear import Norm
@@ -34,7 +34,7 @@ def check_latent_store(
     norm: Norm,
 ) -> None:
     _check_cache(spec, cache)
-    _check_batch(batch)
+    _check_causal_batch(batch)
     check_tensor("queries", queries, (None, spec.heads * spec.query_size), MODEL_DTYPES)
     check_tensor("compressed", compressed, (None, spec.head_size), MODEL_DTYPES)
     check_tensor("rope", rope, (None, spec.rotary_size), _FLOAT)
@@ -52,7 +52,7 @@ def check_latent_attend(
     """`seen` is the batch, or the selected slots."""
     _check_cache(spec, cache)
     if isinstance(seen, AttentionBatch):
-        _check_batch(seen)
+        _check_causal_batch(seen)
     else:
         check_tensor("selected", seen, (None, _indexer(spec).top_k), _INT)
     check_tensor("queries", queries, (None, spec.heads * spec.query_size), MODEL_DTYPES)
@@ -132,16 +132,15 @@ def _check_index(
 ) -> IndexerSpec:
     indexer = _indexer(spec)
     _check_cache(spec, cache)
-    _check_batch(batch)
+    _check_causal_batch(batch)
     check_tensor("queries", queries, (None, indexer.heads * indexer.head_size), MODEL_DTYPES)
     return indexer
 
 
-def _check_batch(batch: AttentionBatch) -> None:
+def _check_causal_batch(batch: AttentionBatch) -> None:
     if batch.horizons is not None:
         raise HexinferError("Latent attention is causal, and takes no horizons.")
-    for name, tensor in batch.tensors().items():
-        check_tensor(name, tensor, (None, None) if name == "block_tables" else (None,), _INT)
+    check_batch(batch)
 
 
 def _check_cache(spec: LatentSpec, cache: LayerCache) -> None:

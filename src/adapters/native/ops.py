@@ -80,8 +80,8 @@ def _executor_of(command: Command) -> _kernels.Executor | None:
     return command.executor if isinstance(command, _Native) else None
 
 
-def _tensors(group: AttentionBatch | SampleSettings | SampleResults) -> dict[str, Tensor]:
-    return attrs.asdict(group, recurse=False, filter=lambda _, tensor: tensor is not None)
+def _tensors(group: SampleSettings | SampleResults) -> dict[str, Tensor]:
+    return attrs.asdict(group, recurse=False)
 
 
 @attrs.frozen
@@ -164,7 +164,7 @@ class _Attention(_Op):
     ) -> Command:
         check_store(qkv, spec, batch, cache, rope, query_norm, key_norm)
         return self._command(
-            self.executor.store(spec, cache, _tensors(batch), qkv, rope, query_norm, key_norm)
+            self.executor.store(spec, cache, batch.tensors(), qkv, rope, query_norm, key_norm)
         )
 
     def attend(
@@ -176,7 +176,7 @@ class _Attention(_Op):
         out: Tensor,
     ) -> Command:
         check_attend(queries, spec, batch, cache, out, prefix_lm=True)
-        return self._command(self.executor.attend(spec, cache, _tensors(batch), queries, out))
+        return self._command(self.executor.attend(spec, cache, batch.tensors(), queries, out))
 
 
 class _PackedAttention(_Op):
@@ -192,7 +192,7 @@ class _PackedAttention(_Op):
         key_norm: Norm | None = None,
     ) -> Command:
         check_packed_store(qkv, spec, batch, cache, rope, query_norm, key_norm)
-        layer = (spec, with_tables(cache, spec), _tensors(batch))
+        layer = (spec, with_tables(cache, spec), batch.tensors())
         return self._command(self.executor.store(*layer, qkv, rope, query_norm, key_norm))
 
     def attend(
@@ -204,7 +204,7 @@ class _PackedAttention(_Op):
         out: Tensor,
     ) -> Command:
         check_packed_attend(queries, spec, batch, cache, out)
-        layer = (spec, with_tables(cache, spec), _tensors(batch))
+        layer = (spec, with_tables(cache, spec), batch.tensors())
         return self._command(self.executor.attend(*layer, queries, out))
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ...domain.dtypes import KVDType
-from ...domain.errors import HexinferError
 from ...domain.model import AttentionSpec
 from ...ports import (
     AttentionBatch,
@@ -19,7 +18,7 @@ from ...ports import (
     check_attend,
     check_store,
 )
-from .command import HostCommand, indices, leading, rms_norm
+from .command import HostCommand, indexable, indices, leading, rms_norm, sequences
 from .int8 import quantize
 
 Places = tuple[Tensor, Tensor]
@@ -92,17 +91,8 @@ def bind_attend(
     blocks, block_size = next(iter(cache.planes.values())).shape[:2]
 
     def run(shape: StepShape) -> None:
-        ranges = (batch.query_starts, batch.query_counts, batch.lengths)
-        tables = leading(batch.block_tables, shape.sequences)
         rows_in, rows_out = leading(queries, shape.tokens), leading(out, shape.tokens)
-        for table, start, count, length in zip(
-            tables, *(leading(each, shape.sequences).tolist() for each in ranges), strict=True
-        ):
-            fits = 0 <= count <= length <= len(table) * block_size
-            if not fits or not 0 <= start <= shape.tokens - count:
-                raise HexinferError("A sequence's queries or length do not fit the step.")
-            if count == 0:
-                continue
+        for table, start, count, length in sequences(batch, block_size, shape):
             first = max(0, length - count + 1 - (spec.window or length))
             seen = torch.arange(first, length, device=queries.device)
             places = (indices("A block", table[seen // block_size], blocks), seen % block_size)
@@ -145,17 +135,12 @@ def write_dense(cache: LayerCache, name: str, scale: float, places: Places, head
         limit = torch.finfo(plane.dtype).max
         scaled = heads / heads.new_full((1,), scale) if cache.dtype.uses_fp8 else heads
         encoded = scaled.clamp(-limit, limit).to(plane.dtype)
-    _indexable(plane)[places] = _indexable(encoded)
+    indexable(plane)[places] = indexable(encoded)
 
 
 def read_dense(cache: LayerCache, name: str, scale: float, places: Places) -> Tensor:
     plane = cache.planes[name]
-    heads = _indexable(plane)[places].view(plane.dtype).float()
+    heads = indexable(plane)[places].view(plane.dtype).float()
     if cache.dtype is KVDType.INT8_PER_TOKEN_HEAD:
         return heads * cache.planes[f"{name}_scale"][places]
     return heads * scale if cache.dtype.uses_fp8 else heads
-
-
-def _indexable(tensor: Tensor) -> Tensor:
-    """Not every torch can index fp8."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

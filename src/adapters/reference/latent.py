@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ...domain.errors import HexinferError
 from ...domain.latent import LatentSpec
 from ...ports import AttentionBatch, Command, LayerCache, Norm, StepShape
 from ...ports.latent import LayerNorm
@@ -20,7 +19,7 @@ from ...ports.latent_checks import (
     check_latent_store,
     check_select,
 )
-from .command import HostCommand, indices, leading, rms_norm
+from .command import HostCommand, indexable, indices, leading, rms_norm, sequences
 
 # Queries are taken so many scores or gathered values at a time, which bounds the temporaries.
 _AT_ONCE = 1 << 22
@@ -189,18 +188,10 @@ def _sequences(
 ) -> Iterator[tuple[range, Tensor]]:
     """The rows of each sequence that has any, and the slot of each of its positions."""
     blocks, size = cache.planes["latent"].shape[:2]
-    ranges = (batch.query_starts, batch.query_counts, batch.lengths)
-    for table, start, count, length in zip(
-        leading(batch.block_tables, shape.sequences),
-        *(leading(each, shape.sequences).tolist() for each in ranges),
-        strict=True,
-    ):
-        if not (0 <= count <= length <= len(table) * size and 0 <= start <= shape.tokens - count):
-            raise HexinferError("A sequence's queries or length do not fit the step.")
-        if count:
-            seen = torch.arange(length, device=table.device)
-            slots = indices("A block", table[seen // size], blocks) * size + seen % size
-            yield range(start, start + count), slots
+    for table, start, count, length in sequences(batch, size, shape):
+        seen = torch.arange(length, device=table.device)
+        slots = indices("A block", table[seen // size], blocks) * size + seen % size
+        yield range(start, start + count), slots
 
 
 def _causal_pieces(rows: range, slots: Tensor, heads: int) -> Iterator[tuple[slice, Tensor]]:
@@ -235,16 +226,11 @@ def _write(cache: LayerCache, name: str, slots: Tensor, values: Tensor) -> None:
     limit, size = torch.finfo(plane.dtype).max, plane.shape[1]
     scaled = values / values.new_full((1,), cache.key_scale) if cache.dtype.uses_fp8 else values
     encoded = scaled[kept].clamp(-limit, limit).to(plane.dtype)
-    _indexable(plane)[slots[kept] // size, slots[kept] % size, 0] = _indexable(encoded)
+    indexable(plane)[slots[kept] // size, slots[kept] % size, 0] = indexable(encoded)
 
 
 def _read(cache: LayerCache, name: str, slots: Tensor) -> Tensor:
     plane = cache.planes[name]
     size = plane.shape[1]
-    values = _indexable(plane)[slots // size, slots % size, 0].view(plane.dtype).float()
+    values = indexable(plane)[slots // size, slots % size, 0].view(plane.dtype).float()
     return values.mul_(cache.key_scale) if cache.dtype.uses_fp8 else values
-
-
-def _indexable(tensor: Tensor) -> Tensor:
-    """Not every torch can index fp8."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

@@ -15,15 +15,13 @@ from ...domain.model import AttentionSpec
 from ...ports import AttentionBatch, Command, LayerCache, Norm, StepShape, check_attend, check_store
 from ...ports.checks import check_declared
 from .arguments import matrix, triton_dtype
+from .batch import batch_arguments
 from .declaration import TRITON_ATTENTION
 from .kernels.attention import decode, prefill
 from .kernels.cache import rotate_and_store
 from .launch import DeviceCommand, Launch, pieces, power_of_two, within
 from .target import Target
 from .tuning import SMALLEST_TILE, AttentionJob
-
-# Batches up to this size share one compiled kernel.
-_FEWEST_SEQUENCES = 256
 
 
 @attrs.frozen(kw_only=True)
@@ -63,13 +61,6 @@ class CacheSide(Protocol):
 
     @property
     def scale(self) -> float: ...
-
-
-class _Batch(NamedTuple):
-    starts: Tensor
-    counts: Tensor
-    lengths: Tensor
-    tables: Tensor
 
 
 class _Partial(NamedTuple):
@@ -178,23 +169,20 @@ def bind_attend(
     values: CacheSide,
 ) -> Command:
     wide, narrow = target.tuning.prefill(job), target.tuning.decode(job)
-    ranges = _Batch(batch.query_starts, batch.query_counts, batch.lengths, batch.block_tables)
-    most_tokens, most_sequences = min(len(queries), len(out)), min(map(len, ranges))
+    ranges, most_sequences, _ = batch_arguments(batch)
+    most_tokens = min(len(queries), len(out))
     if batch.horizons is not None:
         most_tokens = min(most_tokens, len(batch.horizons))
     runs = max(1, target.tuning.processors * narrow.residents // spec.kv_heads)
     shared = {
         "queries": matrix(queries),
         "out": matrix(out),
-        "batch": ranges,
+        **ranges,
         "horizons": batch.horizons,
-        "table_stride": batch.block_tables.stride(0),
-        "columns": batch.block_tables.shape[1],
         "keys": keys,
         "values": values,
         "blocks": len(keys.data),
         "scale": spec.scale * keys.scale * math.log2(math.e),
-        "SEQUENCES": power_of_two(max(most_sequences, _FEWEST_SEQUENCES)),
     }
     launch_prefill = Launch(
         prefill,

@@ -9,11 +9,12 @@ from ...ports import AttentionBatch, Command, LayerCache, StepShape
 from ...ports.latent import LayerNorm
 from ...ports.latent_checks import check_index_store, check_latent_attend, check_select
 from .arguments import matrix
+from .batch import batch_arguments
 from .kernels.indexer import pick, score
 from .kernels.latent import SHORTEST_RUN, gather
 from .kernels.latent_cache import store_index
 from .latent import TritonLatent, for_each_token
-from .latent_arguments import batch_arguments, cache_arguments, plane, value_scale, width_of
+from .latent_arguments import cache_arguments, plane, value_scale, width_of
 from .latent_tuning import LatentJob
 from .launch import DeviceCommand, Launch, pieces, power_of_two, within
 

@@ -16,9 +16,10 @@ from ...ports import AttentionBatch, Command, LayerCache, Norm, StepShape
 from ...ports.checks import check_declared
 from ...ports.latent_checks import check_latent_attend, check_latent_store
 from .arguments import Matrix, matrix
+from .batch import batch_arguments
 from .kernels.latent import decode, merge, prefill, project
 from .kernels.latent_cache import store_latent
-from .latent_arguments import Given, Sizes, batch_arguments, cache_arguments, sizes_of, value_scale
+from .latent_arguments import Given, Sizes, cache_arguments, sizes_of, value_scale
 from .latent_tuning import LatentJob, LatentTiles
 from .launch import DeviceCommand, Launch, pieces, power_of_two, within
 from .target import Target

@@ -8,13 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ...domain.latent import LatentSpec
-from ...ports import AttentionBatch, LayerCache
+from ...ports import LayerCache
 from .arguments import Matrix
 from .launch import power_of_two
 from .tuning import SMALLEST_TILE
-
-# Batches up to this size share one compiled kernel.
-_FEWEST_SEQUENCES = 256
 
 
 @attrs.frozen(kw_only=True)
@@ -45,13 +42,6 @@ class Given(NamedTuple):
     score_scale: float
     """From a product to a score in base 2."""
     value_scale: float
-
-
-class _Batch(NamedTuple):
-    starts: Tensor
-    counts: Tensor
-    lengths: Tensor
-    tables: Tensor
 
 
 def width_of(size: int) -> int:
@@ -86,17 +76,3 @@ def cache_arguments(cache: LayerCache) -> dict[str, object]:
 
 def value_scale(cache: LayerCache) -> float:
     return float(cache.key_scale) if cache.dtype.uses_fp8 else 1.0
-
-
-def batch_arguments(batch: AttentionBatch) -> tuple[dict[str, object], int, int]:
-    """The arguments, the most sequences in a step, and how many a program holds."""
-    ranges = _Batch(batch.query_starts, batch.query_counts, batch.lengths, batch.block_tables)
-    most = min(map(len, ranges))
-    held = power_of_two(max(most, _FEWEST_SEQUENCES))
-    arguments = {
-        "batch": ranges,
-        "table_stride": batch.block_tables.stride(0),
-        "columns": batch.block_tables.shape[1],
-        "SEQUENCES": held,
-    }
-    return arguments, most, held
