@@ -40,6 +40,15 @@ def test_a_ragged_batch_of_packed_heads_matches_float64(preset):
     )
 
 
+@pytest.mark.parametrize("size", [16, 64, 96, 256])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_is_right_at_every_width(preset, size):
+    """The contracts take one preset for each size, and each pair compiles to other products."""
+    require("bfloat16", preset)
+    scene = Scene(AttentionSpec(6, 2, size), [Span(700, 1), Span(200, 90), Span(3, 1)])
+    hold_attend(packed_rig(CudaAdapter(), preset, "bfloat16"), scene)
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_model_follows_transformers_in_graphs_and_compiles_nothing_more(
     preset, tmp_path, monkeypatch

@@ -156,7 +156,9 @@ def widen_codes(pairs, tops, TOP_BIT: tl.constexpr):
     top = (top | (top << 6)) & 0x03030303
     top = (top | (top << 3)) & 0x11111111
     nibbles = low | (top << TOP_BIT)
-    return tl.interleave(nibbles.to(tl.uint16), (nibbles >> 16).to(tl.uint16))
+    # After `tl.interleave`, Triton 3.6 gives each thread more of a product than a narrow one has.
+    words = nibbles[:, :, None] >> (16 * tl.arange(0, 2)).to(tl.uint32)[None, None, :]
+    return tl.reshape(words.to(tl.uint16), [pairs.shape[0], 2 * pairs.shape[1]])
 
 
 @triton.jit
