@@ -25,7 +25,6 @@ from .gloo import FOREVER, LOOPBACK, open_gloo, sever
 MEETING_TIMEOUT = timedelta(seconds=60)
 # For a rank that neither answers nor ends, as when its machine loses power.
 STEP_TIMEOUT = timedelta(minutes=5)
-_DEVICE_GROUPS = {"cuda": "ProcessGroupNCCL", "xpu": "ProcessGroupXCCL"}
 # An order that fits here, after its length, takes one message.
 _FRAME = 16 << 10
 _LENGTH = 8
@@ -96,7 +95,8 @@ class TorchRanks:
         where = device.torch_device
         if where.type == "cpu":
             return _TorchCollective(self._steps, self._guard)
-        backend = getattr(dist, _DEVICE_GROUPS.get(where.type, ""), None)
+        library = dist.Backend.default_device_backend_map.get(where.type, "none")
+        backend = getattr(dist, f"ProcessGroup{library.upper()}", None)
         if backend is None:
             raise HexinferError(
                 f"torch {torch.__version__} has no collectives that hexinfer knows for "
