@@ -12,6 +12,8 @@ from .answer import Answer
 
 # Below this, dividing by the temperature overflows float32, and the choice is all but greedy.
 _COLDEST = 1e-6
+_GREEDY = (0.0, 1.0, 0.0, 0.0)
+_IDLE = (0, 0, -1, NO_TOKEN, False, 0, 0)
 
 
 class SampleRow(NamedTuple):
@@ -42,6 +44,7 @@ class Sampler:
         self._width = width = plan.model.vocab_size
         self.vocabulary = min(width, tokenizer.vocabulary) if tokenizer else width
         self._tokenizer = tokenizer
+        self._used = rows
         self._floats = device.mirror(4, rows, DType.FLOAT32)
         self._integers = device.mirror(7, rows, DType.INT32)
         self._edit_tokens = device.mirror(1, width, DType.INT32)
@@ -100,7 +103,7 @@ class Sampler:
             if count:
                 self._write_edits(row, edits)
             if params.temperature < _COLDEST:
-                floats.append((0.0, 1.0, 0.0, 0.0))
+                floats.append(_GREEDY)
             else:
                 draw = uniform(answer.seed, answer.index, row.position)
                 floats.append((params.temperature, params.top_p, params.min_p, draw))
@@ -110,8 +113,10 @@ class Sampler:
             mask_rows = index + 1 if masked else mask_rows
             integers.append((row.row, top_k, logprobs, row.target, masked, edits, count))
             edits += count
-        self._floats.host.T[: len(rows)] = floats
-        self._integers.host.T[: len(rows)] = integers
+        # A graph also samples the rows that pad it, so they must not keep costly settings.
+        spare, self._used = max(0, self._used - len(rows)), len(rows)
+        self._floats.host.T[: len(rows) + spare] = floats + [_GREEDY] * spare
+        self._integers.host.T[: len(rows) + spare] = integers + [_IDLE] * spare
         self._floats.upload()
         self._integers.upload()
         if edits:
