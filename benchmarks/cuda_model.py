@@ -14,6 +14,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hexinfer.domain import Plan
 
 CONFIG = {
     "model_type": "llama",
@@ -29,17 +33,24 @@ CONFIG = {
     "rope_theta": 500_000.0,
     "rms_norm_eps": 1e-5,
 }
-PROMPT, NEW_TOKENS, BATCH, PREFILL = 128, 128, 64, 512
+PROMPT, NEW_TOKENS, BATCH, PREFILL, DEEP = 128, 128, 64, 512, 1024
 
 Generate = Callable[[list[list[int]], int], object]
 
 
-def seconds(generate: Generate, sequences: int, length: int, new_tokens: int) -> float:
-    # Every prompt differs, so the prefix cache never helps.
-    prompts = [random.choices(range(128_000), k=length) for _ in range(sequences)]
+def new_prompts(sequences: int, length: int) -> list[list[int]]:
+    """Every prompt differs, so the prefix cache never helps."""
+    return [random.choices(range(128_000), k=length) for _ in range(sequences)]
+
+
+def timed(generate: Generate, prompts: list[list[int]], new_tokens: int) -> float:
     start = time.perf_counter()
     generate(prompts, new_tokens)
     return time.perf_counter() - start
+
+
+def seconds(generate: Generate, sequences: int, length: int, new_tokens: int) -> float:
+    return timed(generate, new_prompts(sequences, length), new_tokens)
 
 
 def rates(generate: Generate) -> list[float]:
@@ -50,6 +61,55 @@ def rates(generate: Generate) -> list[float]:
         return batch * NEW_TOKENS / (whole - seconds(generate, batch, PROMPT, 1))
 
     return [decode(1), decode(BATCH), BATCH * PREFILL / seconds(generate, BATCH, PREFILL, 1)]
+
+
+def deep_rate(generate: Generate) -> float:
+    """Decode at a mean depth of DEEP. The first call leaves the prompts in the prefix cache."""
+    prompts = new_prompts(BATCH, DEEP - NEW_TOKENS // 2)
+    _, first, whole = (timed(generate, prompts, count) for count in (1, 1, 1 + NEW_TOKENS))
+    return BATCH * NEW_TOKENS / (whole - first)
+
+
+def prefill_operations(plan: "Plan") -> float:
+    """For each token. Attention counts only the keys up to it, and the head only the last one."""
+    model = plan.model
+    weights = sum(layer.inputs * layer.outputs for layer in model.linears)
+    attention = sum(layer.heads * layer.head_size * (PREFILL + 1) for layer in model.attention)
+    return 2 * (weights + attention + model.head.inputs * model.head.outputs / PREFILL)
+
+
+def product_rate(products: int) -> float:
+    """cuBLAS's operations a second in bfloat16, over so many products on end."""
+    import torch
+
+    a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    a @ b.T
+    start.record()
+    for _ in range(products):
+        a @ b.T
+    end.record()
+    end.synchronize()
+    return 1000 * products * 2 * 8192**3 / start.elapsed_time(end)
+
+
+def show_shares(plan: "Plan", ours: Generate, one: float, prefill: float) -> None:
+    from hexinfer.cli.measure import decode_bytes
+
+    deep, limit = statistics.median(deep_rate(ours) for _ in range(3)), bandwidth()
+    print(f"batch {BATCH}, {DEEP} tokens deep: {deep:.0f} tokens/s")
+    step_bytes = decode_bytes(plan) + BATCH * DEEP * plan.kv_bytes_per_token
+    for batch, read in ((1, one * decode_bytes(plan)), (BATCH, deep / BATCH * step_bytes)):
+        print(
+            f"batch {batch} reads {read / 1e12:.2f} of {limit / 1e12:.2f} TB/s: {read / limit:.0%}"
+        )
+    # The card slows under its power limit, so the long run lasts about as long as the prefill.
+    done = prefill * prefill_operations(plan)
+    for name, products in (("in a burst", 10), ("sustained", 500)):
+        rate = statistics.median(product_rate(products) for _ in range(3))
+        print(
+            f"prefill does {done / 1e12:.0f} of {rate / 1e12:.0f} TFLOP/s {name}: {done / rate:.0%}"
+        )
 
 
 def bandwidth() -> float:
@@ -84,7 +144,6 @@ def run(folder: str, arguments: argparse.Namespace) -> None:
     import torch
 
     from hexinfer import LLM, SamplingParams
-    from hexinfer.cli.measure import decode_bytes
 
     options = {"load_format": "dummy", "quantization": arguments.quantization}
     llm = LLM(folder, **options, gpu_memory_utilization=None if arguments.no_peer else 0.5)
@@ -107,8 +166,7 @@ def run(folder: str, arguments: argparse.Namespace) -> None:
         print(
             f"{name}: batch 1 {one:.1f}, batch {BATCH} {many:.0f}, prefill {prefill:.0f} tokens/s"
         )
-    read, limit = medians["hexinfer"][0] * decode_bytes(llm.plan), bandwidth()
-    print(f"batch 1 reads {read / 1e12:.2f} of {limit / 1e12:.2f} TB/s: {read / limit:.0%}")
+    show_shares(llm.plan, ours, medians["hexinfer"][0], medians["hexinfer"][2])
 
     if arguments.full:
         batch = llm.plan.limits.sequences
