@@ -9,7 +9,7 @@ from hexinfer.adapters.cuda.tuning import choose_tuning
 from hexinfer.adapters.torch_device import TorchDevice
 from hexinfer.adapters.triton_ops.ops import triton_kernels
 from hexinfer.domain import AttentionSpec, DType, HexinferError, KVDType, Layout, kv_dtype_refusal
-from hexinfer.ports import StepShape, Weight
+from hexinfer.ports import Norm, StepShape, Weight
 from hexinfer.testing.rig import Rig
 from hexinfer.testing.sample import Sampler
 from hexinfer.testing.sample_oracle import Row
@@ -44,6 +44,44 @@ def test_a_ragged_batch_matches_float64(runtime, kv_dtype):
     require(torch.bfloat16, kv_dtype)
     spans = [(9000, 1), (700, 700), (1, 1), (2100, 333), *((50 * n + 1, 1) for n in range(30))]
     hold_attention(Scene(runtime, LLAMA, spans, torch.bfloat16, kv_dtype))
+
+
+@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize("dtype", ERROR)
+@pytest.mark.parametrize("spec", [LLAMA, AttentionSpec(9, 3, 64), AttentionSpec(2, 2, 128)])
+def test_prompts_that_end_anywhere_in_a_tile_ignore_the_unused_slots(runtime, spec, dtype, layout):
+    require(dtype)
+    edges = [(n, n) for n in (2, 31, 33, 127, 128, 129, 257)] + [(128, 2), (129, 2), (3000, 1500)]
+    spans = [span for edge in edges for span in (edge, (7, 1))]
+    scene = Scene(runtime, spec, spans, dtype, str(dtype).removeprefix("torch."), layout)
+    for (length, _), table in zip(spans, scene.batch.block_tables, strict=True):
+        for plane in scene.cache.planes.values():
+            plane[table[(length - 1) // BLOCK], (length - 1) % BLOCK + 1 :] = torch.nan
+    hold_attention(scene)
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_products_that_start_early_wait_for_their_inputs(runtime, quantize):
+    """Each reads what the one before wrote, so a chain must equal its links run one by one."""
+    torch.manual_seed(0)
+    weight = runtime.linear.pack(
+        [Weight(values=torch.randn(4112, 4112).half() / 64, quantize=quantize)]
+    )
+    start = torch.randn(8, 4112, device="cuda").half()
+    a, b, norm = start.clone(), start.clone(), Norm(torch.ones(4112, device="cuda"), 1e-6)
+    links = [runtime.linear.bind(a, weight, b), runtime.linear.bind(b, weight, a, norm=norm)] * 20
+    for shape in (StepShape(1, 1, 1), StepShape(8, 8, 8)):
+        a.copy_(start)
+        for link in links:
+            link.run(shape)
+            torch.cuda.synchronize()
+        expected, graph = a.clone(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for link in links:
+                link.run(shape)
+        a.copy_(start)
+        graph.replay()
+        assert a.equal(expected)
 
 
 @pytest.mark.parametrize("sink", [False, True])

@@ -1,5 +1,7 @@
 """The Triton ops on host tensors, and scenes that both the interpreter and a GPU run."""
 
+from functools import partial
+
 import attrs
 import torch
 
@@ -16,11 +18,13 @@ BLOCK = 16
 
 def host_adapter(tuning, capability=None):
     """The CUDA adapter's declaration and ops, with no GPU."""
+    from hexinfer.adapters.cuda.prefill import bind_hopper_prefill
     from hexinfer.adapters.triton_ops.ops import triton_kernels
 
     facts = DeviceFacts(name="Host", total_memory=8 * GIB, cuda_capability=capability)
     platform = attrs.evolve(CudaAdapter.platform, name="host", graphs_by_default=False)
-    return FakeAdapter(platform, lambda: triton_kernels(TorchDevice(), facts, tuning), facts)
+    make = partial(triton_kernels, TorchDevice(), facts, tuning, bind_hopper_prefill)
+    return FakeAdapter(platform, make, facts)
 
 
 def relative_error(found, expected):

@@ -1,5 +1,6 @@
 """Binding compiles each kernel. Here it does so for GPUs that are absent, and runs nothing."""
 
+import re
 from types import SimpleNamespace
 
 import attrs
@@ -46,6 +47,13 @@ def eligible(dtypes):
     ]
 
 
+def check_products_are_deep_enough(kernel):
+    """Four threads share a row of an operand. Given too much each, they silently sum wrongly."""
+    operand = r"tt\.dot .*? tensor<\d+x(\d+)x\w+, #ttg.dot_op<{opIdx = 0, [^>]*kWidth = (\d+)"
+    for depth, held in re.findall(operand, kernel.asm["ttgir"]):
+        assert int(depth) >= 4 * int(held), kernel.name
+
+
 @pytest.fixture
 def compiled(gpu, monkeypatch):
     """The kernels that get compiled. At the end, each must fit the GPU."""
@@ -64,6 +72,9 @@ def compiled(gpu, monkeypatch):
     for kernel in kernels:
         assert kernel.asm["cubin" if nvidia else "hsaco"]
         assert kernel.metadata.shared <= GPUS[gpu] << 10, kernel.name
+        if nvidia:
+            check_products_are_deep_enough(kernel)
+            assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"])
 
 
 @pytest.fixture
@@ -144,3 +155,14 @@ def test_sampling_fits(runtime):
         top_logprobs=floats[:, None],
     )
     runtime.sample.bind(logits, settings, results, vocabulary=128_000)
+
+
+@pytest.mark.parametrize("gpu", ["sm_90"])
+@pytest.mark.parametrize(
+    ("spec", "own"),
+    [(AttentionSpec(9, 3, 64), True), (AttentionSpec(32, 8, 128, window=4096), False)],
+)
+def test_hopper_has_its_own_prefill_for_plain_attention(runtime, compiled, spec, own):
+    Scene(runtime, spec, [(40, 2)], torch.float16, "float16").bind_attend()
+    code = next(kernel.asm["ttgir"] for kernel in compiled if kernel.name == "prefill")
+    assert ("warp_specialize" in code) == own

@@ -47,6 +47,7 @@ class CudaAdapter:
 
         from ..triton_ops.ops import triton_kernels
         from .device import CudaDevice
+        from .prefill import bind_hopper_prefill
         from .tuning import choose_tuning
 
         facts, device = probe_gpu(), CudaDevice(settings.graph_buckets)
@@ -54,7 +55,7 @@ class CudaAdapter:
         tuning = choose_tuning(
             facts.cuda_capability, limits["max_shared_mem"], limits["multiprocessor_count"]
         )
-        return triton_kernels(device, facts, tuning)
+        return triton_kernels(device, facts, tuning, bind_hopper_prefill)
 
 
 @hookimpl

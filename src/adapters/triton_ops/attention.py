@@ -1,7 +1,8 @@
 """The `triton_attn` backend."""
 
 import math
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import torch
@@ -45,6 +46,12 @@ class Heads:
     """TurboQuant's codes, in place of elements."""
 
 
+Prefill = Callable[[int, int], None]
+"""Queues attention for a step's longer sequences, given its counts of tokens and sequences."""
+OwnPrefill = Callable[[Target, Heads, Mapping[str, Any]], Prefill | None]
+"""Binds a kernel that one kind of device has, to the portable one's arguments. It may decline."""
+
+
 class _Plane(NamedTuple):
     data: Tensor
     strides: tuple[object, ...]
@@ -74,6 +81,7 @@ class _Partial(NamedTuple):
 @attrs.frozen
 class TritonAttention:
     _target: Target
+    _own_prefill: OwnPrefill | None = None
 
     def store(
         self,
@@ -107,6 +115,7 @@ class TritonAttention:
             values=_plane(cache, "value", cache.value_scale),
             blocks=len(cache.planes["key"]),
             H=heads,
+            EARLY=self._target.tuning.early,
         )
         capacity = min(len(qkv), len(batch.positions), len(batch.slots))
 
@@ -137,7 +146,8 @@ class TritonAttention:
         job = AttentionJob(heads.width, stored.element_size(), operand.itemsize)
         keys = _plane(cache, "key", cache.key_scale)
         values = _plane(cache, "value", cache.value_scale)
-        return bind_attend(self._target, queries, spec, batch, out, heads, job, keys, values)
+        target, own = self._target, self._own_prefill
+        return bind_attend(target, queries, spec, batch, out, heads, job, keys, values, own)
 
     def _heads(self, spec: AttentionSpec, cache: LayerCache) -> Heads:
         if refusal := kv_dtype_refusal(cache.dtype, self._target.facts):
@@ -167,8 +177,9 @@ def bind_attend(
     job: AttentionJob,
     keys: CacheSide,
     values: CacheSide,
+    own: OwnPrefill | None = None,
 ) -> Command:
-    wide, narrow = target.tuning.prefill(job), target.tuning.decode(job)
+    narrow = target.tuning.decode(job)
     ranges, most_sequences, _ = batch_arguments(batch)
     most_tokens = min(len(queries), len(out))
     if batch.horizons is not None:
@@ -184,15 +195,8 @@ def bind_attend(
         "blocks": len(keys.data),
         "scale": spec.scale * keys.scale * math.log2(math.e),
     }
-    launch_prefill = Launch(
-        prefill,
-        warps=wide.warps,
-        stages=wide.stages,
-        H=attrs.evolve(heads, paired=False),
-        ROWS=wide.rows,
-        KEYS=wide.keys,
-        **shared,
-    )
+    bound = own(target, heads, shared) if own else None
+    queue_prefill = bound or _bind_prefill(target, job, heads, shared)
     launch_decode = Launch(
         decode,
         warps=narrow.warps,
@@ -202,6 +206,7 @@ def bind_attend(
         H=heads,
         ROWS=narrow.rows,
         KEYS=narrow.keys,
+        OVERLAP=target.tuning.early,
         **shared,
     )
 
@@ -209,12 +214,33 @@ def bind_attend(
         tokens = within(shape.tokens, most_tokens)
         sequences = within(shape.sequences, most_sequences)
         if tokens > sequences > 0:
-            tiles = pieces(tokens * heads.group, wide.rows) + sequences - 1
-            launch_prefill(tiles * spec.kv_heads, tokens, sequences)
+            queue_prefill(tokens, sequences)
         if tokens and sequences:
             launch_decode((runs + sequences - 1) * spec.kv_heads, tokens, sequences)
 
     return DeviceCommand(queue)
+
+
+def _bind_prefill(
+    target: Target, job: AttentionJob, heads: Heads, shared: Mapping[str, Any]
+) -> Prefill:
+    wide = target.tuning.prefill(job)
+    launch = Launch(
+        prefill,
+        warps=wide.warps,
+        stages=wide.stages,
+        H=attrs.evolve(heads, paired=False),
+        ROWS=wide.rows,
+        KEYS=wide.keys,
+        EARLY=target.tuning.early,
+        **shared,
+    )
+
+    def queue(tokens: int, sequences: int) -> None:
+        tiles = pieces(tokens * heads.group, wide.rows) + sequences - 1
+        launch(tiles * heads.kv_heads, tokens, sequences)
+
+    return queue
 
 
 def _partial(target: Target, runs: int, heads: Heads) -> _Partial:

@@ -4,7 +4,7 @@ from ...domain.platform import DeviceFacts
 from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...ports import Device, Kernels
 from ...ports.turboquant import TurboQuant
-from .attention import TritonAttention
+from .attention import OwnPrefill, TritonAttention
 from .declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
 from .experts import TritonExperts
 from .indexer import TritonSparseLatent
@@ -16,9 +16,12 @@ from .tuning import Tuning
 from .turboquant import TritonPackedAttention
 
 
-def triton_kernels(device: Device, facts: DeviceFacts, tuning: Tuning) -> Kernels:
+def triton_kernels(
+    device: Device, facts: DeviceFacts, tuning: Tuning, own_prefill: OwnPrefill | None = None
+) -> Kernels:
     """Their commands share scratch memory, so run them from one thread at a time."""
     target = Target(device, facts, tuning)
+    attention = TritonAttention(target, own_prefill)
     return Kernels(
         device=device,
         embed=TritonEmbed(target),
@@ -31,9 +34,7 @@ def triton_kernels(device: Device, facts: DeviceFacts, tuning: Tuning) -> Kernel
             MLA_SPARSE.name: TritonSparseLatent(target, MLA_SPARSE),
         },
         attention={
-            TRITON_ATTENTION.name: TritonAttention(target),
-            TURBOQUANT_BACKEND.name: TurboQuant(
-                TritonAttention(target), TritonPackedAttention(target)
-            ),
+            TRITON_ATTENTION.name: attention,
+            TURBOQUANT_BACKEND.name: TurboQuant(attention, TritonPackedAttention(target)),
         },
     )

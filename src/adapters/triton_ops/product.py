@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .arguments import matrix, triton_dtype
 from .kernels.product import product
+from .kernels.row_product import row_product
 from .kernels.rows import finish
 from .launch import Launch, pieces
 from .packing import Panel, Prepared
@@ -36,7 +37,7 @@ def bind_product(target: Target, x: Prepared, panel: Panel, ending: Ending) -> S
     job = ProductJob(len(panel.values), panel.values.shape[1], operand.itemsize)
     library_rows = tuning.library_rows(job) if _library_can(target, x, panel, ending) else None
     steps = {
-        fewest: _bind_kernel(x, panel, ending, operand, tuning.fit_product(job, tiles))
+        fewest: _bind_kernel(target, x, panel, ending, operand, tuning.fit_product(job, tiles))
         for fewest, tiles in tuning.products(job).items()
         if fewest <= capacity and (library_rows is None or fewest < library_rows)
     }
@@ -46,11 +47,16 @@ def bind_product(target: Target, x: Prepared, panel: Panel, ending: Ending) -> S
 
 
 def _bind_kernel(
-    x: Prepared, panel: Panel, ending: Ending, operand: torch.dtype, tiles: ProductTiles
+    target: Target,
+    x: Prepared,
+    panel: Panel,
+    ending: Ending,
+    operand: torch.dtype,
+    tiles: ProductTiles,
 ) -> Step:
     outputs, inputs = panel.values.shape
     launch = Launch(
-        product,
+        row_product if tiles.rows == 1 else product,
         warps=tiles.warps,
         stages=tiles.stages,
         x=matrix(x.values),
@@ -70,6 +76,7 @@ def _bind_kernel(
         ROWS=tiles.rows,
         OUTPUTS=tiles.outputs,
         DEPTH=tiles.depth // operand.itemsize,
+        EARLY=target.tuning.early,
     )
     across = pieces(outputs, tiles.outputs)
     return lambda rows: launch(pieces(rows, tiles.rows) * across, rows)
@@ -111,6 +118,7 @@ def _bind_library(target: Target, x: Tensor, panel: Panel, ending: Ending) -> St
         WIDTH=out.shape[1],
         SPAN=_FINISH_SPAN,
         PAIRS=panel.pairs,
+        EARLY=target.tuning.early,
     )
 
     def multiply_and_finish(rows: int) -> None:

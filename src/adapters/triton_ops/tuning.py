@@ -62,6 +62,7 @@ class ProductJob:
 @attrs.frozen
 class ProductTiles:
     rows: int
+    """With 1, the kernel for a single row runs."""
     outputs: int
     depth: int
     """Bytes of each row that one turn of the loop reads."""
@@ -69,7 +70,7 @@ class ProductTiles:
     stages: int
 
     def shared_memory(self, job: ProductJob) -> int:
-        return self.stages * (self.rows + self.outputs) * self.depth
+        return 0 if self.rows == 1 else self.stages * (self.rows + self.outputs) * self.depth
 
     def smaller(self) -> Iterator["ProductTiles"]:
         yield self
@@ -90,6 +91,8 @@ class Tuning:
     """Whether `torch.mm` can write float32 from 16-bit operands."""
     ptx: bool = False
     """Whether a kernel may hold NVIDIA's assembly."""
+    early: bool = False
+    """Whether a kernel may start before the one before it has ended."""
     latent: LatentTuning = attrs.Factory(LatentTuning)
     """For latent attention and experts."""
 

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 
 from .formats import fold_cache
+from .overlap import await_inputs, let_next_start
 from .softmax import (
     LOWEST,
     claim,
@@ -46,8 +47,10 @@ def prefill(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
     horizons,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """The sequences with more than one query."""
+    await_inputs(EARLY)
     head = tl.program_id(0) % H.kv_heads
     _, counts, _ = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
     shares = tl.where(counts > 1, tl.cdiv(counts * H.group, ROWS), 0)
@@ -113,8 +116,11 @@ def decode(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
     horizons, partial, pieces,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The sequences with one query, and all of them in a step that `prefill` is spared."""
+    # Started early itself, its programs would crowd onto the processors that came free first.
+    let_next_start(OVERLAP)
     program, head = tl.program_id(0), tl.program_id(0) % H.kv_heads
     _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
     sizes = tl.where(counts == 1, tl.cdiv(lengths - oldest_key(lengths - 1, H), KEYS), 0)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from .numbers import clamp_index, inverse_rms, nearest, step_size
+from .overlap import await_inputs
 
 
 @triton.jit
@@ -65,8 +66,10 @@ def _write(plane, slot, head, low, high, H: tl.constexpr):
 @triton.jit(do_not_specialize=["rope_rows", "blocks"])
 def rotate_and_store(
     qkv, qkv_stride, positions, slots, rope, rope_stride, rope_rows,
-    query_norm, query_eps, key_norm, key_eps, keys, values, blocks, H: tl.constexpr,
+    query_norm, query_eps, key_norm, key_eps, keys, values, blocks,
+    H: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(EARLY)
     token, head = tl.program_id(0) // H.kv_heads, tl.program_id(0) % H.kv_heads
     slot = tl.load(slots + token)
     position = clamp_index(tl.load(positions + token), rope_rows)

@@ -8,7 +8,8 @@ row tiles, which share the weights in the L2 cache.
 import triton
 import triton.language as tl
 
-from .numbers import gated
+from .ending import read_layer, write_tile
+from .overlap import await_inputs
 from .rows import row_at
 
 _BAND = tl.constexpr(8)
@@ -26,15 +27,16 @@ def _tile(count, N: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr):
 def product(
     count, x, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
     N: tl.constexpr, K: tl.constexpr, OPERAND: tl.constexpr, PAIRS: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """With PAIRS, gate and up alternate in `weights`. Else `gate` may hold the gate's result."""
     first_row, first_output = _tile(count, N, ROWS, OUTPUTS)
     rows, outputs = first_row + tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
     # Tiles at the edge read the last row again, which spares the loop its masks.
     m, n, k = tl.minimum(rows, count - 1), tl.minimum(outputs, N - 1), tl.arange(0, DEPTH)
     x_at = row_at(x, m)[:, None] + k[None, :]
     weights_at = weights + n.to(tl.int64)[None, :] * K + k[:, None]
+    layer = read_layer(weight_scales, weight_sums, bias, n)
+    await_inputs(EARLY)
 
     sums = tl.zeros([ROWS, OUTPUTS], tl.float32 if scales is None else tl.int32)
     for done in range(0, K, DEPTH):
@@ -50,21 +52,4 @@ def product(
             sums = tl.dot(a, w, sums, input_precision="ieee", out_dtype=sums.dtype)
         x_at += DEPTH
         weights_at += DEPTH
-
-    if weight_sums is not None:
-        sums -= tl.load(zeros + m)[:, None] * tl.load(weight_sums + n)[None, :]
-    y = sums.to(tl.float32)
-    if scales is not None:
-        y *= tl.load(scales + m)[:, None] * tl.load(weight_scales + n)[None, :]
-    if bias is not None:
-        y += tl.load(bias + n)[None, :]
-    if PAIRS:
-        gates, ups = tl.split(tl.reshape(y, [ROWS, OUTPUTS // 2, 2]))
-        y = gated(gates, ups)
-        outputs = first_output // 2 + tl.arange(0, OUTPUTS // 2)
-    live = (rows < count)[:, None] & (outputs < (N // 2 if PAIRS else N))[None, :]
-    if gate is not None:
-        y = gated(tl.load(row_at(gate, rows)[:, None] + outputs[None, :], live, 0.0), y)
-    if residual is not None:
-        y += tl.load(row_at(residual, rows)[:, None] + outputs[None, :], live, 0.0).to(tl.float32)
-    tl.store(row_at(out, rows)[:, None] + outputs[None, :], y, live)
+    write_tile(sums, count, rows, first_output, scales, zeros, layer, gate, residual, out, N, PAIRS)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from .numbers import clamp_index, gated, inverse_rms, nearest, step_size
+from .overlap import await_inputs
 
 
 @triton.jit
@@ -30,14 +31,18 @@ def _rotate(x, PADDED: tl.constexpr, ROUNDS: tl.constexpr):
 def prepare(
     x, x_rows, selected, norm, eps, out, scales, zeros, fixed_scale, fixed_zero,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, ROUNDS: tl.constexpr, SCHEME: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """Selects, norms, rotates and quantises, each only if asked. It also embeds."""
     row, columns = tl.program_id(0), tl.arange(0, PADDED)
     live = columns < WIDTH
+    if norm is not None:
+        gains = tl.load(norm + columns, live, 0.0)
+    await_inputs(EARLY)
     source = row if selected is None else clamp_index(tl.load(selected + row), x_rows)
     y = tl.load(row_at(x, source) + columns, live, 0.0).to(tl.float32)
     if norm is not None:
-        y = y * inverse_rms(tl.sum(y * y), WIDTH, eps) * tl.load(norm + columns, live, 0.0)
+        y = y * inverse_rms(tl.sum(y * y), WIDTH, eps) * gains
     if ROUNDS > 0:
         y = _rotate(y, PADDED, ROUNDS)
     if SCHEME != "float":
@@ -57,8 +62,12 @@ def prepare(
 
 
 @triton.jit
-def finish(sums, bias, residual, out, WIDTH: tl.constexpr, SPAN: tl.constexpr, PAIRS: tl.constexpr):
+def finish(
+    sums, bias, residual, out,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, PAIRS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
     """What a library's product leaves undone. With PAIRS, gate and up alternate in `sums`."""
+    await_inputs(EARLY)
     spans: tl.constexpr = (WIDTH + SPAN - 1) // SPAN
     row, first = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN
     STEP: tl.constexpr = 2 if PAIRS else 1

@@ -1,0 +1,43 @@
+"""What follows a product: scales, zero points, bias, gating and the residual."""
+
+import triton
+import triton.language as tl
+
+from .numbers import gated
+from .rows import row_at
+
+
+@triton.jit
+def read_layer(scales, sums, bias, n):
+    """What each output has besides its weights."""
+    return (
+        1.0 if scales is None else tl.load(scales + n)[None, :],
+        0 if sums is None else tl.load(sums + n)[None, :],
+        0.0 if bias is None else tl.load(bias + n)[None, :],
+    )
+
+
+@triton.jit
+def write_tile(
+    sums, count, rows, first_output, scales, zeros, layer, gate, residual, out,
+    N: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    """With PAIRS, gate and up alternate in `sums`. Else `gate` may hold the gate's result."""
+    ROWS: tl.constexpr = sums.shape[0]
+    OUTPUTS: tl.constexpr = sums.shape[1]
+    m, outputs = tl.minimum(rows, count - 1), first_output + tl.arange(0, OUTPUTS)
+    weight_scales, weight_sums, bias = layer
+    if scales is not None:
+        sums = (sums - tl.load(zeros + m)[:, None] * weight_sums).to(tl.float32)
+        sums *= tl.load(scales + m)[:, None] * weight_scales
+    y = sums + bias
+    if PAIRS:
+        gates, ups = tl.split(tl.reshape(y, [ROWS, OUTPUTS // 2, 2]))
+        y = gated(gates, ups)
+        outputs = first_output // 2 + tl.arange(0, OUTPUTS // 2)
+    live = (rows < count)[:, None] & (outputs < (N // 2 if PAIRS else N))[None, :]
+    if gate is not None:
+        y = gated(tl.load(row_at(gate, rows)[:, None] + outputs[None, :], live, 0.0), y)
+    if residual is not None:
+        y += tl.load(row_at(residual, rows)[:, None] + outputs[None, :], live, 0.0).to(tl.float32)
+    tl.store(row_at(out, rows)[:, None] + outputs[None, :], y, live)
