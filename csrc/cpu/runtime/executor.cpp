@@ -42,8 +42,10 @@ class Region {
         if (thread == 0) between_phases();
         if (stopped_.load(std::memory_order_relaxed)) return;
         const Index after = before + phase.tasks;
-        const Index finished = take_part(phase, before, thread, worker);
-        if (finished > 0 && done_.fetch_add(finished) + finished == after) wake_sleepers();
+        worker.first_task = true;
+        // Its own run is reported first: looking at the others' costs a cache miss for each.
+        if (!report(take_run(phase, before, thread, worker), after))
+          report(help_others(phase, before, thread, worker), after);
         wait_for(after);
         before = after;
       }
@@ -63,24 +65,38 @@ class Region {
     std::atomic<Index> next{0};
   };
 
-  Index take_part(const Phase& phase, Index before, int thread, Worker& worker) {
+  // Does what is left of one thread's run, and returns how many tasks that was.
+  Index take_run(const Phase& phase, Index before, Index owner, Worker& worker) {
     const Index threads = Index(cursors_.size());
+    const Index first = before + ceil_div(phase.tasks * owner, threads);
+    const Index end = before + ceil_div(phase.tasks * (owner + 1), threads);
+    if (first == end) return 0;
+    std::atomic<Index>& cursor = cursors_[std::size_t(owner)].next;
     Index finished = 0;
-    for (Index turn = 0; turn < threads; ++turn) {
-      const Index owner = (thread + turn) % threads;
-      const Index first = before + ceil_div(phase.tasks * owner, threads);
-      const Index end = before + ceil_div(phase.tasks * (owner + 1), threads);
-      if (first == end) continue;
-      std::atomic<Index>& cursor = cursors_[std::size_t(owner)].next;
-      for (Index seen = cursor.load(std::memory_order_relaxed); seen < end;) {
-        const Index task = std::max(seen, first);
-        if (!cursor.compare_exchange_weak(seen, task + 1, std::memory_order_relaxed)) continue;
-        worker.first_task = finished++ == 0;
-        phase.op->run(phase.stage, task - before, worker);
-        seen = task + 1;
-      }
+    for (Index seen = cursor.load(std::memory_order_relaxed); seen < end;) {
+      const Index task = std::max(seen, first);
+      if (!cursor.compare_exchange_weak(seen, task + 1, std::memory_order_relaxed)) continue;
+      phase.op->run(phase.stage, task - before, worker);
+      worker.first_task = false;
+      ++finished;
+      seen = task + 1;
     }
     return finished;
+  }
+
+  Index help_others(const Phase& phase, Index before, int thread, Worker& worker) {
+    const Index threads = Index(cursors_.size());
+    Index finished = 0;
+    for (Index turn = 1; turn < threads; ++turn)
+      finished += take_run(phase, before, (thread + turn) % threads, worker);
+    return finished;
+  }
+
+  // Returns whether these tasks were the phase's last.
+  bool report(Index finished, Index after) {
+    if (finished == 0 || done_.fetch_add(finished) + finished != after) return false;
+    wake_sleepers();
+    return true;
   }
 
   void wait_for(Index tasks) {
