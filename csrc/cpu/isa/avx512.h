@@ -1,6 +1,7 @@
 // AVX-512 (F, BW, DQ, VL), and VNNI where it is compiled for. portable.h defines each operation.
 #pragma once
 
+#include "isa/streams.h"
 #include "isa/x86.h"
 
 namespace hexinfer {
@@ -141,8 +142,7 @@ void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, In
   __m512i low[Rows], high[Rows];
   HEXINFER_UNROLL
   for (int row = 0; row < Rows; ++row) low[row] = high[row] = _mm512_setzero_si512();
-  for (Index chunk = 0; chunk < inputs; chunk += kLanes) {
-    ahead.advance();
+  for_each_chunk(panel, inputs, ahead, [&](Index chunk) __attribute__((always_inline)) {
     HEXINFER_UNROLL
     for (Index step = 0; step < kLanes; step += kInt8Group) {
       const Index k = chunk + step;
@@ -155,7 +155,7 @@ void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, In
         multiply_add(high[row], input, high_weights);
       }
     }
-  }
+  });
   HEXINFER_UNROLL
   for (int row = 0; row < Rows; ++row) {
     _mm512_storeu_si512(sums + row * kPanel, low[row]);
