@@ -1,23 +1,24 @@
-"""Decoding a model of Llama-3.2-1B's shape on more and more threads, beside the memory bandwidth.
+"""A W8A8 model of Llama-3.2-1B's shape: on more and more threads, and then on each ISA.
 
-    python benchmarks/cpu_scaling.py [--threads 1 2 4 8 16] [--linear-backend onednn]
+    python benchmarks/cpu_scaling.py [--threads 1 2 4 8 16] [--isas amx avx2]
 
-The weights are random, so it needs no network. The bandwidth is that of the better of two
-readers on the same threads: torch's sum over 2 GiB, and our own one-row product over 1 GiB.
+The weights are random, so it needs no network. Decoding is set beside the memory bandwidth, which
+read_bandwidth.cpp measures on as many threads and as many bytes; that needs a C++ compiler with
+OpenMP. Rates are in tokens a second, and prefill is of 512 tokens.
 """
 
 import argparse
+import functools
 import json
-import statistics
+import os
+import subprocess
 import tempfile
-import time
 from pathlib import Path
-
-import torch
 
 from hexinfer import LLM
 from hexinfer.adapters.host import host_facts
-from hexinfer.cli.measure import Workload, decode_bytes, measure_limits, measure_rates
+from hexinfer.adapters.native.adapter import ISA_VARIABLE, usable_isas
+from hexinfer.cli.measure import Rates, Workload, decode_bytes, measure_rates
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -31,41 +32,87 @@ CONFIG = {
     "max_position_embeddings": 2048,
     "tie_word_embeddings": True,
 }
+OPTIONS = {
+    "load_format": "dummy",
+    "quantization": "w8a8",
+    "device": "cpu",
+    "kv_cache_memory_bytes": 128 << 20,
+}
+COMPARED_ISAS = ("amx", "avx512_vnni", "avx_vnni", "avx2")
 
 
-def summing_rate(threads: int) -> float:
-    torch.set_num_threads(threads)
-    values, times = torch.ones(1 << 29), []
-    for _ in range(5):
-        start = time.perf_counter()
-        values.sum()
-        times.append(time.perf_counter() - start)
-    return values.nbytes / statistics.median(times)
+def parse_arguments() -> argparse.Namespace:
+    cores, usable = host_facts().cores, usable_isas()
+    counts = sorted({cores, *(1 << power for power in range(cores.bit_length()))})
+    isas = [isa for isa in usable if isa in (usable[0], *COMPARED_ISAS)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, nargs="+", default=counts)
+    parser.add_argument(
+        "--isas", nargs="+", choices=usable, default=isas, help="the first one is scaled"
+    )
+    parser.add_argument("--linear-backend", default="auto")
+    return parser.parse_args()
+
+
+def build_reader(folder: Path) -> Path:
+    source, program = Path(__file__).with_name("read_bandwidth.cpp"), folder / "read_bandwidth"
+    compiler = os.environ.get("CXX", "c++")
+    subprocess.run(
+        [compiler, "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True
+    )
+    return program
+
+
+def measure_model(model: Path, backend: str, isa: str, threads: int) -> tuple[Rates, int]:
+    """The rates, and the bytes that a token reads. Few threads are slow, so they get less to do."""
+    os.environ[ISA_VARIABLE] = isa
+    new_tokens = min(32, 4 + 2 * threads)
+    work = Workload(512, new_tokens, batch=16, batch_new_tokens=new_tokens // 2 + 1)
+    with LLM(model, threads=threads, linear_backend=backend, **OPTIONS) as llm:
+        return measure_rates(llm, work, repeats=3 if threads > 2 else 1), decode_bytes(llm.plan)
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_head(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    print_row(*columns)
+    print("|---" * len(columns) + "|")
 
 
 def main() -> None:
-    cores = host_facts().cores
-    parser = argparse.ArgumentParser(description=__doc__)
-    doubling = [1 << power for power in range(cores.bit_length())]
-    parser.add_argument("--threads", type=int, nargs="+", default=doubling)
-    parser.add_argument("--linear-backend", default="auto")
-    arguments = parser.parse_args()
-    options = {"load_format": "dummy", "quantization": "w8a8", "device": "cpu"}
-    print("| threads | memory, GB/s | decode, tokens/s | its share | 16 sequences | prefill |")
-    print("|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
+    arguments = parse_arguments()
+    scaled, most_threads = arguments.isas[0], max(arguments.threads)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(CONFIG))
+        reader = build_reader(folder)
+        model = functools.cache(functools.partial(measure_model, folder, arguments.linear_backend))
+
+        @functools.cache
+        def bandwidth(threads: int, nbytes: int) -> float:
+            return float(subprocess.check_output([reader, str(threads), str(nbytes)]))
+
+        def cells(isa: str, threads: int) -> list[str]:
+            rates, nbytes = model(isa, threads)
+            limit = bandwidth(threads, nbytes)
+            return [
+                f"{limit / 1e9:.1f}",
+                f"{rates.decode:.1f}",
+                f"{rates.decode * nbytes / limit:.0%}",
+                f"{rates.batch_decode:.0f}",
+                f"{rates.prefill:.0f}",
+            ]
+
+        columns = ("memory, GB/s", "decode", "its share", "16 sequences", "prefill")
+        print_head(f"{host_facts().name}, with {scaled}", "threads", *columns)
         for threads in arguments.threads:
-            backend = arguments.linear_backend
-            with LLM(folder, threads=threads, linear_backend=backend, **options) as llm:
-                rates = measure_rates(llm, Workload(512, 32, 16), repeats=3)
-            bandwidth = max(measure_limits(llm.plan).read_bytes, summing_rate(threads))
-            share = rates.decode * decode_bytes(llm.plan) / bandwidth
-            print(
-                f"| {threads} | {bandwidth / 1e9:.1f} | {rates.decode:.1f} | {share:.0%} "
-                f"| {rates.batch_decode:.0f} | {rates.prefill:.0f} |",
-                flush=True,
-            )
+            print_row(threads, *cells(scaled, threads))
+        print_head(f"On {most_threads} threads", "ISA", *columns)
+        for isa in arguments.isas:
+            print_row(isa, *cells(isa, most_threads))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from ..ports.tensors import torch_dtype
 from ..wiring import open_runtime
 
 _DECODE_PROMPT = 8
-_BATCH_TOKENS = 32
 
 
 @attrs.frozen
@@ -26,6 +25,7 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     batch: int
+    batch_new_tokens: int = 32
 
 
 @attrs.frozen
@@ -46,7 +46,8 @@ class Limits:
 
 
 def measure_rates(llm: LLM, work: Workload, repeats: int) -> Rates:
-    longest = max(work.prompt_tokens + 1, _DECODE_PROMPT + max(work.new_tokens, _BATCH_TOKENS))
+    decoded = max(work.new_tokens, work.batch_new_tokens)
+    longest = max(work.prompt_tokens + 1, _DECODE_PROMPT + decoded)
     if longest > llm.plan.max_model_len:
         raise HexinferError(
             f"The workload needs a context of {longest}, and there is {llm.plan.max_model_len}. "
@@ -72,7 +73,7 @@ def measure_rates(llm: LLM, work: Workload, repeats: int) -> Rates:
     workloads = (
         (1, work.prompt_tokens, 1),
         (1, _DECODE_PROMPT, work.new_tokens),
-        (work.batch, _DECODE_PROMPT, _BATCH_TOKENS),
+        (work.batch, _DECODE_PROMPT, work.batch_new_tokens),
     )
     run(*workloads[0])  # touches the buffers and the cache
     medians = []
