@@ -16,6 +16,7 @@ switch(HEXINFER_XPU AUTO "Build the SYCL kernels: ON, OFF, or AUTO for with the 
 switch(HEXINFER_OPENMP ON "Share torch's OpenMP threads where that is safe")
 switch(HEXINFER_WERROR OFF "Treat warnings as errors")
 switch(HEXINFER_SANITIZE OFF "Build with AddressSanitizer and UndefinedBehaviorSanitizer")
+switch(HEXINFER_AMX_MODEL OFF "For tests: add the AMX kernels over a software model of the tiles")
 switch(HEXINFER_RVV_VLEN "" "On RISC-V, build for this vector length alone, or 0 for none")
 
 set(lengths 0 128 256 512 1024 2048 4096 8192 16384 32768 65536)

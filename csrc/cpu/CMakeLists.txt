@@ -56,8 +56,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   if(compiler_has_avx_vnni)
     add_isa(avx_vnni avx2.h ${avx2} -mavxvnni)
   endif()
+  # Only Linux's way of asking for the tiles is written.
+  check_cxx_source_compiles([[int main() { asm("tdpbusd %tmm2, %tmm1, %tmm0"); }]] assembler_has_amx)
+  if(assembler_has_amx AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    add_isa(amx amx.h ${avx512} -mavx512vnni -mprfchw)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "riscv64")
   include(riscv.cmake)
+endif()
+
+if(HEXINFER_AMX_MODEL)
+  add_isa(amx_model amx_model.h)
+  target_include_directories(isa_amx_model PRIVATE "${PROJECT_SOURCE_DIR}/tests/native")
 endif()
 
 if(HEXINFER_ONEDNN)

@@ -137,6 +137,15 @@ struct SampleArgs {
   float *logprob, *top_logprobs;
 };
 
+// A faster way through our own int8 panels, for enough rows. It reads each row's last cache line
+// to the end.
+struct MatrixUnit {
+  Index least_rows;
+  Index tile_rows;
+  Index block_bytes;  // of prepared rows, for one call
+  void (*linear)(const LinearArgs&, Index panel, Index first_row, Index end_row);
+};
+
 // `work` is private scratch space of the size noted.
 struct Kernels {
   const char* name;
@@ -150,6 +159,7 @@ struct Kernels {
   void (*prepare)(const float* x, Index inputs, const Norm&, const InputScheme&, float* work,
                   std::byte* out, RowScale*);
   void (*linear)(const LinearArgs&, Index panel, Index first_row, Index end_row);
+  const MatrixUnit* matrix_unit;  // or null
 
   void (*store)(const Attention&, const StoreArgs&);
   Index (*attend_work)(const Attention&, Index tokens);

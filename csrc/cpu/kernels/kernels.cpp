@@ -3,6 +3,9 @@
 #include "kernels/linear.h"
 #include "kernels/pack.h"
 #include "kernels/sample.h"
+#ifdef HEXINFER_MATRIX_UNIT
+#include "kernels/matrix_linear.h"
+#endif
 
 namespace hexinfer {
 
@@ -15,6 +18,11 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
     .widen = widen,
     .prepare = prepare,
     .linear = linear,
+#ifdef HEXINFER_MATRIX_UNIT
+    .matrix_unit = &kMatrixUnit,
+#else
+    .matrix_unit = nullptr,
+#endif
     .store = store_token,
     .attend_work = attend_work,
     .partial_size = partial_size,

@@ -44,15 +44,52 @@ struct Tile {
 constexpr Index kReadAhead = 4096;
 
 // Each tile of a panel fetches its share of the next one. A lone tile is bound by memory, and does
-// better fetching just ahead of itself.
+// better fetching just ahead of itself. The prefetcher is to advance once for each `chunk` inputs.
 HEXINFER_INLINE Prefetcher prefetcher(const Panels& panels, Index inputs, Index weight_size,
-                                      const Tile& tile) {
-  const Index chunk_lines = kLanes * kPanel * weight_size / 64;
+                                      const Tile& tile, Index chunk = kLanes) {
+  const Index chunk_lines = chunk * kPanel * weight_size / 64;
   const Index lines = (chunk_lines + tile.tiles - 1) / tile.tiles;
   if (tile.number * lines >= chunk_lines) return {};
-  const Index share = panels.stride + tile.number * lines * 64 * (inputs / kLanes);
+  const Index share = panels.stride + tile.number * lines * 64 * (inputs / chunk);
   const Index offset = tile.panel * panels.stride + (tile.tiles == 1 ? kReadAhead : share);
   return {reinterpret_cast<std::uintptr_t>(panels.values) + std::uintptr_t(offset), lines};
+}
+
+HEXINFER_INLINE void prefetch_scales(const Panels& panels, Index panel) {
+  for (Index first = panel * kPanel; first < (panel + 1) * kPanel; first += kLanes) {
+    __builtin_prefetch(panels.scales + first);
+    __builtin_prefetch(panels.sums + first);
+  }
+}
+
+HEXINFER_INLINE void prefetch_outputs(const LinearArgs& args, Index panel, Index row) {
+  const Index end_column = least(args.outputs, (panel + 1) * kPanel);
+  for (Index column = panel * kPanel; column < end_column; column += kLanes)
+    __builtin_prefetch(args.out + row * args.out_stride + column, 1);
+}
+
+// What one row's sums stand for, in the 16 channels from `channel` on.
+HEXINFER_INLINE FP32Vec16 dequantize(const std::int32_t* sums, RowScale input, const Panels& panels,
+                                     Index channel) {
+  // Unsigned, because only the difference is sure to fit.
+  alignas(64) std::int32_t exact[kLanes];
+  HEXINFER_ROLLED
+  for (Index i = 0; i < kLanes; ++i) {
+    const auto shift = std::uint32_t(input.offset) * std::uint32_t(panels.sums[channel + i]);
+    exact[i] = std::int32_t(std::uint32_t(sums[i]) - shift);
+  }
+  const FP32Vec16 scale = all(input.scale) * FP32Vec16::load(panels.scales + channel);
+  return FP32Vec16::load(exact) * scale;
+}
+
+HEXINFER_INLINE FP32Vec16 gate(const FP32Vec16& y, const FP32Vec16& up) {
+  return y / (all(1) + exp(all(0) - y)) * up;
+}
+
+HEXINFER_INLINE void write_output(const LinearArgs& args, FP32Vec16 y, Index row, Index column) {
+  const Index count = args.outputs - column;
+  if (args.residual) y = y + load(args.residual + row * args.residual_stride + column, count);
+  store(y, args.out + row * args.out_stride + column, count);
 }
 
 inline void int8_values(const Factor& factor, Index inputs, const Tile& tile, float* values) {
@@ -77,18 +114,9 @@ inline void int8_values(const Factor& factor, Index inputs, const Tile& tile, fl
   }
   for (Index row = 0; row < tile.rows; ++row) {
     const RowScale input = factor.row_scales[tile.first_row + row];
-    for (Index first = 0; first < kPanel; first += kLanes) {
-      // Unsigned, because only the difference is sure to fit.
-      alignas(64) std::int32_t exact[kLanes];
-      HEXINFER_ROLLED
-      for (Index i = 0; i < kLanes; ++i) {
-        const auto shift =
-            std::uint32_t(input.offset) * std::uint32_t(panels.sums[channel + first + i]);
-        exact[i] = std::int32_t(std::uint32_t(sums[row * stride + first + i]) - shift);
-      }
-      const FP32Vec16 scale = all(input.scale) * FP32Vec16::load(panels.scales + channel + first);
-      (FP32Vec16::load(exact) * scale).store(values + row * kPanel + first);
-    }
+    for (Index first = 0; first < kPanel; first += kLanes)
+      dequantize(sums + row * stride + first, input, panels, channel + first)
+          .store(values + row * kPanel + first);
   }
 }
 
@@ -114,10 +142,7 @@ inline void float_values(const Factor& factor, Index inputs, const Tile& tile, f
 inline void layer_values(const Factor& factor, Index inputs, const Tile& tile, float* values) {
   const Panels& panels = factor.panels;
   if (panels.type == Type::i8) {
-    for (Index first = tile.panel * kPanel; first < (tile.panel + 1) * kPanel; first += kLanes) {
-      __builtin_prefetch(panels.scales + first);
-      __builtin_prefetch(panels.sums + first);
-    }
+    prefetch_scales(panels, tile.panel);
     int8_values(factor, inputs, tile, values);
   } else {
     float_values(factor, inputs, tile, values);
@@ -135,8 +160,7 @@ void linear(const LinearArgs& args, Index panel, Index first_row, Index end_row)
   for (; tile.first_row < end_row; tile.first_row += kTileRows, ++tile.number) {
     tile.rows = least(kTileRows, end_row - tile.first_row);
     for (Index row = tile.first_row; row < tile.first_row + tile.rows; ++row)
-      for (Index column = first_column; column < end_column; column += kLanes)
-        __builtin_prefetch(args.out + row * args.out_stride + column, 1);
+      prefetch_outputs(args, panel, row);
 
     alignas(64) float values[kTileRows * kPanel], up[kTileRows * kPanel];
     layer_values(args.main, args.padded_inputs, tile, values);
@@ -146,10 +170,8 @@ void linear(const LinearArgs& args, Index panel, Index first_row, Index end_row)
       for (Index column = first_column; column < end_column; column += kLanes) {
         const Index row = tile.first_row + i, place = i * kPanel + column - first_column;
         FP32Vec16 y = FP32Vec16::load(values + place);
-        if (args.gated) y = y / (all(1) + exp(all(0) - y)) * FP32Vec16::load(up + place);
-        if (args.residual)
-          y = y + load(args.residual + row * args.residual_stride + column, end_column - column);
-        store(y, args.out + row * args.out_stride + column, end_column - column);
+        if (args.gated) y = gate(y, FP32Vec16::load(up + place));
+        write_output(args, y, row, column);
       }
     }
   }

@@ -69,9 +69,9 @@ class Linear final : public Op {
     schedule.need_private(private_ ? end : work);
     schedule.need_shared(private_ ? 0 : end);
 
-    const Index blocks = ceil_div(rows_ * inputs_[0].stride, kBlockBytes);
-    block_rows_ =
-        std::max(round_up(ceil_div(rows_, blocks), kernels.tile_rows), 4 * kernels.tile_rows);
+    const MatrixUnit* unit = matrix_unit_for(inputs_[0]);
+    block_rows_ = unit ? block_rows(unit->block_bytes, unit->tile_rows, 1)
+                       : block_rows(kBlockBytes, kernels.tile_rows, 4);
     prepare_rows_ = schedule.rows_per_task(rows_);
     if (!private_) schedule.add(this, kPrepare, ceil_div(rows_, prepare_rows_));
     if (library_) schedule.add(this, kLibrary, Index(parts_.size()), true);
@@ -116,6 +116,18 @@ class Linear final : public Op {
       if (fields(inputs_[i].scheme) == fields(scheme) && inputs_[i].stride == stride) return i;
     inputs_.push_back({scheme, stride, 0, 0});
     return inputs_.size() - 1;
+  }
+
+  const MatrixUnit* matrix_unit_for(const Input& input) const {
+    const MatrixUnit* unit = kernels.matrix_unit;
+    const bool suits = unit && rows_ >= unit->least_rows && input.scheme.format == RowFormat::int8;
+    return suits ? unit : nullptr;
+  }
+
+  // Equal blocks of whole tiles.
+  Index block_rows(Index block_bytes, Index tile_rows, Index least_tiles) const {
+    const Index blocks = ceil_div(rows_ * inputs_[0].stride, block_bytes);
+    return std::max(round_up(ceil_div(rows_, blocks), tile_rows), least_tiles * tile_rows);
   }
 
   Index lay_out_scratch(Index end) {
@@ -174,8 +186,10 @@ class Linear final : public Op {
         .out_stride = out_.stride,
         .residual_stride = residual_ ? residual_->stride : 0,
     };
-    kernels.linear(args, panel - part->first_panel, first_row,
-                   std::min(rows_, first_row + block_rows_));
+    const MatrixUnit* unit = matrix_unit_for(inputs_[part->input]);
+    if (gated_ && !matrix_unit_for(inputs_[parts_[1].input])) unit = nullptr;
+    const auto linear = unit ? unit->linear : kernels.linear;
+    linear(args, panel - part->first_panel, first_row, std::min(rows_, first_row + block_rows_));
   }
 
   const bool gated_;

@@ -3,6 +3,10 @@
 #ifdef HEXINFER_HAS_avx2
 #include <cpuid.h>
 #endif
+#ifdef HEXINFER_HAS_amx
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 #ifdef HEXINFER_RVV_TABLES
 #include "runtime/riscv.h"
 #endif
@@ -10,7 +14,7 @@
 namespace hexinfer {
 
 extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels,
-    avx512_vnni_kernels;
+    avx512_vnni_kernels, amx_kernels, amx_model_kernels;
 
 #ifdef HEXINFER_HAS_avx2
 namespace {
@@ -23,12 +27,28 @@ struct CpuidLeaf {
   }
 };
 
+#ifdef HEXINFER_HAS_amx
+// Linux kills a process that uses the tiles without asking. It refuses if it is older than 5.16,
+// or if a thread's signal stack is too small to save them on. The answer holds for every thread.
+bool may_use_amx() {
+  constexpr unsigned kTilesAndInt8 = 3 << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  static const bool granted = (CpuidLeaf(7, 0).edx & kTilesAndInt8) == kTilesAndInt8 &&
+                              syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return granted;
+}
+#endif
+
 void add_x86(std::vector<const Kernels*>& usable) {
   const bool f16c = CpuidLeaf(1, 0).ecx >> 29 & 1;
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !f16c) return;
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512_vnni_kernels);
+  const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+#ifdef HEXINFER_HAS_amx
+  if (avx512_vnni && may_use_amx()) usable.push_back(&amx_kernels);
+#endif
+  if (avx512_vnni) usable.push_back(&avx512_vnni_kernels);
 #ifdef HEXINFER_HAS_avx_vnni
   if (CpuidLeaf(7, 1).eax >> 4 & 1) usable.push_back(&avx_vnni_kernels);
 #endif
@@ -72,6 +92,9 @@ std::vector<const Kernels*> usable_kernels() {
 #endif
 #ifdef HEXINFER_RVV_TABLES
   add_riscv(usable);
+#endif
+#ifdef HEXINFER_HAS_amx_model
+  usable.push_back(&amx_model_kernels);
 #endif
   usable.push_back(&portable_kernels);
   return usable;

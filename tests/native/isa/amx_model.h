@@ -1,0 +1,125 @@
+// An ISA for tests: isa/amx.h's instructions as Intel's manual defines them, over the portable
+// vector types, so that kernels/matrix_linear.h runs on any processor. It aborts where AMX faults.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "isa/portable_types.h"
+#include "isa/tile_config.h"
+
+#define HEXINFER_MATRIX_UNIT
+
+namespace hexinfer {
+namespace {
+
+constexpr int kTileRows = 4;
+constexpr int kAccumulators = 4;
+
+// VNNI's formats, which are AMX's too.
+using Int8Input = std::uint8_t;
+constexpr Index kInt8Group = 4;
+
+template <int Rows>
+void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, Index inputs,
+               std::int32_t* sums, Prefetcher) {
+  for (Index i = 0; i < Rows * kPanel; ++i) {
+    const Int8Input* row = rows + i / kPanel * stride;
+    const std::int8_t* channel = panel + i % kPanel * kInt8Group;
+    sums[i] = 0;
+    for (Index k = 0; k < inputs; ++k)
+      sums[i] += row[k] * channel[k / kInt8Group * kInt8Group * kPanel + k % kInt8Group];
+  }
+}
+
+constexpr int kTileCount = 8;
+
+struct TileState {
+  TileConfig config = {.palette = 0};
+  std::uint8_t bytes[kTileCount][kTileHeight][kTileRowBytes] = {};
+};
+
+thread_local TileState tiles;
+
+inline void fault_unless(bool condition, const char* cause) {
+  if (condition) return;
+  std::fprintf(stderr, "AMX would fault: %s.\n", cause);
+  std::abort();
+}
+
+struct TileShape {
+  Index rows, row_bytes;
+};
+
+inline TileShape shape_of(int tile) {
+  fault_unless(tiles.config.palette == 1, "the tiles are not configured");
+  fault_unless(tile < kTileCount && tiles.config.rows[tile] > 0, "a tile is not in use");
+  fault_unless(tiles.config.row_bytes[tile] % 4 == 0, "a tile's rows are not whole words");
+  return {tiles.config.rows[tile], tiles.config.row_bytes[tile]};
+}
+
+inline void configure_tiles(const TileConfig& config) {
+  fault_unless(config.palette == 1 && config.start_row == 0, "a wrong palette or start row");
+  for (const std::uint8_t byte : config.reserved) fault_unless(byte == 0, "a reserved byte is set");
+  for (int tile = 0; tile < 16; ++tile) {
+    const Index rows = config.rows[tile], row_bytes = config.row_bytes[tile];
+    fault_unless(rows <= (tile < kTileCount ? kTileHeight : 0) && row_bytes <= kTileRowBytes,
+                 "a tile is too large");
+    fault_unless((rows == 0) == (row_bytes == 0), "a tile has only rows or only bytes");
+  }
+  tiles = {.config = config};
+}
+
+inline void release_tiles() { tiles = {}; }
+
+template <int Tile>
+void zero_tile() {
+  shape_of(Tile);
+  __builtin_memset(tiles.bytes[Tile], 0, sizeof tiles.bytes[Tile]);
+}
+
+template <int Tile>
+void load_tile(const void* first_row, Index stride) {
+  const TileShape shape = shape_of(Tile);
+  zero_tile<Tile>();
+  for (Index row = 0; row < shape.rows; ++row)
+    __builtin_memcpy(tiles.bytes[Tile][row], static_cast<const char*>(first_row) + row * stride,
+                     std::size_t(shape.row_bytes));
+}
+
+template <int Tile>
+void stream_tile(const void* first_row, Index stride) {
+  load_tile<Tile>(first_row, stride);
+}
+
+template <int Tile>
+void store_tile(void* first_row, Index stride) {
+  const TileShape shape = shape_of(Tile);
+  for (Index row = 0; row < shape.rows; ++row)
+    __builtin_memcpy(static_cast<char*>(first_row) + row * stride, tiles.bytes[Tile][row],
+                     std::size_t(shape.row_bytes));
+}
+
+// It touches only the registers, and checking that would take most of the tests' time.
+template <int Sums, int Inputs, int Weights>
+__attribute__((no_sanitize("address", "undefined"))) void multiply_tiles() {
+  static_assert(Sums != Inputs && Sums != Weights && Inputs != Weights);
+  const TileShape sums = shape_of(Sums), inputs = shape_of(Inputs), weights = shape_of(Weights);
+  fault_unless(sums.rows == inputs.rows && sums.row_bytes == weights.row_bytes &&
+                   inputs.row_bytes == 4 * weights.rows,
+               "the shapes of a product do not match");
+  auto& bytes = tiles.bytes;
+  for (Index row = 0; row < sums.rows; ++row) {
+    for (Index word = 0; word < sums.row_bytes; word += 4) {
+      std::uint32_t sum;
+      __builtin_memcpy(&sum, &bytes[Sums][row][word], sizeof sum);
+      for (Index k = 0; k < inputs.row_bytes; ++k)
+        sum += std::uint32_t(bytes[Inputs][row][k] *
+                             std::int8_t(bytes[Weights][k >> 2][word + (k & 3)]));
+      __builtin_memcpy(&bytes[Sums][row][word], &sum, sizeof sum);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace hexinfer
