@@ -21,18 +21,18 @@ constexpr std::size_t kVectorBytes = 16;
 #endif
 using Vector = std::uint64_t __attribute__((vector_size(kVectorBytes), may_alias));
 
-constexpr std::size_t kLine = 64, kReadAhead = 4096, kHugePage = 2 << 20;
+constexpr std::size_t kLine = 64, kHugePage = 2 << 20;
 constexpr int kRounds = 3;
 
-// Reads `Streams` equal stretches side by side.
-template <std::size_t Streams, bool Prefetch>
+// Reads `Streams` equal stretches side by side, prefetching `Ahead` bytes ahead unless that is 0.
+template <std::size_t Streams, std::size_t Ahead>
 std::uint64_t read(const char* memory, std::size_t bytes) {
   const std::size_t stretch = bytes / Streams;
   Vector sum = {};
   for (std::size_t offset = 0; offset < stretch; offset += kLine) {
     for (std::size_t stream = 0; stream < Streams; ++stream) {
       const char* line = memory + stream * stretch + offset;
-      if (Prefetch) __builtin_prefetch(line + kReadAhead, 0, 2);
+      if (Ahead) __builtin_prefetch(line + Ahead, 0, 2);
       for (std::size_t part = 0; part < kLine; part += kVectorBytes)
         sum += *reinterpret_cast<const Vector*>(line + part);
     }
@@ -61,7 +61,7 @@ int main(int count, char** arguments) {
 
   double best = 0;
   for (int round = 0; round < kRounds; ++round) {
-    for (const auto reader : {read<1, true>, read<4, false>, read<4, true>, read<8, false>}) {
+    for (const auto reader : {read<1, 4096>, read<4, 0>, read<8, 0>, read<16, 1024>}) {
       std::uint64_t sum = 0;
       const double start = omp_get_wtime();
 #pragma omp parallel for num_threads(threads) schedule(static) reduction(+ : sum)
