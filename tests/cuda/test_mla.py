@@ -73,7 +73,7 @@ def test_v2_lites_experts_follow_the_reference_in_every_tile(runtime, quantize):
         op.bind(x, op.pack(spec, router, experts, quantize=quantize), out, norm=norm)
         for op, out in zip(ops, outs, strict=True)
     ]
-    for rows in (1, 64, 300, 2000):
+    for rows in (1, 2, 3, 64, 300, 2000):
         for command, out in zip(commands, outs, strict=True):
             out.zero_()
             command.run(StepShape(rows))

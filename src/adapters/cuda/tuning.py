@@ -4,7 +4,14 @@ import attrs
 import torch
 
 from ..triton_ops.launch import power_of_two
-from ..triton_ops.tuning import AttentionJob, AttentionTiles, ProductJob, ProductTiles, Tuning
+from ..triton_ops.tuning import (
+    AttentionJob,
+    AttentionTiles,
+    ProductJob,
+    ProductTiles,
+    RowTiles,
+    Tuning,
+)
 from .latent_tuning import TensorCoreLatentTuning, WideningLatentTuning
 
 # Triton uses no tensor cores below this.
@@ -38,16 +45,6 @@ class TensorCoreTuning(Tuning):
     def products(self, job: ProductJob) -> dict[int, ProductTiles]:
         if job.operand_bytes == 4:
             return super().products(job)
-        tiles = self._on_tensor_cores(job)
-        if self._has_row_kernel(job):
-            depth = min(max(power_of_two(job.inputs * job.operand_bytes), _WARP_BYTES), 4096)
-            return tiles | {1: ProductTiles(1, 4, depth, depth // _WARP_BYTES, 1), 2: tiles[1]}
-        return tiles
-
-    def _has_row_kernel(self, job: ProductJob) -> bool:
-        return self.hopper and job.operand_bytes < 4 and job.inputs % 16 == 0
-
-    def _on_tensor_cores(self, job: ProductJob) -> dict[int, ProductTiles]:
         square = ProductTiles(128, 128, 128, warps=4, stages=3)
         # With few rows, the widest tile that still gives most processors a program.
         if self._fills(job, 128):
@@ -59,11 +56,15 @@ class TensorCoreTuning(Tuning):
             few, some = ProductTiles(16, 32, 1024, 4, 4), ProductTiles(64, 32, 512, 4, 4)
         return {1: few, 17: some, 65: ProductTiles(64, 64, 128, 4, 6), 257: square}
 
+    def row_product(self, job: ProductJob) -> RowTiles | None:
+        if not self.hopper or job.operand_bytes == 4 or job.inputs % 16:
+            return None
+        depth = min(max(power_of_two(job.inputs * job.operand_bytes), _WARP_BYTES), 4096)
+        return RowTiles(4, depth, warps=depth // _WARP_BYTES)
+
     def library_rows(self, job: ProductJob) -> int:
-        """cuBLAS wins, but for one row, and for few rows of a layer as wide as gate and up."""
-        if self.hopper and job.operand_bytes == 2 and self._fills(job, 256):
-            return 65
-        return 2 if self._has_row_kernel(job) else 1
+        """cuBLAS wins, but for few rows of a layer as wide as a large model's gate and up."""
+        return 65 if self.hopper and job.operand_bytes == 2 and self._fills(job, 256) else 1
 
     def _fills(self, job: ProductJob, outputs: int) -> bool:
         return job.outputs / outputs >= 0.7 * self.processors

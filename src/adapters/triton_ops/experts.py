@@ -1,7 +1,7 @@
 """The experts op."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -14,6 +14,7 @@ from ...ports.experts import Expert, Router
 from ...ports.latent_checks import check_experts, checked_experts
 from .arguments import matrix, triton_dtype
 from .kernels.experts import combine, group, grouped_product, route
+from .kernels.row_product import pair_product
 from .launch import DeviceCommand, Launch, pieces, power_of_two, within
 from .linear import TritonLinear
 from .packing import Panel, Prepared, Scheme, bind_prepare, pack
@@ -57,6 +58,7 @@ class _Packed:
 
 
 class _Groups(NamedTuple):
+    experts: Tensor
     order: Tensor
     starts: Tensor
     counts: Tensor
@@ -116,6 +118,7 @@ class TritonExperts:
         inner = scratch("pair inner", (pairs, spec.inner), x.dtype)
         results = scratch("pair results", (pairs, spec.width), x.dtype)
         groups = _Groups(
+            experts,
             scratch("pair order", (pairs,), torch.int32),
             scratch("expert starts", (spec.count,), torch.int32),
             scratch("expert counts", (spec.count,), torch.int32),
@@ -132,8 +135,9 @@ class TritonExperts:
             GROUPS=power_of_two(spec.groups),
             MEMBERS=power_of_two(spec.group_size),
             CHOSEN=power_of_two(spec.chosen),
+            EARLY=self._target.tuning.early,
         )
-        launch_group = Launch(group, warps=4, experts=experts, SPAN=_SPAN, **groups._asdict())
+        launch_group = Launch(group, warps=4, SPAN=_SPAN, **groups._asdict())
         steps = [
             *self._bind_layer(spec, x, gate_up, inner, groups, norm),
             *self._bind_layer(spec, inner, down, results, groups),
@@ -146,6 +150,7 @@ class TritonExperts:
             out=matrix(out),
             R=spec,
             SPAN=_SPAN,
+            EARLY=self._target.tuning.early,
         )
 
         def queue(shape: StepShape) -> None:
@@ -200,27 +205,33 @@ class TritonExperts:
             """What a popular expert gets: twice the mean."""
             return min(tokens, pieces(2 * tokens * spec.chosen, spec.count))
 
+        shared: dict[str, Any] = {
+            "x": matrix(x.values),
+            "scales": x.scales,
+            "weights": stack.values,
+            "weight_scales": stack.scales,
+            "out": matrix(out),
+            "SHARED": spec.chosen if stack.pairs else 1,
+            "N": outputs,
+            "K": inputs,
+            "PAIRS": stack.pairs,
+        }
+
         def bind(tiles: ProductTiles) -> Step:
             launch = Launch(
                 grouped_product,
                 warps=tiles.warps,
                 stages=tiles.stages,
-                x=matrix(x.values),
-                scales=x.scales,
-                weights=stack.values,
-                weight_scales=stack.scales,
-                out=matrix(out),
-                **groups._asdict(),
+                order=groups.order,
+                starts=groups.starts,
+                counts=groups.counts,
                 COUNT=spec.count,
                 COUNT_WIDTH=power_of_two(spec.count),
-                SHARED=spec.chosen if stack.pairs else 1,
-                N=outputs,
-                K=inputs,
                 OPERAND=triton_dtype(operand),
-                PAIRS=stack.pairs,
                 ROWS=tiles.rows,
                 OUTPUTS=tiles.outputs,
                 DEPTH=tiles.depth // operand.itemsize,
+                **shared,
             )
 
             def step(tokens: int) -> None:
@@ -235,4 +246,22 @@ class TritonExperts:
             for fewest, tiles in tuning.products(job).items()
             if fewest <= busy_rows(len(out) // spec.chosen)
         }
-        return lambda tokens: steps[max(n for n in steps if n <= busy_rows(tokens))](tokens)
+
+        def grouped(tokens: int) -> None:
+            steps[max(n for n in steps if n <= busy_rows(tokens))](tokens)
+
+        if (row_tiles := tuning.row_product(job)) is None:
+            return grouped
+        by_pair = Launch(
+            pair_product,
+            warps=row_tiles.warps,
+            experts=groups.experts,
+            OUTPUTS=row_tiles.outputs,
+            DEPTH=row_tiles.depth // operand.itemsize,
+            EARLY=tuning.early,
+            **shared,
+        )
+        programs = spec.chosen * pieces(outputs, row_tiles.outputs)
+        # Up to here, few pairs have an expert in common.
+        few = max(1, spec.count // (4 * spec.chosen))
+        return lambda tokens: by_pair(tokens * programs) if tokens <= few else grouped(tokens)

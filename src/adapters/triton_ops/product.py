@@ -1,7 +1,7 @@
 """One panel's product: by our kernel, or by torch's library where that is the faster."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from .kernels.rows import finish
 from .launch import Launch, pieces
 from .packing import Panel, Prepared
 from .target import Target
-from .tuning import ProductJob, ProductTiles
+from .tuning import ProductJob, ProductTiles, RowTiles
 
 Step = Callable[[int], None]
 """Queues work on so many rows."""
@@ -37,16 +37,37 @@ def bind_product(target: Target, x: Prepared, panel: Panel, ending: Ending) -> S
     job = ProductJob(len(panel.values), panel.values.shape[1], operand.itemsize)
     library_rows = tuning.library_rows(job) if _library_can(target, x, panel, ending) else None
     steps = {
-        fewest: _bind_kernel(target, x, panel, ending, operand, tuning.fit_product(job, tiles))
+        fewest: _bind_tiles(target, x, panel, ending, operand, tuning.fit_product(job, tiles))
         for fewest, tiles in tuning.products(job).items()
         if fewest <= capacity and (library_rows is None or fewest < library_rows)
     }
     if library_rows is not None and library_rows <= capacity:
         steps[library_rows] = _bind_library(target, x.values[:capacity], panel, ending)
+    if steps and (row_tiles := tuning.row_product(job)):
+        steps |= {2: steps.get(2, steps[1]), 1: _bind_row(target, x, panel, ending, row_tiles)}
     return lambda rows: steps[max(fewest for fewest in steps if fewest <= rows)](rows)
 
 
-def _bind_kernel(
+def _arguments(target: Target, x: Prepared, panel: Panel, ending: Ending) -> dict[str, Any]:
+    return {
+        "x": matrix(x.values),
+        "scales": x.scales,
+        "zeros": x.zeros,
+        "weights": panel.values,
+        "weight_scales": panel.scales,
+        "weight_sums": panel.sums,
+        "bias": panel.bias,
+        "gate": matrix(ending.gate),
+        "residual": matrix(ending.residual),
+        "out": matrix(ending.out),
+        "N": len(panel.values),
+        "K": panel.values.shape[1],
+        "PAIRS": panel.pairs,
+        "EARLY": target.tuning.early,
+    }
+
+
+def _bind_tiles(
     target: Target,
     x: Prepared,
     panel: Panel,
@@ -54,32 +75,29 @@ def _bind_kernel(
     operand: torch.dtype,
     tiles: ProductTiles,
 ) -> Step:
-    outputs, inputs = panel.values.shape
     launch = Launch(
-        row_product if tiles.rows == 1 else product,
+        product,
         warps=tiles.warps,
         stages=tiles.stages,
-        x=matrix(x.values),
-        scales=x.scales,
-        zeros=x.zeros,
-        weights=panel.values,
-        weight_scales=panel.scales,
-        weight_sums=panel.sums,
-        bias=panel.bias,
-        gate=matrix(ending.gate),
-        residual=matrix(ending.residual),
-        out=matrix(ending.out),
-        N=outputs,
-        K=inputs,
         OPERAND=triton_dtype(operand),
-        PAIRS=panel.pairs,
         ROWS=tiles.rows,
         OUTPUTS=tiles.outputs,
         DEPTH=tiles.depth // operand.itemsize,
-        EARLY=target.tuning.early,
+        **_arguments(target, x, panel, ending),
     )
-    across = pieces(outputs, tiles.outputs)
+    across = pieces(len(panel.values), tiles.outputs)
     return lambda rows: launch(pieces(rows, tiles.rows) * across, rows)
+
+
+def _bind_row(target: Target, x: Prepared, panel: Panel, ending: Ending, tiles: RowTiles) -> Step:
+    launch = Launch(
+        row_product,
+        warps=tiles.warps,
+        OUTPUTS=tiles.outputs,
+        DEPTH=tiles.depth // panel.values.itemsize,
+        **_arguments(target, x, panel, ending),
+    )
+    return lambda _: launch(pieces(len(panel.values), tiles.outputs))
 
 
 def _library_can(target: Target, x: Prepared, panel: Panel, ending: Ending) -> bool:

@@ -62,7 +62,6 @@ class ProductJob:
 @attrs.frozen
 class ProductTiles:
     rows: int
-    """With 1, the kernel for a single row runs."""
     outputs: int
     depth: int
     """Bytes of each row that one turn of the loop reads."""
@@ -70,7 +69,7 @@ class ProductTiles:
     stages: int
 
     def shared_memory(self, job: ProductJob) -> int:
-        return 0 if self.rows == 1 else self.stages * (self.rows + self.outputs) * self.depth
+        return self.stages * (self.rows + self.outputs) * self.depth
 
     def smaller(self) -> Iterator["ProductTiles"]:
         yield self
@@ -78,6 +77,15 @@ class ProductTiles:
             yield from attrs.evolve(self, stages=self.stages - 1).smaller()
         elif self.depth > 64:
             yield from attrs.evolve(self, depth=self.depth // 2).smaller()
+
+
+@attrs.frozen
+class RowTiles:
+    """For the product of a single row."""
+
+    outputs: int
+    depth: int
+    warps: int
 
 
 @attrs.frozen(kw_only=True)
@@ -109,6 +117,10 @@ class Tuning:
             1: ProductTiles(16, 32, 128, warps=4, stages=2),
             17: ProductTiles(64, 64, 64, warps=4, stages=2),
         }
+
+    def row_product(self, job: ProductJob) -> RowTiles | None:
+        """None leaves a single row to `products`."""
+        return None
 
     def library_rows(self, job: ProductJob) -> int:
         """The fewest rows at which torch's float product is the faster."""

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from .numbers import gated
+from .overlap import await_inputs
 from .rows import row_at
 from .softmax import claim
 
@@ -33,8 +34,10 @@ def _best_groups(ranks, groups, members, R: tl.constexpr):
 def route(
     logits, bias, experts, shares,
     R: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, CHOSEN: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """One token. Its experts are laid out as [group, member]."""
+    await_inputs(EARLY)
     token = tl.program_id(0)
     groups, members = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
     each, live = groups * R.group_size + members, (groups < R.groups) & (members < R.group_size)
@@ -136,7 +139,8 @@ def grouped_product(
 
 
 @triton.jit
-def combine(results, shares, out, R: tl.constexpr, SPAN: tl.constexpr):
+def combine(results, shares, out, R: tl.constexpr, SPAN: tl.constexpr, EARLY: tl.constexpr):
+    await_inputs(EARLY)
     spans: tl.constexpr = (R.width + SPAN - 1) // SPAN
     token, columns = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN + tl.arange(0, SPAN)
     at, live = row_at(out, token) + columns, columns < R.width

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from .ending import read_layer, write_tile
 from .overlap import await_inputs
+from .rows import row_at
 
 _WORDS = tl.constexpr(tl.pointer_type(tl.int32))
 
@@ -35,20 +36,14 @@ def _read(at, k, left, WHOLE: tl.constexpr, POLICY: tl.constexpr):
     return found
 
 
-@triton.jit(do_not_specialize=["count"])
-def row_product(
-    count, x, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
-    N: tl.constexpr, K: tl.constexpr, OPERAND: tl.constexpr, PAIRS: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
-    """It takes the arguments of `product`, with ROWS of 1."""
-    first_output = tl.program_id(0) * OUTPUTS
-    n = tl.minimum(first_output + tl.arange(0, OUTPUTS), N - 1)
-    PACKED: tl.constexpr = 4 if OPERAND.is_int8() else 1
+@triton.jit
+def _row_sums(x, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr):
+    """[1, outputs], with rows `n` of the weights. It awaits its inputs."""
+    PACKED: tl.constexpr = 4 if weights.dtype.element_ty.is_int8() else 1
     if PACKED > 1:
-        x_at, weights_at = x.data.to(_WORDS), weights.to(_WORDS)
+        x_at, weights_at = x.to(_WORDS), weights.to(_WORDS)
     else:
-        x_at, weights_at = x.data, weights
+        x_at, weights_at = x, weights
     WORDS: tl.constexpr = K // PACKED
     TURN: tl.constexpr = DEPTH // PACKED
     HELD: tl.constexpr = 128 // weights_at.dtype.element_ty.primitive_bitwidth
@@ -58,17 +53,43 @@ def row_product(
     weights_at += n.to(tl.int64)[None, :, None] * WORDS
 
     w = _read(weights_at, k, WORDS, WHOLE, "evict_first")
-    layer = read_layer(weight_scales, weight_sums, bias, n)
     await_inputs(EARLY)
     a = _read(x_at, k, WORDS, WHOLE, "")
-    sums = tl.zeros([TURN // HELD, OUTPUTS], tl.float32 if scales is None else tl.int32)
+    sums = tl.zeros([TURN // HELD, n.shape[0]], tl.int32 if PACKED > 1 else tl.float32)
     for done in range(TURN, WORDS, TURN):
         next_w = _read(weights_at + done, k, WORDS - done, WHOLE, "evict_first")
         next_a = _read(x_at + done, k, WORDS - done, WHOLE, "")
         sums += _products(a, w)
         a, w = next_a, next_w
-    whole = tl.sum(sums + _products(a, w), 0)[None, :]
-    rows = tl.arange(0, ROWS)
-    write_tile(
-        whole, count, rows, first_output, scales, zeros, layer, gate, residual, out, N, PAIRS
-    )
+    return tl.sum(sums + _products(a, w), 0)[None, :]
+
+
+@triton.jit
+def row_product(
+    x, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
+    N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    first, row = tl.program_id(0) * OUTPUTS, tl.arange(0, 1)
+    n = tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
+    layer = read_layer(weight_scales, weight_sums, bias, n)
+    sums = _row_sums(x.data, weights, n, K, DEPTH, EARLY)
+    write_tile(sums, 1, row, first, scales, zeros, layer, gate, residual, out, N, PAIRS)
+
+
+@triton.jit
+def pair_product(
+    x, scales, weights, weight_scales, out, experts,
+    SHARED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """The experts' `grouped_product`, for pairs so few that each may read its own expert."""
+    across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
+    pair, first = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
+    await_inputs(EARLY)
+    n = tl.load(experts + pair).to(tl.int64) * N + tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
+    y = _row_sums(row_at(x, pair // SHARED), weights, n, K, DEPTH, False).to(tl.float32)
+    if scales is not None:
+        y *= tl.load(scales + pair // SHARED) * tl.load(weight_scales + n)[None, :]
+    rows = pair + tl.arange(0, 1)
+    write_tile(y, pair + 1, rows, first, None, None, (1.0, 0, 0.0), None, None, out, N, PAIRS)
