@@ -44,7 +44,9 @@ class TensorCoreTuning(Tuning):
 
     def products(self, job: ProductJob) -> dict[int, ProductTiles]:
         if job.operand_bytes == 4:
-            return super().products(job)
+            # A router has few outputs, and wider tiles would leave most processors idle.
+            narrow = {1: ProductTiles(16, 16, 256, warps=4, stages=3)}
+            return narrow if job.outputs <= 256 else super().products(job)
         square = ProductTiles(128, 128, 128, warps=4, stages=3)
         # With few rows, the widest tile that still gives most processors a program.
         if self._fills(job, 128):
@@ -57,7 +59,7 @@ class TensorCoreTuning(Tuning):
         return {1: few, 17: some, 65: ProductTiles(64, 64, 128, 4, 6), 257: square}
 
     def row_product(self, job: ProductJob) -> RowTiles | None:
-        if not self.hopper or job.operand_bytes == 4 or job.inputs % 16:
+        if not self.hopper or job.inputs % 16:
             return None
         depth = min(max(power_of_two(job.inputs * job.operand_bytes), _WARP_BYTES), 4096)
         return RowTiles(4, depth, warps=depth // _WARP_BYTES)

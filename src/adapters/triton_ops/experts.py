@@ -257,7 +257,7 @@ class TritonExperts:
             warps=row_tiles.warps,
             experts=groups.experts,
             OUTPUTS=row_tiles.outputs,
-            DEPTH=row_tiles.depth // operand.itemsize,
+            DEPTH=row_tiles.depth // stack.values.itemsize,
             EARLY=tuning.early,
             **shared,
         )

@@ -146,8 +146,8 @@ def unpack_values(words, P: tl.constexpr):
 
 
 @triton.jit
-def widen_codes(pairs, tops, TOP_BIT: tl.constexpr):
-    """From 3-bit codes, eight to an element of each tile, to words of four."""
+def widen_codes(pairs, tops, TOP_BIT: tl.constexpr, DEPTH: tl.constexpr):
+    """From 3-bit codes, eight to an element of each tile, to words for a product so deep."""
     low, top = pairs.to(tl.uint32), tops.to(tl.uint32)
     low = (low | (low << 8)) & 0x00FF00FF
     low = (low | (low << 4)) & 0x0F0F0F0F
@@ -156,9 +156,13 @@ def widen_codes(pairs, tops, TOP_BIT: tl.constexpr):
     top = (top | (top << 6)) & 0x03030303
     top = (top | (top << 3)) & 0x11111111
     nibbles = low | (top << TOP_BIT)
-    # After `tl.interleave`, Triton 3.6 gives each thread more of a product than a narrow one has.
-    words = nibbles[:, :, None] >> (16 * tl.arange(0, 2)).to(tl.uint32)[None, None, :]
-    return tl.reshape(words.to(tl.uint16), [pairs.shape[0], 2 * pairs.shape[1]])
+    if DEPTH >= 32:
+        words = tl.interleave(nibbles.to(tl.uint16), (nibbles >> 16).to(tl.uint16))
+    else:
+        # This is slower. But after an interleave Triton 3.6 sums 32 at a time, even of 16.
+        halves = nibbles[:, :, None] >> (16 * tl.arange(0, 2)).to(tl.uint32)[None, None, :]
+        words = tl.reshape(halves.to(tl.uint16), [pairs.shape[0], 2 * pairs.shape[1]])
+    return words
 
 
 @triton.jit

@@ -28,14 +28,14 @@ def _read_rows(
 @triton.jit
 def _read_words(
     side, block, offset, head, BITS: tl.constexpr, TOP_BIT: tl.constexpr, H: tl.constexpr,
-    STRETCH: tl.constexpr,
+    STRETCH: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     if BITS == 4:
         words = _read_rows(side.data, side.strides, block, offset, head, 4, H, STRETCH)
     else:
         pairs = _read_rows(side.data, side.strides, block, offset, head, 8, H, STRETCH)
         tops = _read_rows(side.top_bits, side.top_strides, block, offset, head, 8, H, STRETCH)
-        words = widen_codes(pairs, tops, TOP_BIT)
+        words = widen_codes(pairs, tops, TOP_BIT, DEPTH)
     return words
 
 
@@ -89,7 +89,7 @@ def fold_packed(
             scores = _product(q, tl.trans(k), scores)
         else:
             gains = _read_gains(keys, block, offset, head, live, H, STRETCH)
-            words = _read_words(keys, block, offset, head, P.key_bits, 3, H, STRETCH)
+            words = _read_words(keys, block, offset, head, P.key_bits, 3, H, STRETCH, H.width // 4)
             levels = unpack_keys(tl.trans(words), P)
             for part in tl.static_range(4):
                 scores = _product(parts[part], levels[part], scores)
@@ -108,7 +108,7 @@ def fold_packed(
         offsets = offsets * decay + tl.sum(weights * middle[None, :], 1)
         scaled = (weights * step[None, :]).to(H.operand)
         codes = unpack_values(
-            _read_words(values, block, offset, head, P.value_bits, 2, H, STRETCH), P
+            _read_words(values, block, offset, head, P.value_bits, 2, H, STRETCH, KEYS), P
         )
         mixed = (
             _product(scaled, codes[0], mixed[0] * decay[:, None]),
