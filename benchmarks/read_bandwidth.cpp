@@ -22,7 +22,9 @@ constexpr std::size_t kVectorBytes = 16;
 using Vector = std::uint64_t __attribute__((vector_size(kVectorBytes), may_alias));
 
 constexpr std::size_t kLine = 64, kHugePage = 2 << 20;
-constexpr int kRounds = 3;
+// An odd number of lines in each stream, so that the streams do not fight over cache sets.
+constexpr std::size_t kPiece = 16 * 1021 * kLine;
+constexpr int kRounds = 5;
 
 // Reads `Streams` equal stretches side by side, prefetching `Ahead` bytes ahead unless that is 0.
 template <std::size_t Streams, std::size_t Ahead>
@@ -49,24 +51,24 @@ int main(int count, char** arguments) {
   const long long wanted = count == 3 ? std::atoll(arguments[2]) : 0;
   if (threads < 1 || wanted < 1)
     return std::fputs("usage: read_bandwidth THREADS BYTES\n", stderr), 2;
-  const std::size_t share = (wanted / threads / kHugePage + 1) * kHugePage, bytes = share * threads;
-  char* memory = static_cast<char*>(std::aligned_alloc(kHugePage, bytes + kHugePage));
+  const std::size_t pieces = wanted / kPiece + 1, bytes = pieces * kPiece;
+  char* memory =
+      static_cast<char*>(std::aligned_alloc(kHugePage, (bytes / kHugePage + 2) * kHugePage));
   if (!memory) return std::perror("read_bandwidth"), 1;
 #ifdef MADV_HUGEPAGE
   madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
-  // Each thread touches its own share first, which puts it in that thread's nearest memory.
 #pragma omp parallel for num_threads(threads) schedule(static)
-  for (int thread = 0; thread < threads; ++thread) std::memset(memory + thread * share, 1, share);
+  for (std::size_t i = 0; i < pieces; ++i) std::memset(memory + i * kPiece, 1, kPiece);
 
   double best = 0;
   for (int round = 0; round < kRounds; ++round) {
     for (const auto reader : {read<1, 4096>, read<4, 0>, read<8, 0>, read<16, 1024>}) {
       std::uint64_t sum = 0;
       const double start = omp_get_wtime();
-#pragma omp parallel for num_threads(threads) schedule(static) reduction(+ : sum)
-      for (int thread = 0; thread < threads; ++thread)
-        sum += reader(memory + thread * share, share);
+      // Threads take pieces as they come free, or the slowest would set the pace.
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(+ : sum)
+      for (std::size_t i = 0; i < pieces; ++i) sum += reader(memory + i * kPiece, kPiece);
       best = std::max(best, bytes / (omp_get_wtime() - start));
       if (sum != bytes / sizeof sum * 0x0101010101010101)
         return std::fputs("A reader missed some bytes.\n", stderr), 1;

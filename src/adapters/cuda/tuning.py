@@ -61,8 +61,9 @@ class TensorCoreTuning(Tuning):
     def row_product(self, job: ProductJob) -> RowTiles | None:
         if not self.hopper or job.inputs % 16:
             return None
-        depth = min(max(power_of_two(job.inputs * job.operand_bytes), _WARP_BYTES), 4096)
-        return RowTiles(4, depth, warps=depth // _WARP_BYTES)
+        outputs, deepest = (8, 2048) if job.operand_bytes == 1 else (4, 4096)
+        depth = min(max(power_of_two(job.inputs * job.operand_bytes), _WARP_BYTES), deepest)
+        return RowTiles(outputs, depth, warps=min(4, depth // _WARP_BYTES))
 
     def library_rows(self, job: ProductJob) -> int:
         """cuBLAS wins, but for few rows of a layer as wide as a large model's gate and up."""
