@@ -141,7 +141,10 @@ class EngineOptions:
 
     def __attrs_post_init__(self) -> None:
         if self.kv_role == "decode" and not self.kv_peers:
-            raise HexinferError("--kv-role decode needs --kv-peers: each prefill's HOST:PORT.")
+            raise HexinferError(
+                "--kv-role decode needs --kv-peers: each prefill server's --kv-host and --kv-port, "
+                "as HOST:PORT."
+            )
         if self.kv_peers and not self.kv_role:
             raise HexinferError("--kv-peers needs --kv-role prefill or decode.")
         for name in ("kv_host", "kv_port", "kv_lease"):

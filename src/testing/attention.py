@@ -41,6 +41,7 @@ _HEADS = {
 _CONTEXTS = {
     "long_decode": Scene(AttentionSpec(4, 2, 32), (Span(701, 1), Span(256, 1), Span(2, 1))),
     "long_chunk": Scene(AttentionSpec(2, 1, 32), (Span(330, 70), Span(257, 1)), 48),
+    "wide_mixed": Scene(AttentionSpec(8, 2, 128), _MIXED),
     "long_prompt": Scene(AttentionSpec(2, 2, 16), (Span(150, 150),)),
     "window1": Scene(AttentionSpec(2, 2, 16, window=1)),
     "window7": Scene(AttentionSpec(4, 2, 16, window=7), _MIXED),

@@ -60,6 +60,27 @@ def test_prompts_that_end_anywhere_in_a_tile_ignore_the_unused_slots(runtime, sp
     hold_attention(scene)
 
 
+@pytest.mark.parametrize("count", [0, -1, 10_000])
+@pytest.mark.parametrize("spoiled", [{0}, {1}, {2}, {0, 1, 2}], ids=str)
+def test_prompts_that_do_not_fit_the_step_are_skipped(runtime, spoiled, count):
+    spans = [(300, 300), (900, 40), (2000, 700)]
+    scene = Scene(runtime, LLAMA, spans, torch.float16, "float16")
+    command, counts = scene.bind_attend(), scene.batch.query_counts
+    command.run(scene.shape)
+    assert scene.worst_error() < ERROR[torch.float16]
+    right, sizes = scene.out.clone(), counts.tolist()
+
+    counts[list(spoiled)] = count
+    scene.out.zero_()
+    command.run(scene.shape)
+    for index, found in enumerate(scene.out.split(sizes)):
+        assert not found.any() if index in spoiled else found.equal(right.split(sizes)[index])
+
+    counts.copy_(torch.tensor(sizes))
+    command.run(scene.shape)
+    assert scene.out.equal(right)
+
+
 @pytest.mark.parametrize("quantize", [False, True])
 def test_products_that_start_early_wait_for_their_inputs(runtime, quantize):
     """Each reads what the one before wrote, so a chain must equal its links run one by one."""

@@ -12,12 +12,12 @@ from ..triton_ops.target import Target
 from .tuning import is_hopper
 
 # Gluon changes from release to release, and the kernel synchronises its warps by hand.
-_TRIED_TRITON = "3.6."
+_KNOWN_TRITONS = ("3.6.", "3.7.", "3.8.", "3.9.")
 _ALIGNMENT = 16
 
 
 def bind_hopper_prefill(target: Target, heads: Heads, shared: Mapping[str, Any]) -> Prefill | None:
-    runs = is_hopper(target.facts.cuda_capability) and triton.__version__.startswith(_TRIED_TRITON)
+    runs = is_hopper(target.facts.cuda_capability) and triton.__version__.startswith(_KNOWN_TRITONS)
     if not runs or not _covers(heads, shared):
         return None
     from .kernels.pieces import ROWS

@@ -13,7 +13,6 @@ from collections import namedtuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...triton_ops.kernels.cache import place
 from ...triton_ops.kernels.overlap import await_inputs
@@ -22,7 +21,6 @@ from .pieces import ROWS, Step, first_piece, next_piece
 from .ring import (
     collect,
     fill,
-    filled,
     new_mailbox,
     new_ring,
     pass_turn,
@@ -72,8 +70,7 @@ def _copy_tile(ring, turn, plane, block, offset, head, live, H: gl.constexpr):
     places = gl.convert_layout(gl.reshape(places, [KEYS]), gl.SliceLayout(1, LAYOUT), True)
     dims = gl.arange(0, H.size, gl.SliceLayout(0, LAYOUT))
     at = plane.data + gl.multiple_of(places, 8)[:, None] + dims[None, :]
-    async_copy.async_copy_global_to_shared(fill(ring, turn), at, live[:, None])
-    filled(ring, turn)
+    fill(ring, turn, at, live[:, None])
 
 
 @gluon.jit
@@ -100,9 +97,7 @@ def _copy(step, rings, tickets, queries, keys, values, table_stride, blocks, H: 
             if tile == last:
                 for part in gl.static_range(2):
                     at, rows = _row_places(queries, piece, part, H)
-                    target = fill(rings.queries[part], piece.taken)
-                    async_copy.async_copy_global_to_shared(target, at, rows)
-                    filled(rings.queries[part], piece.taken)
+                    fill(rings.queries[part], piece.taken, at, rows)
             _copy_tile(rings.cache, copied + 1, values, block, offset, head, live, H)
             copied += 2
         ticket = gl.atomic_add(tickets, 1, sem="relaxed")

@@ -11,6 +11,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+# Triton renamed these after 3.6.
+_group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
 _Ring = namedtuple("_Ring", "tiles full free")
 _GROUP_THREADS = gl.constexpr(128)
 _EVERYWHERE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -54,7 +58,7 @@ def _place(ring, turn):
 
 
 @gluon.jit
-def fill(ring, turn):
+def _free_tile(ring, turn):
     """A new barrier counts the lap before its first as over, so every tile starts free."""
     tile, lap = _place(ring, turn)
     mbarrier.wait(ring.free.index(tile), lap ^ 1)
@@ -62,8 +66,9 @@ def fill(ring, turn):
 
 
 @gluon.jit
-def filled(ring, turn):
-    """It takes effect when this thread's copies have landed."""
+def fill(ring, turn, source, live):
+    """Zeros go where `live` is false. The tile counts as full once the copies have landed."""
+    _start_copy(_free_tile(ring, turn), source, live)
     async_copy.mbarrier_arrive(ring.full.index(_place(ring, turn)[0]), increment_count=False)
 
 
@@ -83,15 +88,15 @@ def tile_at(ring, turn):
 
 @gluon.jit
 def release(ring, turn):
-    gl.thread_barrier()  # one thread speaks for the group
+    _group_barrier()  # one thread speaks for the group
     mbarrier.arrive(ring.free.index(_place(ring, turn)[0]))
 
 
 @gluon.jit
 def post(mailbox, turn, number):
     """A mailbox is a ring of numbers."""
-    fill(mailbox, turn).store(gl.full([1], number, gl.int32, _EVERYWHERE))
-    gl.thread_barrier()
+    _free_tile(mailbox, turn).store(gl.full([1], number, gl.int32, _EVERYWHERE))
+    _group_barrier()
     mbarrier.arrive(mailbox.full.index(_place(mailbox, turn)[0]))
 
 

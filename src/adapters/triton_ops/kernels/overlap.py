@@ -3,6 +3,7 @@
 A decode step is hundreds of short kernels, and memory would idle between them. A kernel with an
 EARLY argument that is set is launched ahead of its inputs, and may read weights meanwhile. Each of
 its programs must call `await_inputs` before it reads anything else, writes anything or returns.
+A kernel with OVERLAP instead is launched as usual, and only lets the next one start early.
 """
 
 import triton
