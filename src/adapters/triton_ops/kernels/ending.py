@@ -18,26 +18,34 @@ def read_layer(scales, sums, bias, n):
 
 
 @triton.jit
+def gate_pairs(y, first_output, N: tl.constexpr, PAIRS: tl.constexpr):
+    """The tile, its columns of the result, and which exist. With PAIRS, gate and up alternate."""
+    ROWS: tl.constexpr = y.shape[0]
+    OUTPUTS: tl.constexpr = y.shape[1]
+    if PAIRS:
+        gates, ups = tl.split(tl.reshape(y, [ROWS, OUTPUTS // 2, 2]))
+        y = gated(gates, ups)
+        outputs = first_output // 2 + tl.arange(0, OUTPUTS // 2)
+    else:
+        outputs = first_output + tl.arange(0, OUTPUTS)
+    return y, outputs[None, :], (outputs < (N // 2 if PAIRS else N))[None, :]
+
+
+@triton.jit
 def write_tile(
     sums, count, rows, first_output, scales, zeros, layer, gate, residual, out,
     N: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     """With PAIRS, gate and up alternate in `sums`. Else `gate` may hold the gate's result."""
-    ROWS: tl.constexpr = sums.shape[0]
-    OUTPUTS: tl.constexpr = sums.shape[1]
-    m, outputs = tl.minimum(rows, count - 1), first_output + tl.arange(0, OUTPUTS)
+    m = tl.minimum(rows, count - 1)
     weight_scales, weight_sums, bias = layer
     if scales is not None:
         sums = (sums - tl.load(zeros + m)[:, None] * weight_sums).to(tl.float32)
         sums *= tl.load(scales + m)[:, None] * weight_scales
-    y = sums + bias
-    if PAIRS:
-        gates, ups = tl.split(tl.reshape(y, [ROWS, OUTPUTS // 2, 2]))
-        y = gated(gates, ups)
-        outputs = first_output // 2 + tl.arange(0, OUTPUTS // 2)
-    live = (rows < count)[:, None] & (outputs < (N // 2 if PAIRS else N))[None, :]
+    y, columns, exist = gate_pairs(sums + bias, first_output, N, PAIRS)
+    live = (rows < count)[:, None] & exist
     if gate is not None:
-        y = gated(tl.load(row_at(gate, rows)[:, None] + outputs[None, :], live, 0.0), y)
+        y = gated(tl.load(row_at(gate, rows)[:, None] + columns, live, 0.0), y)
     if residual is not None:
-        y += tl.load(row_at(residual, rows)[:, None] + outputs[None, :], live, 0.0).to(tl.float32)
-    tl.store(row_at(out, rows)[:, None] + outputs[None, :], y, live)
+        y += tl.load(row_at(residual, rows)[:, None] + columns, live, 0.0).to(tl.float32)
+    tl.store(row_at(out, rows)[:, None] + columns, y, live)

@@ -9,7 +9,7 @@ token's pairs up in a fixed order. Nothing is atomic, so a run can be repeated t
 import triton
 import triton.language as tl
 
-from .numbers import gated
+from .ending import gate_pairs
 from .overlap import await_inputs
 from .rows import row_at
 from .softmax import claim
@@ -130,12 +130,8 @@ def grouped_product(
     y = sums.to(tl.float32)
     if scales is not None:
         y *= tl.load(scales + pairs // SHARED)[:, None] * tl.load(weight_scales + n)[None, :]
-    if PAIRS:
-        gates, ups = tl.split(tl.reshape(y, [ROWS, OUTPUTS // 2, 2]))
-        y = gated(gates, ups)
-        outputs = first_output // 2 + tl.arange(0, OUTPUTS // 2)
-    live = (rows < count)[:, None] & (outputs < (N // 2 if PAIRS else N))[None, :]
-    tl.store(row_at(out, pairs)[:, None] + outputs[None, :], y, live)
+    y, columns, exist = gate_pairs(y, first_output, N, PAIRS)
+    tl.store(row_at(out, pairs)[:, None] + columns, y, (rows < count)[:, None] & exist)
 
 
 @triton.jit
