@@ -46,6 +46,6 @@ lint: .venv/.developing
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: .venv/.developing
-	$(BIN)/ruff check --fix .
+	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)

@@ -300,8 +300,8 @@ def _open(adapter: Adapter, settings: KernelSettings) -> Runtime:
     missing = [op for op in Op if op in platform.ops and getattr(kernels, op) is None]
     opened = {*runtime.attention, *runtime.latent_attention}
     absent = [backend.name for backend in platform.backends if backend.name not in opened]
-    if platform.experts and kernels.experts is None:
-        absent.append("experts")
+    optional = [name for name in ("experts", "int8_sums") if getattr(platform, name)]
+    absent += [name for name in optional if getattr(kernels, name) is None]
     if missing or absent:
         raise HexinferError(
             f"The {platform.name} adapter declares {', '.join([*missing, *absent])}, and its "

@@ -127,6 +127,27 @@ const Kernels& kernels_named(const std::string& isa) {
   refuse("This processor cannot run the ", isa, " kernels.");
 }
 
+void define_int8_sums(py::class_<Executor, ExecutorPointer>& executor) {
+  executor.def("extremes", [](const ExecutorPointer& self, py::handle layer, py::handle x,
+                              py::handle out) {
+    return Program{
+        self, {bind_extremes(self->kernels, layer_from(layer), tensor_from(x), tensor_from(out))}};
+  });
+  executor.def("sums", [](const ExecutorPointer& self, py::handle layer, py::handle x,
+                          py::handle extremes, py::handle out) {
+    const LinearTensors tensors = {tensor_from(x),       tensor_from(out), {}, {}, {},
+                                   tensor_from(extremes)};
+    return Program{self, {bind_linear(self->kernels, {layer_from(layer)}, false, tensors)}};
+  });
+  executor.def("finish", [](const ExecutorPointer& self, py::handle layer, py::handle sums,
+                            py::handle extremes, py::handle out, py::handle residual) {
+    return Program{
+        self,
+        {bind_finish(self->kernels, layer_from(layer), tensor_from(sums), tensor_from(extremes),
+                     tensor_from(out), optional_tensor(residual))}};
+  });
+}
+
 void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
   executor.def("pack", [](const ExecutorPointer& self, py::handle rows, py::handle into,
                           bool plain) {
@@ -208,4 +229,5 @@ PYBIND11_MODULE(_kernels, module) {
     return std::make_shared<Executor>(kernels_named(isa), threads);
   }));
   define_ops(executor);
+  define_int8_sums(executor);
 }

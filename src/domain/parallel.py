@@ -2,8 +2,9 @@
 
 A layer that reads the whole hidden state is split by its outputs. The layer after it finds its
 inputs spread over the ranks, and has two ways on. It can *sum*: each rank multiplies its own
-inputs, and the ranks add up. Or it can *gather*: the ranks swap inputs, each computes some of the
-outputs, and they swap those. Then one rank makes each sum, as at size 1, so the bits are the same.
+inputs, and the ranks add up, which is exact in int32 and rounds in floats. Or it can *gather*: the
+ranks swap inputs, each computes some of the outputs, and they swap those. Then one rank makes each
+sum, as at size 1, so the bits are the same.
 """
 
 import math
@@ -17,10 +18,10 @@ from .errors import HexinferError
 from .footprint import StepLimits
 from .model import LinearSpec, ModelSpec
 from .platform import DeviceFacts, Platform
-from .quantization import UNQUANTIZED, Quantization
+from .quantization import ROTATION_BLOCK, UNQUANTIZED, Quantization, rotation_block
 
-# Shares start on a multiple of this, which keeps the kernels' tiles whole and their rows aligned.
-_ALIGNMENT = 32
+# Shares start on a multiple of the first that fits, which keeps rotation blocks and tiles whole.
+_ALIGNMENTS = (ROTATION_BLOCK, 32)
 
 
 def kv_heads_of(total: int, size: int, rank: int) -> range:
@@ -34,7 +35,7 @@ def share_of(width: int, size: int, rank: int, head_size: int | None = None) -> 
     if head_size is not None:
         heads = kv_heads_of(width // head_size, size, rank)
         return range(heads.start * head_size, heads.stop * head_size)
-    unit = _ALIGNMENT if width >= size * _ALIGNMENT else 1
+    unit = next((each for each in _ALIGNMENTS if width >= size * each), 1)
     units = -(-width // unit)
     start, stop = (min(width, -(-units * edge // size) * unit) for edge in (rank, rank + 1))
     return range(start, stop)
@@ -48,11 +49,13 @@ class Cut(NamedTuple):
 
 
 class ExchangeBytes(NamedTuple):
-    """The buffers that a rank's layers share for gathering."""
+    """The buffers that a rank's layers share for their exchanges."""
 
     sent: int
     received: int
     joined: int
+    """Gathered inputs, or int32 sums."""
+    extremes: int
 
 
 @attrs.frozen(kw_only=True)
@@ -60,12 +63,21 @@ class Sharding:
     size: int = 1
     rank: int = 0
     sums_floats: bool = False
+    sums_int8: bool = False
     quantization: Quantization = UNQUANTIZED
 
     def sums(self, layer: LinearSpec) -> bool:
-        """An int8 layer never does: its scales and its rotation need whole rows."""
-        spread = layer.split is not None and layer.split.inputs
-        return spread and self.sums_floats and self.quantization.scheme(layer.name) is None
+        """A rotated layer cannot if a rank's inputs end within a rotation block."""
+        if layer.split is None or not layer.split.inputs:
+            return False
+        if (scheme := self.quantization.scheme(layer.name)) is None:
+            return self.sums_floats
+        block = rotation_block(layer.inputs) if scheme.at_load else 1
+        shares = self._runs(layer.inputs, layer.split.head_size)
+        return self.sums_int8 and all(share.start % block == 0 for share in shares)
+
+    def sums_exactly(self, layer: LinearSpec) -> bool:
+        return self.sums(layer) and self.quantization.scheme(layer.name) is not None
 
     def shares(self, layer: LinearSpec) -> tuple[list[range], list[range]]:
         """Every rank's share of the outputs that it computes, and of the inputs that it finds."""
@@ -111,14 +123,19 @@ class Sharding:
 
     def exchange_bytes(self, model: ModelSpec, limits: StepLimits, dtype: DType) -> ExchangeBytes:
         if self.size == 1:
-            return ExchangeBytes(0, 0, 0)
+            return ExchangeBytes(0, 0, 0, 0)
         column = limits.tokens * dtype.size
         sent, joined = limits.samples * len(self.shares(model.head)[0][0]) * DType.FLOAT32.size, 0
+        extremes = 0
         for layer in model.linears:
-            if layer.split and layer.split.inputs and not self.sums(layer):
+            if self.sums_exactly(layer):
+                extremes = limits.tokens * 2 * DType.FLOAT32.size
+                joined = max(joined, limits.tokens * layer.outputs * DType.INT32.size)
+            elif layer.split and layer.split.inputs and not self.sums(layer):
                 sent = max(sent, *(column * len(shares[0]) for shares in self.shares(layer)))
                 joined = max(joined, column * layer.inputs)
-        return ExchangeBytes(sent, self.size * sent, joined)
+        sent = max(sent, extremes)
+        return ExchangeBytes(sent, self.size * sent, joined, self.size * extremes)
 
     def _runs(self, width: int, head_size: int | None = None) -> list[range]:
         return [share_of(width, self.size, rank, head_size) for rank in range(self.size)]
@@ -148,7 +165,11 @@ def choose_sharding(
         )
     # On CPUs a token's result must not depend on its batch, and the order of a ring's sum does.
     sharding = Sharding(
-        size=size, rank=rank, sums_floats=not platform.host_memory, quantization=quantization
+        size=size,
+        rank=rank,
+        sums_floats=not platform.host_memory,
+        sums_int8=platform.int8_sums,
+        quantization=quantization,
     )
     reason = f"each rank has {widest.heads // size} of the {widest.heads} heads, and "
     if size > widest.kv_heads:

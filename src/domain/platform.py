@@ -103,6 +103,8 @@ class Platform:
     """The ops that it implements. The others come from the reference adapter."""
     experts: bool = False
     """It implements the experts op. If not, the reference routes to its linear ops."""
+    int8_sums: bool = False
+    """It implements the int8 sums op. If not, ranks gather an int8 layer's inputs."""
     linear_backends: tuple[LinearBackendSpec, ...] = (LinearBackendSpec(name="native"),)
     """`auto` takes the first, which must be exact."""
     priority: int = 0

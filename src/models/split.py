@@ -14,6 +14,7 @@ from ..ports import (
     Command,
     Device,
     EmbedOp,
+    Int8SumsOp,
     LinearOp,
     Norm,
     PackedWeight,
@@ -25,6 +26,7 @@ from ..ports import (
 from ..ports.collective import Collective
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 _Step = Callable[[int], None]
@@ -42,6 +44,25 @@ class SplitWeight:
     """Where each rank's inputs go, if they must be gathered."""
     output_shares: Sequence[range] | None
     """The outputs that each rank computes. None if each has a term of all of them."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.part.nbytes
+
+
+@attrs.frozen(eq=False)
+class Int8Share:
+    """This rank's inputs of a layer whose int32 sums the ranks add up."""
+
+    part: PackedWeight
+
+    @property
+    def inputs(self) -> int:
+        return self.part.inputs
+
+    @property
+    def outputs(self) -> int:
+        return self.part.outputs
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +89,9 @@ def split_runtime(runtime: Runtime, collective: Collective, plan: Plan) -> Runti
     return attrs.evolve(
         runtime,
         embed=_SplitEmbed(runtime.embed, runtime.device, collective),
-        linear=_SplitLinear(runtime.linear, collective, exchange, plan.rank),
+        linear=_SplitLinear(
+            runtime.linear, runtime.int8_sums, collective, exchange, plan.rank, plan.ranks
+        ),
     )
 
 
@@ -81,7 +104,7 @@ class _Command:
 
 
 class _Exchange:
-    """Joins the ranks' columns. Commands run one at a time, so all share three buffers."""
+    """Joins the ranks' columns. Commands run one at a time, so all share its buffers."""
 
     def __init__(self, device: Device, collective: Collective, plan: Plan) -> None:
         self._device, self._collective = device, collective
@@ -92,19 +115,19 @@ class _Exchange:
         }
         self._rank = plan.rank
 
-    def buffer(self, purpose: str, rows: int, width: int, like: Tensor) -> Tensor:
-        nbytes = rows * width * like.element_size()
+    def buffer(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        nbytes = rows * width * dtype.itemsize
         if len(self._memory[purpose]) < nbytes:
             self._memory[purpose] = self._device.zeros((nbytes,), DType.UINT8)
-        return self._memory[purpose][:nbytes].view(like.dtype).view(rows, width)
+        return self._memory[purpose][:nbytes].view(dtype).view(rows, width)
 
     def gather(self, shares: Sequence[range], out: Tensor) -> tuple[Tensor, _Step]:
         """Where to write this rank's columns, and the step that fills `out` with everyone's."""
         import torch
 
         size, widest = len(shares), max(map(len, shares))
-        sent = self.buffer("sent", len(out), widest, out)
-        received = self.buffer("received", size * len(out), widest, out)
+        sent = self.buffer("sent", len(out), widest, out.dtype)
+        received = self.buffer("received", size * len(out), widest, out.dtype)
 
         def step(rows: int) -> None:
             filled = received[: size * rows]
@@ -118,9 +141,11 @@ class _Exchange:
 @attrs.frozen
 class _SplitLinear:
     _op: LinearOp
+    _int8: Int8SumsOp
     _collective: Collective
     _exchange: _Exchange
     _rank: int
+    _size: int
 
     def pack(self, parts: Sequence[Weight]) -> PackedWeight:
         return self._op.pack(parts)
@@ -135,12 +160,14 @@ class _SplitLinear:
         residual: Tensor | None = None,
         rows: Tensor | None = None,
     ) -> Command:
-        if not isinstance(weight, SplitWeight):
+        if not isinstance(weight, SplitWeight | Int8Share):
             return self._op.bind(x, weight, out, norm=norm, residual=residual, rows=rows)
-        spread = weight.input_shares is not None or weight.output_shares is None
+        spread = isinstance(weight, Int8Share) or weight.input_shares or not weight.output_shares
         if spread and (norm is not None or rows is not None):
             raise HexinferError("A layer that is split by its inputs takes no norm and no rows.")
         check_linear(x, weight, out, norm, residual, rows)
+        if isinstance(weight, Int8Share):
+            return self._bind_int8(x, weight.part, out, residual)
         if weight.output_shares is None:
             return self._bind_summed(x, weight.part, out, residual)
 
@@ -162,7 +189,7 @@ class _SplitLinear:
         return _Command(run)
 
     def _gathered(self, x: Tensor, shares: Sequence[range]) -> tuple[Tensor, _Step]:
-        whole = self._exchange.buffer("joined", len(x), shares[-1].stop, x)
+        whole = self._exchange.buffer("joined", len(x), shares[-1].stop, x.dtype)
         part, gather = self._exchange.gather(shares, whole)
 
         def step(rows: int) -> None:
@@ -170,6 +197,30 @@ class _SplitLinear:
             gather(rows)
 
         return whole, step
+
+    def _bind_int8(
+        self, x: Tensor, weight: PackedWeight, out: Tensor, residual: Tensor | None
+    ) -> Command:
+        """Every rank finishes the same total, so each has the bias and the residual once."""
+        import torch
+
+        extremes = self._exchange.buffer("extremes", len(x), 2 * self._size, torch.float32)
+        sums = self._exchange.buffer("joined", len(x), weight.outputs, torch.int32)
+        pairs = [range(2 * rank, 2 * rank + 2) for rank in range(self._size)]
+        own, swap = self._exchange.gather(pairs, extremes)
+        measure = self._int8.extremes(x, weight, own)
+        multiply = self._int8.sums(x, weight, extremes, sums)
+        finish = self._int8.finish(sums, weight, extremes, out, residual=residual)
+
+        def run(shape: StepShape) -> None:
+            if shape.tokens:
+                measure.run(shape)
+                swap(shape.tokens)
+                multiply.run(shape)
+                self._collective.all_reduce(sums[: shape.tokens])
+                finish.run(shape)
+
+        return _Command(run)
 
     def _bind_summed(
         self, x: Tensor, weight: PackedWeight, out: Tensor, residual: Tensor | None

@@ -15,7 +15,7 @@ from ..domain.quantization import W8A8
 from ..ports import Checkpoint, InputQuantization, Norm, PackedWeight, Runtime, Weight
 from ..ports.experts import Expert
 from ..ports.tensors import dtype_name, torch_dtype
-from .split import SplitTable, SplitWeight
+from .split import Int8Share, SplitTable, SplitWeight
 from .stored_experts import stored_experts, stored_router
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class WeightLoader:
     """Loads layers by their checkpoint names, in the dtype and scheme that the plan chose.
 
     Among several ranks it loads this one's part. A checkpoint's tensors are views of its files, so
-    the rest is never read.
+    the rest is never read, except to scale the rows of a summed layer that is quantised here.
     """
 
     def __init__(
@@ -64,12 +64,15 @@ class WeightLoader:
     def linear(self, *names: str) -> PackedWeight:
         """One layer, or several that share an input."""
         layers = [self._linears[name] for name in names]
-        packed = self._counted(self._runtime.linear.pack([self._weight(each) for each in layers]))
         if self._plan.ranks == 1 or not any(each.split and each.split.inputs for each in layers):
-            return packed
+            return self._packed(*layers)
         if len(layers) > 1:
             raise HexinferError(f"{', '.join(names)}: load a layer split by its inputs on its own.")
-        return self._joined(layers[0], packed)
+        layer, sharding = layers[0], self._plan.sharding
+        if not sharding.sums_exactly(layer):
+            return self._joined(layer, self._packed(layer))
+        share = self._runtime.int8_sums.pack(self._weight(layer), sharding.cut(layer).inputs)
+        return Int8Share(self._counted(share))
 
     def gated_linear(self, gate: str, up: str) -> PackedWeight:
         parts = [self._weight(self._linears[name]) for name in (gate, up)]
@@ -142,6 +145,9 @@ class WeightLoader:
         self.cache_scales.append((scales[0], scales[1]))
         return self.cache_scales[-1]
 
+    def _packed(self, *layers: LinearSpec) -> PackedWeight:
+        return self._counted(self._runtime.linear.pack([self._weight(each) for each in layers]))
+
     def _joined(self, layer: LinearSpec, part: PackedWeight) -> PackedWeight:
         """Binding it gives every rank the layer's whole result."""
         sharding = self._plan.sharding
@@ -159,12 +165,14 @@ class WeightLoader:
         sharding = self._plan.sharding
         rows, columns = (slice(each.start, each.stop) for each in sharding.cut(layer))
         bias = self._read(f"{layer.name}.bias", shape[:1])[rows].float() if layer.bias else None
-        if sharding.rank and sharding.sums(layer):
+        self._advance((rows.stop - rows.start) * (columns.stop - columns.start))
+        if sharding.sums_exactly(layer):
+            columns = slice(None)  # its op cuts it, since a scale made at load needs the whole row
+        elif sharding.rank and sharding.sums(layer):
             bias = None  # the sum must have it once
         scheme = self._plan.quantization.scheme(layer.name)
         stored = None if scheme is None or scheme.at_load else DType.INT8
         values = self._read(name, shape, stored)[rows, columns]
-        self._advance(values.numel())
         if scheme is None:
             return Weight(values=values.to(torch_dtype(self._plan.dtype)), bias=bias)
         if scheme.at_load:

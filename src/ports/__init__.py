@@ -15,6 +15,7 @@ from .device import Device, GraphMeter, HostArray, Mirror
 from .experts import Expert, ExpertsOp, Router
 from .files import Checkpoint, Message, ModelSource, OpenTokenizer, Progress, Tokenizer
 from .grammar import GrammarCompiler, Matcher
+from .int8_sums import Int8SumsOp
 from .latent import LatentBackend, LayerNorm, SparseLatentBackend
 from .linear import EmbedOp, GatedLinearOp, InputQuantization, LinearOp, Norm, PackedWeight, Weight
 from .program import Command, Program, StepShape
@@ -38,6 +39,7 @@ __all__ = [
     "GraphMeter",
     "HostArray",
     "InputQuantization",
+    "Int8SumsOp",
     "KernelSettings",
     "Kernels",
     "LatentBackend",

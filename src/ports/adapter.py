@@ -11,6 +11,7 @@ from ..domain.platform import DeviceFacts, Platform
 from .attention import AttentionBackend
 from .device import Device
 from .experts import ExpertsOp
+from .int8_sums import Int8SumsOp
 from .latent import LatentBackend
 from .linear import EmbedOp, GatedLinearOp, LinearOp
 from .sample import SampleOp
@@ -48,6 +49,7 @@ class Kernels:
     latent_attention: Mapping[str, LatentBackend] = attrs.Factory(dict)
     """Likewise, the backends whose kind is MLA or sparse MLA."""
     experts: ExpertsOp | None = None
+    int8_sums: Int8SumsOp | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -62,6 +64,7 @@ class Runtime:
     attention: Mapping[str, AttentionBackend]
     latent_attention: Mapping[str, LatentBackend]
     experts: ExpertsOp
+    int8_sums: Int8SumsOp
 
 
 @runtime_checkable

@@ -12,7 +12,7 @@ from .linear import RAGGED, Sizes, float_weight, hold_gated, hold_linear, int8_w
 from .rig import EPS32, Rig, assert_close
 from .variants import Axis, over
 
-_SCHEMES = {
+SCHEMES = {
     "dynamic": InputQuantization(),
     "dynamic_asymmetric": InputQuantization(symmetric=False),
     "static": InputQuantization(scale=1 / 64),
@@ -86,7 +86,7 @@ class Int8Contract:
         scheme = InputQuantization(scale=1.0, zero_point=-128, symmetric=False)
         assert_close("out", _multiply(rig, x, values, scheme), (x @ values.T).float())
 
-    @over(Axis.INT8, _SCHEMES)
+    @over(Axis.INT8, SCHEMES)
     def test_an_all_zero_row_gives_the_bias(self, rig: Rig, case: InputQuantization) -> None:
         part, op = int8_weight(rig, 19, 33, case), rig.runtime.linear
         x, out = rig.put(torch.zeros(2, 33, dtype=rig.activations)), rig.empty(2, 19)
@@ -96,12 +96,12 @@ class Int8Contract:
 
     @over(Axis.INT8, RAGGED, spread=True)
     def test_int8_parts_keep_their_own_schemes_at_ragged_sizes(self, rig: Rig, case: Sizes) -> None:
-        parts = [int8_weight(rig, case.outputs, case.inputs, each) for each in _SCHEMES.values()]
+        parts = [int8_weight(rig, case.outputs, case.inputs, each) for each in SCHEMES.values()]
         hold_linear(rig, parts, case.rows)
 
     @over(Axis.INT8)
     def test_int8_and_float_parts_share_one_norm(self, rig: Rig) -> None:
-        parts = [int8_weight(rig, 20, 96, _SCHEMES[name]) for name in ("dynamic", "static")]
+        parts = [int8_weight(rig, 20, 96, SCHEMES[name]) for name in ("dynamic", "static")]
         hold_linear(rig, [parts[0], float_weight(rig, 9, 96), parts[1]], 4, rig.norm(96))
 
     @over(Axis.LINEAR, RAGGED | {"5x40x9": Sizes(5, 40, 9)}, spread=True)

@@ -24,7 +24,7 @@ from .variants import Axis, over
 _SPEC = AttentionSpec(4, 2, 16)
 
 
-def _refuses(attempts: Mapping[str, Callable[[], object]]) -> None:
+def refuses(attempts: Mapping[str, Callable[[], object]]) -> None:
     __tracebackhide__ = True
     for what, attempt in attempts.items():
         try:
@@ -56,7 +56,7 @@ def _bind_attention(paged: Paged, dtype: torch.dtype | None = None) -> list[Call
 
 def _refuses_attention(what: str, paged: Paged, dtype: torch.dtype | None = None) -> None:
     store, attend = _bind_attention(paged, dtype)
-    _refuses({f"{what} in store": store, f"{what} in attend": attend})
+    refuses({f"{what} in store": store, f"{what} in attend": attend})
 
 
 def _needs_host(rig: Rig) -> None:
@@ -72,7 +72,7 @@ class RefusalContract:
         zero_scale = attrs.evolve(int8, inputs=InputQuantization(scale=0.0))
         too_wide = int8_weight(rig, 1, MAX_INT8_INPUTS + 1, InputQuantization())
         gated, taller = rig.runtime.gated_linear, float_weight(rig, 9, 16)
-        _refuses(
+        refuses(
             {
                 "no weights": lambda: pack([]),
                 "parts of two widths": lambda: pack([good, float_weight(rig, 8, 17)]),
@@ -91,7 +91,7 @@ class RefusalContract:
         weight, pair = linear.pack([part]), gated.pack(part, part)
         x, out, narrow = rig.put(rig.normal(4, 16)), rig.empty(4, 16), rig.empty(4, 15)
         tokens, short_norm = rig.ints([0] * 4), Norm(rig.put(torch.ones(15)), 1e-5)
-        _refuses(
+        refuses(
             {
                 "a narrow x": lambda: linear.bind(narrow, weight, out),
                 "a narrow out": lambda: linear.bind(x, weight, narrow),
@@ -116,7 +116,7 @@ class RefusalContract:
         sampler, bind = Sampler.of(rig, 40), rig.runtime.sample.bind
         logits, settings, results = sampler.logits, sampler.settings, sampler.results
         short_mask = attrs.evolve(settings, masks=settings.masks[:, :1])
-        _refuses(
+        refuses(
             {
                 "too large a vocabulary": lambda: bind(logits, settings, results, vocabulary=41),
                 "16-bit logits": lambda: bind(logits.half(), settings, results, vocabulary=40),

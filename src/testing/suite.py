@@ -13,6 +13,7 @@ from .attention import AttentionContract
 from .device import DeviceContract
 from .experts import ExpertsContract
 from .int8 import Int8Contract
+from .int8_sums import Int8SumsContract
 from .latent import LatentContract
 from .linear import EmbedContract, LinearContract
 from .refusals import RefusalContract
@@ -32,6 +33,7 @@ class AdapterContract(
     EmbedContract,
     LinearContract,
     Int8Contract,
+    Int8SumsContract,
     AttentionContract,
     TurboQuantContract,
     LatentContract,

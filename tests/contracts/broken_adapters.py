@@ -7,6 +7,7 @@ import torch
 
 from hexinfer.adapters.reference.attention import ReferenceAttention
 from hexinfer.adapters.reference.command import HostCommand
+from hexinfer.adapters.reference.int8_sums import ReferenceInt8Sums
 from hexinfer.adapters.reference.linear import ReferenceEmbed, ReferenceLinear
 from hexinfer.adapters.reference.sample import ReferenceSample
 from hexinfer.adapters.torch_device import Loop, TorchDevice
@@ -17,7 +18,8 @@ from support.adapters import FakeAdapter
 
 
 def suite(backend=REFERENCE_BACKEND, *, attention=None, **kernels):
-    platform = Platform(name="broken", backends=(backend,), host_memory=True)
+    sums = "int8_sums" in kernels
+    platform = Platform(name="broken", backends=(backend,), host_memory=True, int8_sums=sums)
     attention = {backend.name: attention} if attention else {}
 
     class Suite(AdapterContract):
@@ -150,6 +152,14 @@ def in_float32(products):
     return torch.from_numpy(products.float().numpy().cumsum(-1))[..., -1]
 
 
+class SeesOneSharesExtremes(ReferenceInt8Sums):
+    def sums(self, x, weight, extremes, out):
+        return super().sums(x, weight, extremes[:, :2], out)
+
+    def finish(self, sums, weight, extremes, out, **others):
+        return super().finish(sums, weight, extremes[:, :2], out, **others)
+
+
 class SamplesPadding(ReferenceSample):
     def bind(self, logits, settings, results, *, vocabulary):
         return super().bind(logits, settings, results, vocabulary=max(vocabulary, logits.shape[1]))
@@ -161,7 +171,9 @@ class IgnoresMinP(ReferenceSample):
         return super().bind(logits, changed, results, vocabulary=vocabulary)
 
 
-Sound = suite(linear=StaticInt8(), attention=RecordsBlockTables())
+Sound = suite(
+    linear=StaticInt8(), attention=RecordsBlockTables(), int8_sums=ReferenceInt8Sums("cpu")
+)
 IgnoresTheLayout = suite(attention=ChangesTheCache(as_nhd))
 DropsAKVScale = suite(attention=ChangesTheCache(lambda cache: attrs.evolve(cache, value_scale=1)))
 DropsAnInputScale = suite(linear=SharesOneInputScale("cpu"))
@@ -169,6 +181,7 @@ Overruns = suite(embed=WritesPastTheEnd())
 Saturates = suite(linear=StaticInt8(summed=in_16_bit_pairs))
 SumsInFloat = suite(linear=StaticInt8(summed=in_float32))
 RoundsHalfUp = suite(linear=StaticInt8(rounded=lambda x: (x + 0.5).floor()))
+ScalesByOneShare = suite(int8_sums=SeesOneSharesExtremes("cpu"))
 ReplaysStaleTables = suite(attention=RecordsBlockTables(), device=StaleGraphs())
 LetsNaNIn = suite(attention=ReadsUnusedSlots())
 SeesPastTheWindow = suite(attention=IgnoresTheWindow())

@@ -18,6 +18,7 @@ CAUGHT_BY = {
     "Saturates": ("test_int8_sums_never_saturate", "should be 9290304"),
     "SumsInFloat": ("test_int8_sums_are_exact_beyond_what_float32_holds", "should be"),
     "RoundsHalfUp": ("test_int8_rounds_ties_to_even_and_saturates", "is 1, and should be 0"),
+    "ScalesByOneShare": ("test_int8_shares_add_up_to_the_whole_layer", "should be"),
     "ReplaysStaleTables": ("test_replay_with_changed_inputs_equals_a_fresh_bind", "should be"),
     "LetsNaNIn": ("test_attend_matches_float64_on_a_mixed_batch", "is nan"),
     "SeesPastTheWindow": ("test_attend_matches_float64_at_any_shape", "Sequence 0's output"),

@@ -75,12 +75,12 @@ def test_cpu_ranks_share_the_memory_and_cores_of_their_own_machine():
         assert (plan.threads, plan.memory.requested.value) == (16 // count, 32 * GIB // count)
 
 
-def test_only_float_layers_on_gpus_are_summed_across_ranks():
+def test_gpus_sum_float_layers_across_ranks_and_cpus_sum_int8_ones():
     def down(target, **options):
         layer = plan_on(target, EIGHT_B, tensor_parallel_size=2, **options).model.linears[6]
         return layer.outputs, layer.inputs
 
-    assert down("h100") == (4096, 7168)
+    assert down("h100") == down(HOST, quantization="w8a8") == (4096, 7168)
     assert down("h100", quantization="w8a8") == down(HOST) == (2048, 14_336)
 
 

@@ -47,17 +47,19 @@ def threaded_llm(model, size, *, adapters=None, last=None, **options):
         assert failed or follower.result() is None
 
 
-class _TakingTurns:
+class TakingTurns:
     """The collective port in memory. One rank runs at a time, as Triton's interpreter needs."""
 
     def __init__(self, size):
         self.turn, self.barrier = threading.Lock(), threading.Barrier(size)
         self.local, self._parts = threading.local(), [None] * size
+        self.size, self.reduced = size, set()
 
     def all_gather(self, out, part):
         out.copy_(torch.cat(self._swap(part)))
 
     def all_reduce(self, values):
+        self.reduced.add(values.dtype)
         values.copy_(torch.stack(self._swap(values)).sum(0))
 
     def _swap(self, part):
@@ -72,9 +74,9 @@ class _TakingTurns:
         return parts
 
 
-def split_layer(model, name, size, x, residual, adapter, **options):
+def split_layer(model, name, collective, x, residual, adapter, **options):
     """Each rank's `layer(x) + residual`, when it is handed only its own columns of `x`."""
-    source, collective = HuggingFaceModel(str(model)), _TakingTurns(size)
+    source, size = HuggingFaceModel(str(model)), collective.size
     spec = Llama(Fields(source.config(), "config.json")).spec
     layer = next(each for each in spec.linears if each.name == name)
     settings = EngineOptions(tensor_parallel_size=size, max_num_batched_tokens=32, **options)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hexinfer.adapters.triton_ops.tuning import Tuning
-from support.ranks import split_layer
+from support.ranks import TakingTurns, split_layer
 from support.triton_ops import host_adapter
 
 ADAPTER = host_adapter(Tuning(shared_memory=64 << 10, processors=4))
@@ -18,7 +18,10 @@ def at_sizes_1_and_2(folder, width, **options):
     torch.manual_seed(0)
     x, residual = torch.randn(2, 3, width)
     name = "model.layers.0.self_attn.o_proj"
-    return [split_layer(folder, name, size, x, residual, ADAPTER, **options) for size in (1, 2)]
+    return [
+        split_layer(folder, name, TakingTurns(size), x, residual, ADAPTER, **options)
+        for size in (1, 2)
+    ]
 
 
 @pytest.mark.parametrize("inputs", ["dynamic", "static"])

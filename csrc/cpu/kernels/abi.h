@@ -137,13 +137,20 @@ struct SampleArgs {
   float *logprob, *top_logprobs;
 };
 
+// Each takes one panel through some rows.
+struct Products {
+  void (*linear)(const LinearArgs&, Index panel, Index first_row, Index end_row);
+  // For `main` alone, and int8: `out` gets the bits of the int32 sums, less the input's offset.
+  void (*sums)(const LinearArgs&, Index panel, Index first_row, Index end_row);
+};
+
 // A faster way through our own int8 panels, for enough rows. It reads each row's last cache line
 // to the end.
 struct MatrixUnit {
   Index least_rows;
   Index tile_rows;
   Index block_bytes;  // of prepared rows, for one call
-  void (*linear)(const LinearArgs&, Index panel, Index first_row, Index end_row);
+  Products products;
 };
 
 // `work` is private scratch space of the size noted.
@@ -158,8 +165,14 @@ struct Kernels {
   // work: padded inputs
   void (*prepare)(const float* x, Index inputs, const Norm&, const InputScheme&, float* work,
                   std::byte* out, RowScale*);
-  void (*linear)(const LinearArgs&, Index panel, Index first_row, Index end_row);
+  Products products;
   const MatrixUnit* matrix_unit;  // or null
+
+  // work: padded inputs
+  void (*extremes)(const float* x, Index inputs, Index rotation, float* work, float* out);
+  RowScale (*choose_scale)(const float* row, Index count, const InputScheme&);
+  void (*finish_sums)(const std::int32_t* sums, float scale, const Panels&, Index outputs,
+                      const float* residual, float* out);
 
   void (*store)(const Attention&, const StoreArgs&);
   Index (*attend_work)(const Attention&, Index tokens);

@@ -1,5 +1,6 @@
 // Compiled once for each ISA, with its flags and its header. Only the table is visible outside.
 #include "kernels/attention.h"
+#include "kernels/int8_sums.h"
 #include "kernels/linear.h"
 #include "kernels/pack.h"
 #include "kernels/sample.h"
@@ -17,12 +18,15 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
     .pack = pack,
     .widen = widen,
     .prepare = prepare,
-    .linear = linear,
+    .products = {linear, linear_sums},
 #ifdef HEXINFER_MATRIX_UNIT
     .matrix_unit = &kMatrixUnit,
 #else
     .matrix_unit = nullptr,
 #endif
+    .extremes = extremes,
+    .choose_scale = choose_scale,
+    .finish_sums = finish_sums,
     .store = store_token,
     .attend_work = attend_work,
     .partial_size = partial_size,

@@ -68,18 +68,29 @@ HEXINFER_INLINE void prefetch_outputs(const LinearArgs& args, Index panel, Index
     __builtin_prefetch(args.out + row * args.out_stride + column, 1);
 }
 
-// What one row's sums stand for, in the 16 channels from `channel` on.
-HEXINFER_INLINE FP32Vec16 dequantize(const std::int32_t* sums, RowScale input, const Panels& panels,
-                                     Index channel) {
+// Takes the input's offset out of one row's sums, in the 16 channels from `channel` on.
+HEXINFER_INLINE void centre(const std::int32_t* sums, RowScale input, const Panels& panels,
+                            Index channel, std::int32_t* exact) {
   // Unsigned, because only the difference is sure to fit.
-  alignas(64) std::int32_t exact[kLanes];
   HEXINFER_ROLLED
   for (Index i = 0; i < kLanes; ++i) {
     const auto shift = std::uint32_t(input.offset) * std::uint32_t(panels.sums[channel + i]);
     exact[i] = std::int32_t(std::uint32_t(sums[i]) - shift);
   }
-  const FP32Vec16 scale = all(input.scale) * FP32Vec16::load(panels.scales + channel);
+}
+
+HEXINFER_INLINE FP32Vec16 scaled(const std::int32_t* exact, float input_scale, const Panels& panels,
+                                 Index channel) {
+  const FP32Vec16 scale = all(input_scale) * FP32Vec16::load(panels.scales + channel);
   return FP32Vec16::load(exact) * scale;
+}
+
+// What those sums stand for.
+HEXINFER_INLINE FP32Vec16 dequantize(const std::int32_t* sums, RowScale input, const Panels& panels,
+                                     Index channel) {
+  alignas(64) std::int32_t exact[kLanes];
+  centre(sums, input, panels, channel, exact);
+  return scaled(exact, input.scale, panels, channel);
 }
 
 HEXINFER_INLINE FP32Vec16 gate(const FP32Vec16& y, const FP32Vec16& up) {
@@ -92,30 +103,39 @@ HEXINFER_INLINE void write_output(const LinearArgs& args, FP32Vec16 y, Index row
   store(y, args.out + row * args.out_stride + column, count);
 }
 
-inline void int8_values(const Factor& factor, Index inputs, const Tile& tile, float* values) {
-  const Panels& panels = factor.panels;
-  const Index channel = tile.panel * kPanel;
-  alignas(64) std::int32_t own[kTileRows * kPanel];
-  const std::int32_t* sums = own;
-  Index stride = kPanel;
+struct TileSums {
+  const std::int32_t* values;
+  Index stride;
+};
+
+// A library's if it has made them, and else ours, in own[kTileRows][kPanel].
+HEXINFER_INLINE TileSums tile_sums(const Factor& factor, Index inputs, const Tile& tile,
+                                   std::int32_t* own) {
   if (factor.products) {
-    stride = factor.product_stride;
-    sums =
-        reinterpret_cast<const std::int32_t*>(factor.products) + tile.first_row * stride + channel;
-  } else {
-    const auto* rows =
-        reinterpret_cast<const Int8Input*>(factor.rows + tile.first_row * factor.row_stride);
-    const auto* panel =
-        reinterpret_cast<const std::int8_t*>(panels.values + tile.panel * panels.stride);
-    with_count<kTileRows>(tile.rows, [&](auto height) {
-      int8_tile<height.value>(rows, factor.row_stride / Index{sizeof(Int8Input)}, panel, inputs,
-                              own, prefetcher(panels, inputs, 1, tile));
-    });
+    const auto* sums = reinterpret_cast<const std::int32_t*>(factor.products);
+    return {sums + tile.first_row * factor.product_stride + tile.panel * kPanel,
+            factor.product_stride};
   }
+  const Panels& panels = factor.panels;
+  const auto* rows =
+      reinterpret_cast<const Int8Input*>(factor.rows + tile.first_row * factor.row_stride);
+  const auto* panel =
+      reinterpret_cast<const std::int8_t*>(panels.values + tile.panel * panels.stride);
+  with_count<kTileRows>(tile.rows, [&](auto height) {
+    int8_tile<height.value>(rows, factor.row_stride / Index{sizeof(Int8Input)}, panel, inputs, own,
+                            prefetcher(panels, inputs, 1, tile));
+  });
+  return {own, kPanel};
+}
+
+inline void int8_values(const Factor& factor, Index inputs, const Tile& tile, float* values) {
+  alignas(64) std::int32_t own[kTileRows * kPanel];
+  const TileSums sums = tile_sums(factor, inputs, tile, own);
   for (Index row = 0; row < tile.rows; ++row) {
     const RowScale input = factor.row_scales[tile.first_row + row];
     for (Index first = 0; first < kPanel; first += kLanes)
-      dequantize(sums + row * stride + first, input, panels, channel + first)
+      dequantize(sums.values + row * sums.stride + first, input, factor.panels,
+                 tile.panel * kPanel + first)
           .store(values + row * kPanel + first);
   }
 }

@@ -7,6 +7,7 @@
 // The vector units would idle meanwhile, so between steps they finish the strip before.
 #pragma once
 
+#include "kernels/int8_sums.h"
 #include "kernels/linear.h"
 
 namespace hexinfer {
@@ -175,7 +176,21 @@ void matrix_linear(const LinearArgs& args, Index panel, Index first_row, Index e
   release_tiles();
 }
 
-constexpr MatrixUnit kMatrixUnit = {kLeastMatrixRows, kStripRows, kMatrixBlockBytes, matrix_linear};
+void matrix_sums(const LinearArgs& args, Index panel, Index first_row, Index end_row) {
+  Tile strip = {panel, first_row, 0, 0, (end_row - first_row + kStripRows - 1) / kStripRows};
+  for (; strip.first_row < end_row; strip.first_row += kStripRows, ++strip.number) {
+    const Index height = least(kStripRows, end_row - strip.first_row);
+    if (height != strip.rows) configure_strip(height);
+    strip.rows = height;
+    alignas(64) std::int32_t sums[kStripRows * kPanel];
+    multiply_strip(args.main, args.padded_inputs, strip, sums, [] {});
+    write_sums(args, strip, {sums, kPanel});
+  }
+  release_tiles();
+}
+
+constexpr MatrixUnit kMatrixUnit = {
+    kLeastMatrixRows, kStripRows, kMatrixBlockBytes, {matrix_linear, matrix_sums}};
 
 }  // namespace
 }  // namespace hexinfer

@@ -58,8 +58,13 @@ inline void rotate(float* row, Index count, Index block) {
 
 constexpr InputScheme kSymmetricRows = {RowFormat::int8, 0, true, true, 0, 0};
 
-// A row that is not finite gets the scale NaN, so that it cannot pass for a result.
-inline RowScale choose_scale(const float* row, Index count, const InputScheme& scheme) {
+// How far a row goes on each side of 0.
+struct Reach {
+  float below, above;
+  bool finite;
+};
+
+HEXINFER_INLINE Reach reach_of(const float* row, Index count) {
   FP32Vec16 low = all(0), high = all(0), poison = all(0);
   for (Index i = 0; i < count; i += kLanes) {
     const FP32Vec16 v = load(row + i, count - i);
@@ -67,9 +72,14 @@ inline RowScale choose_scale(const float* row, Index count, const InputScheme& s
     high = max(high, v, count - i);
     poison = poison + (v - v);
   }
-  if (sum_of(poison) != 0) return {__builtin_nanf(""), 0};
+  return {max_of(abs(low)), max_of(high), sum_of(poison) == 0};
+}
+
+// A row that is not finite gets the scale NaN, so that it cannot pass for a result.
+inline RowScale choose_scale(const float* row, Index count, const InputScheme& scheme) {
+  const auto [below, above, finite] = reach_of(row, count);
+  if (!finite) return {__builtin_nanf(""), 0};
   if (!scheme.dynamic) return {scheme.scale, scheme.zero_point};
-  const float below = max_of(abs(low)), above = max_of(high);
   const float step =
       scheme.symmetric ? (below > above ? below : above) / 127 : (above + below) / 255;
   const float scale = step == 0 ? 1 : step;

@@ -13,16 +13,6 @@ constexpr Index kBlockBytes = 192 << 10;
 // Up to this many rows, each thread prepares its own copy: that costs less than a barrier.
 constexpr Index kPrivateRows = 2;
 
-InputScheme scheme_of(const Layer& layer, Type weights) {
-  if (weights != Type::i8) return {RowFormat::floats, 0, false, false, 0, 0};
-  return {layer.product ? RowFormat::biased_bytes : RowFormat::int8,
-          layer.rotation,
-          !layer.input_scale,
-          layer.symmetric,
-          layer.input_scale.value_or(0),
-          layer.zero_point};
-}
-
 auto fields(const InputScheme& s) {
   return std::tie(s.format, s.rotation, s.dynamic, s.symmetric, s.scale, s.zero_point);
 }
@@ -33,14 +23,14 @@ class Linear final : public Op {
       : Op(isa),
         gated_(gated),
         x_("x", tensors.x, layers[0].inputs),
-        out_("out", tensors.out),
+        out_(tensors.extremes ? as_words("out", tensors.out) : Matrix<float>("out", tensors.out)),
         norm_("The norm's weight", tensors.norm, x_.columns),
         padded_inputs_(round_up(x_.columns, kLanes)) {
     Index columns = 0;
     for (Layer& layer : layers) {
       require(layer.inputs == x_.columns, "Layers that share an input must have its width.");
       const Panels panels = layer.checked_panels();
-      const std::size_t input = input_for(scheme_of(layer, panels.type), bool(layer.product));
+      const std::size_t input = input_for(layer.input_scheme(panels.type), bool(layer.product));
       const bool is_up = gated && !parts_.empty();
       parts_.push_back({layer, panels, input, columns, panel_count_, 0});
       library_ |= bool(layer.product);
@@ -48,12 +38,15 @@ class Linear final : public Op {
       columns += layer.outputs;
       panel_count_ += layer.panel_count();
     }
-    tensors.out.expect("out", {kAnySize, columns}, {Type::f32});
+    tensors.out.expect("out", {kAnySize, columns}, {tensors.out.type});
     require_apart(x_, out_);
     if (tensors.rows) selected_.emplace("rows", *tensors.rows);
-    if (tensors.residual) residual_.emplace("residual", *tensors.residual, columns);
-    if (residual_ && (residual_->data != out_.data || residual_->stride != out_.stride))
-      require_apart(*residual_, out_);
+    if (tensors.residual) residual_ = checked_residual(*tensors.residual, out_);
+    if (!tensors.extremes) return;
+    require(parts_.size() == 1 && parts_[0].panels.type == Type::i8,
+            "Only an int8 layer has int32 sums.");
+    extremes_ = checked_extremes(*tensors.extremes);
+    require_apart(*extremes_, out_);
   }
 
   void plan(const StepShape& shape, Schedule& schedule) override {
@@ -61,6 +54,7 @@ class Linear final : public Op {
     selected_ ? selected_->must_hold(rows_) : x_.must_hold(rows_);
     out_.must_hold(rows_);
     if (residual_) residual_->must_hold(rows_);
+    if (extremes_) extremes_->must_hold(rows_);
     if (rows_ == 0) return;
 
     private_ = rows_ <= kPrivateRows && !library_;
@@ -143,11 +137,20 @@ class Linear final : public Op {
     return end;
   }
 
+  InputScheme scheme_at(Index row, const Input& input) const {
+    if (!extremes_) return input.scheme;
+    const RowScale whole =
+        kernels.choose_scale((*extremes_)[row], extremes_->columns, input.scheme);
+    InputScheme fixed = input.scheme;
+    fixed.dynamic = false, fixed.scale = whole.scale, fixed.zero_point = whole.offset;
+    return fixed;
+  }
+
   void prepare(Index first, Index end, std::byte* scratch, const Worker& worker) const {
     for (Index row = first; row < end; ++row) {
       const float* x = x_[selected_ ? selected_->index(row, x_.rows) : row];
       for (const Input& input : inputs_)
-        kernels.prepare(x, x_.columns, norm_, input.scheme, worker.floats(),
+        kernels.prepare(x, x_.columns, norm_, scheme_at(row, input), worker.floats(),
                         scratch + input.rows_at + row * input.stride,
                         reinterpret_cast<RowScale*>(scratch + input.scales_at) + row);
     }
@@ -188,15 +191,16 @@ class Linear final : public Op {
     };
     const MatrixUnit* unit = matrix_unit_for(inputs_[part->input]);
     if (gated_ && !matrix_unit_for(inputs_[parts_[1].input])) unit = nullptr;
-    const auto linear = unit ? unit->linear : kernels.linear;
-    linear(args, panel - part->first_panel, first_row, std::min(rows_, first_row + block_rows_));
+    const Products& products = unit ? unit->products : kernels.products;
+    const auto product = extremes_ ? products.sums : products.linear;
+    product(args, panel - part->first_panel, first_row, std::min(rows_, first_row + block_rows_));
   }
 
   const bool gated_;
   const Matrix<float> x_, out_;
   const CheckedNorm norm_;
   const Index padded_inputs_;
-  std::optional<Matrix<float>> residual_;
+  std::optional<Matrix<float>> residual_, extremes_;
   std::optional<Vector<std::int32_t>> selected_;
   std::vector<Part> parts_;
   std::vector<Input> inputs_;

@@ -31,6 +31,7 @@ struct Layer {
   Index padded_inputs() const { return round_up(inputs, kLanes); }
   Index panel_count() const { return ceil_div(outputs, kPanel); }
   Panels checked_panels() const;
+  InputScheme input_scheme(Type weights) const;
 };
 
 std::shared_ptr<Op> bind_pack(const Kernels&, const Tensor& rows, Layer into, bool plain);
@@ -44,11 +45,18 @@ struct LinearTensors {
   Tensor x, out;
   std::optional<NormTensor> norm;
   std::optional<Tensor> residual, rows;
+  // If set, rows are scaled by these and not by their own values, and `out` gets int32 sums.
+  std::optional<Tensor> extremes = {};
 };
 
 // If `gated`, the layers are the gate and up.
 std::shared_ptr<Op> bind_linear(const Kernels&, std::vector<Layer>, bool gated,
                                 const LinearTensors&);
+
+Matrix<float> checked_extremes(const Tensor&);
+std::shared_ptr<Op> bind_extremes(const Kernels&, const Layer&, const Tensor& x, const Tensor& out);
+std::shared_ptr<Op> bind_finish(const Kernels&, Layer, const Tensor& sums, const Tensor& extremes,
+                                const Tensor& out, const std::optional<Tensor>& residual);
 
 struct AttentionLayer {
   Index heads, kv_heads, size;

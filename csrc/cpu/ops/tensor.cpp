@@ -52,4 +52,16 @@ void require_apart(const Matrix<float>& a, const Matrix<float>& b) {
   require(side_by_side, a.name, " and ", b.name, " must not overlap.");
 }
 
+Matrix<float> checked_residual(const Tensor& residual, const Matrix<float>& out) {
+  Matrix<float> checked("residual", residual, out.columns);
+  if (checked.data != out.data || checked.stride != out.stride) require_apart(checked, out);
+  return checked;
+}
+
+Matrix<float> as_words(const char* name, Tensor sums) {
+  sums.expect(name, {kAnySize, kAnySize}, {Type::i32});
+  sums.type = Type::f32;
+  return {name, sums};
+}
+
 }  // namespace hexinfer

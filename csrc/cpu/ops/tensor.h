@@ -82,6 +82,12 @@ struct Matrix {
 // Different columns of one buffer count as apart.
 void require_apart(const Matrix<float>& a, const Matrix<float>& b);
 
+// It may be `out` itself, and must not overlap it otherwise.
+Matrix<float> checked_residual(const Tensor& residual, const Matrix<float>& out);
+
+// An int32 matrix, for code that only needs to know where its elements lie.
+Matrix<float> as_words(const char* name, Tensor sums);
+
 struct NormTensor {
   Tensor weight;
   float eps;

@@ -104,6 +104,12 @@ Panels Layer::checked_panels() const {
   return checked;
 }
 
+InputScheme Layer::input_scheme(Type weights) const {
+  if (weights != Type::i8) return {RowFormat::floats, 0, false, false, 0, 0};
+  const RowFormat format = product ? RowFormat::biased_bytes : RowFormat::int8;
+  return {format, rotation, !input_scale, symmetric, input_scale.value_or(0), zero_point};
+}
+
 std::shared_ptr<Op> bind_pack(const Kernels& isa, const Tensor& rows, Layer into, bool plain) {
   return std::make_shared<Pack>(isa, rows, std::move(into), plain);
 }

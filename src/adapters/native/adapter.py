@@ -42,6 +42,7 @@ def native_platform(
         name=name,
         backends=(_BACKEND, _TURBOQUANT, REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
         ops=frozenset(Op),
+        int8_sums=True,
         linear_backends=(_NATIVE, _ONEDNN) if onednn else (_NATIVE,),
         priority=priority,
         host_memory=True,

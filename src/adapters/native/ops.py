@@ -31,8 +31,10 @@ from ...ports.turboquant import TurboQuant
 from ..torch_device import Loop, TorchDevice
 from . import _kernels
 from .onednn import open_session
-from .packing import Packed, Packer
+from .packing import Layer, Packed, Packer, Share
 from .turboquant import with_tables
+
+_FOREIGN = "This weight was packed by another op. Pack it with the one you bind."
 
 
 def native_kernels(isa: str, settings: KernelSettings, backend: str) -> Kernels:
@@ -44,6 +46,7 @@ def native_kernels(isa: str, settings: KernelSettings, backend: str) -> Kernels:
         embed=_Embed(executor),
         linear=_Linear(executor, packer),
         gated_linear=_GatedLinear(executor, packer),
+        int8_sums=_Int8Sums(executor, packer),
         sample=_Sample(executor),
         attention={
             backend: _Attention(executor),
@@ -94,7 +97,7 @@ class _Op:
     def _ours(self, weight: PackedWeight, *, gated: bool) -> Packed:
         if isinstance(weight, Packed) and (weight.executor, weight.gated) == (self.executor, gated):
             return weight
-        raise HexinferError("This weight was packed by another op. Pack it with the one you bind.")
+        raise HexinferError(_FOREIGN)
 
 
 class _Embed(_Op):
@@ -146,6 +149,37 @@ class _GatedLinear(_Op):
     ) -> Command:
         layers = self._ours(weight, gated=True).layers
         return self._command(self.executor.linear(layers, True, x, out, norm, None, None))
+
+
+@attrs.frozen
+class _Int8Sums(_Op):
+    packer: Packer
+
+    def pack(self, whole: Weight, inputs: range) -> PackedWeight:
+        return self.packer.pack_share(whole, inputs)
+
+    def extremes(self, x: Tensor, weight: PackedWeight, out: Tensor) -> Command:
+        return self._command(self.executor.extremes(self._layer(weight), x, out))
+
+    def sums(self, x: Tensor, weight: PackedWeight, extremes: Tensor, out: Tensor) -> Command:
+        return self._command(self.executor.sums(self._layer(weight), x, extremes, out))
+
+    def finish(
+        self,
+        sums: Tensor,
+        weight: PackedWeight,
+        extremes: Tensor,
+        out: Tensor,
+        *,
+        residual: Tensor | None = None,
+    ) -> Command:
+        layer = self._layer(weight)
+        return self._command(self.executor.finish(layer, sums, extremes, out, residual))
+
+    def _layer(self, weight: PackedWeight) -> Layer:
+        if not isinstance(weight, Share):
+            raise HexinferError(_FOREIGN)
+        return self._ours(weight.packed, gated=False).layers[0]
 
 
 class _Attention(_Op):

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...domain.quantization import rotation_block
 from ...domain.units import MIB
 from ...ports import InputQuantization, Weight, check_weights
+from ...ports.int8_sums import check_share
 from ..torch_device import map_zeros
 from ._kernels import LANES, PANEL, Executor
 
@@ -65,6 +66,25 @@ class Packed:
         return own + sum(layer.product_bytes for layer in self.layers)
 
 
+@attrs.frozen(eq=False)
+class Share:
+    """Some of an int8 layer's inputs. It is no `Packed`, since it is no layer on its own."""
+
+    packed: Packed
+
+    @property
+    def inputs(self) -> int:
+        return self.packed.inputs
+
+    @property
+    def outputs(self) -> int:
+        return self.packed.outputs
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes
+
+
 class _Arena:
     """Zeroed memory in huge pages, handed out in order, so that decoding reads one long stream."""
 
@@ -98,6 +118,21 @@ class Packer:
             panels = [each for group in groups for each in self._interleaved_panels(group)]
             layers = [self._fill(*pair, plain=False) for pair in zip(parts, panels, strict=True)]
         return Packed(tuple(layers), gated, self._executor)
+
+    def pack_share(self, whole: Weight, inputs: range) -> Share:
+        check_share(whole, inputs)
+        values, scale, rotation = whole.values, whole.scale, 0
+        if whole.quantize:
+            plain = torch.zeros(_panel_shape(whole), dtype=torch.int8)
+            layer = self._fill(whole, plain, plain=True)
+            assert layer.scales is not None
+            scale, rotation = layer.scales[: layer.outputs], layer.rotation
+            values = plain.view(len(plain) * PANEL, -1)[: layer.outputs]
+        columns = values[:, inputs.start : inputs.stop]
+        part = attrs.evolve(whole, values=columns, scale=scale, quantize=False)
+        packed = self.pack([part], gated=False)
+        layers = (attrs.evolve(packed.layers[0], rotation=rotation),)
+        return Share(attrs.evolve(packed, layers=layers))
 
     def _interleaved_panels(self, parts: Sequence[Weight]) -> list[Tensor]:
         count, values = _panel_shape(parts[0])

@@ -21,6 +21,7 @@ class ReferenceAdapter:
         backends=(REFERENCE_BACKEND, TURBOQUANT_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
         ops=frozenset(Op),
         experts=True,
+        int8_sums=True,
         linear_backends=(LinearBackendSpec(name="torch"),),
         priority=-100,
         host_memory=True,

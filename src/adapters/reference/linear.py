@@ -9,7 +9,6 @@ from torch import Tensor
 from ...domain.errors import HexinferError
 from ...ports import (
     Command,
-    InputQuantization,
     Norm,
     PackedWeight,
     StepShape,
@@ -19,10 +18,7 @@ from ...ports import (
     check_weights,
 )
 from .command import HostCommand, indices, leading, rms_norm
-from .int8 import quantize, rotate
-
-# Weights are widened this many at a time, which bounds the temporary copy.
-_SLICE = 1 << 21
+from .int8 import exact_sums, quantize, quantize_weights, rotate, slices
 
 
 @attrs.frozen(eq=False)
@@ -32,14 +28,11 @@ class _Layer:
 
     def __call__(self, x: Tensor) -> Tensor:
         weight = self.weight
-        slices = weight.values.split(max(1, _SLICE // x.shape[1]))
         if weight.scale is None:
-            y = torch.cat([x @ values.float().T for values in slices], 1)
+            y = torch.cat([x @ values.float().T for values in slices(weight.values)], 1)
         else:
             whole, scale, zero_point = quantize(rotate(x) if self.rotated else x, weight.inputs)
-            centred = (whole - zero_point).double()  # float64 holds these sums exactly
-            sums = torch.cat([centred @ values.double().T for values in slices], 1)
-            y = sums.float() * (scale * weight.scale)
+            y = exact_sums(whole - zero_point, weight.values).float() * (scale * weight.scale)
         return y if weight.bias is None else y + weight.bias
 
 
@@ -69,7 +62,9 @@ def _pack(parts: Sequence[Weight], device: torch.device, *, gated: bool) -> _Pac
     check_weights(parts, gated=gated)
     layers = []
     for part in parts:
-        values, scale = _quantized(part.values) if part.quantize else (part.values, part.scale)
+        values, scale = (
+            quantize_weights(part.values) if part.quantize else (part.values, part.scale)
+        )
         weight = Weight(
             values=values.to(device, copy=True),
             scale=own(scale),
@@ -78,15 +73,6 @@ def _pack(parts: Sequence[Weight], device: torch.device, *, gated: bool) -> _Pac
         )
         layers.append(_Layer(weight, part.quantize))
     return _Packed(tuple(layers), gated)
-
-
-def _quantized(values: Tensor) -> tuple[Tensor, Tensor]:
-    wholes, scales = [], []
-    for rows in values.split(max(1, _SLICE // values.shape[1])):
-        whole, scale, _ = quantize(rotate(rows.float()), InputQuantization())
-        wholes.append(whole.to(torch.int8))
-        scales.append(scale[:, 0])
-    return torch.cat(wholes), torch.cat(scales)
 
 
 def _ours(weight: PackedWeight, *, gated: bool) -> _Packed:

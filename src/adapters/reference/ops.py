@@ -9,6 +9,7 @@ from ...ports.turboquant import TurboQuant
 from ..torch_device import TorchDevice
 from .attention import ReferenceAttention
 from .experts import ReferenceExperts
+from .int8_sums import ReferenceInt8Sums
 from .latent import ReferenceLatent
 from .linear import ReferenceEmbed, ReferenceGatedLinear, ReferenceLinear
 from .sample import ReferenceSample
@@ -26,6 +27,7 @@ def complete(kernels: Kernels) -> Runtime:
         linear=linear,
         gated_linear=gated_linear,
         experts=kernels.experts or ReferenceExperts(device, linear, gated_linear),
+        int8_sums=kernels.int8_sums or ReferenceInt8Sums(device.torch_device),
         latent_attention={**latent, **kernels.latent_attention},
         sample=kernels.sample or ReferenceSample(),
         attention={
