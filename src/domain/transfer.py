@@ -15,7 +15,7 @@ from .dtypes import Layout
 from .errors import HexinferError
 from .parallel import kv_heads_of
 
-MESSAGE_BYTES = 2 << 20
+MESSAGE_BYTES = 8 << 20
 """Part of the wire format. Large enough to hide a round trip, small enough to overlap staging."""
 
 
@@ -162,14 +162,17 @@ class TransferPlan:
                         yield Piece(layer, plane, one_page.heads, range(at, min(end, at + step)))
 
     def _packed(self, pieces: Iterator[Piece]) -> list[list[Piece]]:
-        """Small pieces share a message. A large one goes alone, so that it may need no copy."""
+        """Small pieces share a message. A large one goes alone, so that it may need no copy.
+
+        Shared messages are kept short, so that staging and sending overlap for a short prompt too.
+        """
         messages: list[list[Piece]] = []
-        room = 0
+        room, shared = 0, self.message_bytes // 4
         for piece in pieces:
-            cost = self.message_bytes if piece.nbytes >= self.message_bytes // 4 else piece.nbytes
+            cost = shared if piece.nbytes >= shared // 4 else piece.nbytes
             if cost > room:
                 messages.append([])
-                room = self.message_bytes
+                room = shared
             messages[-1].append(piece)
             room -= cost
         return messages

@@ -101,6 +101,16 @@ def test_hnd_sends_whole_blocks_or_whole_heads_of_them(size, run):
     assert plan.runs(plan.decode, 0, piece, [7, 3]) == (4 * 16 // size, [7, 3])
 
 
+@pytest.mark.parametrize(
+    ("plane_kib", "message_kib"),
+    [(256, [2048, 512]), (512, [512] * 10), (10 << 10, [8 << 10, 2 << 10] * 10)],
+)
+def test_messages_have_the_sizes_of_the_wire_format(plane_kib, message_kib):
+    plan = TransferPlan(specs_of([4] * 10), Side(1, HND, 16), Side(1, HND, 16))
+    messages = plan.messages(range((plane_kib << 10) // (4 * 8)))
+    assert [message.nbytes >> 10 for message in messages] == message_kib
+
+
 def test_a_size_that_cannot_hold_the_heads_is_refused():
     with pytest.raises(HexinferError, match="2 ranks cannot share 3 KV heads"):
         TransferPlan(specs_of([3]), Side(2, HND, 16), Side(1, HND, 16)).messages(range(4))
