@@ -29,6 +29,7 @@ STEP_TIMEOUT = timedelta(minutes=5)
 _FRAME = 16 << 10
 _LENGTH = 8
 _FAREWELL_TAG = 1
+_LATENCY_BOUND_BYTES = 512 << 10
 _STARTED, _FAILED = b"+", b"-"
 _VERDICT_SECONDS = 2.0
 _POLL_SECONDS = 0.005
@@ -94,7 +95,7 @@ class TorchRanks:
     def connect(self, device: Device) -> Collective:
         where = device.torch_device
         if where.type == "cpu":
-            return _TorchCollective(self._steps, self._guard)
+            return _GlooCollective(self._steps, self._guard)
         library = dist.Backend.default_device_backend_map.get(where.type, "none")
         backend = getattr(dist, f"ProcessGroup{library.upper()}", None)
         if backend is None:
@@ -219,6 +220,19 @@ class _TorchCollective:
     def broadcast(self, values: Tensor) -> None:
         with self._guard():
             self._group.broadcast([values]).wait()
+
+
+class _GlooCollective(_TorchCollective):
+    def all_reduce(self, values: Tensor) -> None:
+        """gloo's ring goes round twice. For few bytes, once and a local sum is faster."""
+        size = self._group.size()
+        if size * values.nbytes > _LATENCY_BOUND_BYTES:
+            return super().all_reduce(values)
+        terms = values.new_empty(size, values.numel())
+        self.all_gather(terms.view(-1), values.view(-1))
+        total = values.view(-1).copy_(terms[0])
+        for term in terms[1:]:  # `sum` would start from +0, and lose a zero's sign
+            total += term
 
 
 def _tensor(data: bytes) -> Tensor:
