@@ -1,31 +1,41 @@
 """The collective port over gloo, with threads as the ranks."""
 
 import contextlib
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from hexinfer.adapters.distributed.gloo import LOOPBACK
+from hexinfer import HexinferError
+from hexinfer.adapters.distributed.gloo import FOREVER, LOOPBACK, open_gloo
 from hexinfer.adapters.distributed.group import TorchRanks
 from hexinfer.adapters.torch_device import TorchDevice
 
+THREADS = Path("/proc/self/task")
 
-def all_reduced(terms):
-    size, store, done = len(terms), dist.HashStore(), threading.Barrier(len(terms), timeout=30)
+
+def on_each_rank(size, work):
+    store, done = dist.HashStore(), threading.Barrier(size, timeout=30)
 
     def run(rank):
         ranks = TorchRanks(store, rank, size, neighbours=size, host=LOOPBACK)
         with contextlib.closing(ranks):
-            values = terms[rank].clone()
-            ranks.connect(TorchDevice()).all_reduce(values)
+            work(rank, ranks.connect(TorchDevice()))
             done.wait()
-        return values
 
     with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(run, range(size)))
+        list(pool.map(run, range(size)))
+
+
+def all_reduced(terms):
+    totals = terms.clone()
+    on_each_rank(len(terms), lambda rank, collective: collective.all_reduce(totals[rank]))
+    return totals
 
 
 @pytest.mark.parametrize("rows", [2, 300], ids=["gathered", "ring"])
@@ -34,3 +44,23 @@ def test_sums_keep_every_integer_and_the_sign_of_zero(rows):
     terms = torch.randint(-(2**29), 2**29, (3, rows, 500), dtype=torch.int32)
     assert all(total.equal(terms.sum(0).int()) for total in all_reduced(terms))
     assert all(total.signbit().all() for total in all_reduced(torch.full(terms.shape, -0.0)))
+
+
+def test_rank_0_gives_up_on_a_rank_that_never_sends(monkeypatch):
+    monkeypatch.setattr("hexinfer.adapters.distributed.group.STEP_TIMEOUT", timedelta(seconds=2))
+
+    def gather_alone(rank, collective):
+        if rank == 0:
+            with pytest.raises(HexinferError, match="lost touch"):
+                collective.all_gather(torch.zeros(2), torch.zeros(1))
+
+    on_each_rank(2, gather_alone)
+
+
+def test_only_gloos_own_threads_give_up_preempting():
+    before, policy = set(THREADS.iterdir()), os.sched_getscheduler(0)
+    group = open_gloo(dist.HashStore(), 0, 1, LOOPBACK, FOREVER)
+    started = set(THREADS.iterdir()) - before
+    assert {os.sched_getscheduler(int(thread.name)) for thread in started} == {os.SCHED_BATCH}
+    assert os.sched_getscheduler(0) == policy
+    del group

@@ -1,4 +1,4 @@
-"""The ranks and collective ports: gloo between the hosts, and NCCL or XCCL between GPUs.
+"""The ranks port: gloo between the hosts, and NCCL or XCCL between GPUs.
 
 A thread for each peer waits on a message that comes only when rank 0 closes. So the end of a
 process, which closes its sockets, is seen at once, whatever the others are doing.
@@ -20,6 +20,7 @@ from ...domain.errors import HexinferError
 from ...ports import Device
 from ...ports.collective import Collective
 from ..discovery import one_line
+from .collectives import GlooCollective, TorchCollective
 from .gloo import FOREVER, LOOPBACK, open_gloo, sever
 
 MEETING_TIMEOUT = timedelta(seconds=60)
@@ -29,7 +30,6 @@ STEP_TIMEOUT = timedelta(minutes=5)
 _FRAME = 16 << 10
 _LENGTH = 8
 _FAREWELL_TAG = 1
-_LATENCY_BOUND_BYTES = 512 << 10
 _STARTED, _FAILED = b"+", b"-"
 _VERDICT_SECONDS = 2.0
 _POLL_SECONDS = 0.005
@@ -95,7 +95,7 @@ class TorchRanks:
     def connect(self, device: Device) -> Collective:
         where = device.torch_device
         if where.type == "cpu":
-            return _GlooCollective(self._steps, self._guard)
+            return GlooCollective(self._steps, self._guard)
         library = dist.Backend.default_device_backend_map.get(where.type, "none")
         backend = getattr(dist, f"ProcessGroup{library.upper()}", None)
         if backend is None:
@@ -110,7 +110,7 @@ class TorchRanks:
             store = dist.PrefixStore("device", self.store)
             self._device_group = backend(store, self.rank, self.size, options)
             self._device_group.allreduce([torch.zeros(1, device=where)]).wait()  # it connects now
-        return _TorchCollective(self._device_group, self._guard)
+        return TorchCollective(self._device_group, self._guard)
 
     def send(self, order: bytes) -> None:
         framed = _tensor(len(order).to_bytes(_LENGTH, "little") + order.ljust(_FRAME - _LENGTH))
@@ -201,38 +201,6 @@ class TorchRanks:
                 time.sleep(_POLL_SECONDS)
             work.wait()
         return [part.numpy().tobytes() for part in parts]
-
-
-class _TorchCollective:
-    def __init__(
-        self, group: Any, guard: Callable[[], contextlib.AbstractContextManager[None]]
-    ) -> None:
-        self._group, self._guard = group, guard
-
-    def all_gather(self, out: Tensor, part: Tensor) -> None:
-        with self._guard():
-            self._group._allgather_base(out, part).wait()
-
-    def all_reduce(self, values: Tensor) -> None:
-        with self._guard():
-            self._group.allreduce([values]).wait()
-
-    def broadcast(self, values: Tensor) -> None:
-        with self._guard():
-            self._group.broadcast([values]).wait()
-
-
-class _GlooCollective(_TorchCollective):
-    def all_reduce(self, values: Tensor) -> None:
-        """gloo's ring goes round twice. For few bytes, once and a local sum is faster."""
-        size = self._group.size()
-        if size * values.nbytes > _LATENCY_BOUND_BYTES:
-            return super().all_reduce(values)
-        terms = values.new_empty(size, values.numel())
-        self.all_gather(terms.view(-1), values.view(-1))
-        total = values.view(-1).copy_(terms[0])
-        for term in terms[1:]:  # `sum` would start from +0, and lose a zero's sign
-            total += term
 
 
 def _tensor(data: bytes) -> Tensor:
