@@ -163,7 +163,7 @@ def choose_sharding(
             f"{size} ranks cannot share the model's {widest.heads} heads and {widest.kv_heads} KV "
             f"heads evenly. Run with --tensor-parallel-size {sizes}."
         )
-    # On CPUs a token's result must not depend on its batch, and the order of a ring's sum does.
+    # On CPUs every size gives the same bits, and a sum of floats over ranks would not.
     sharding = Sharding(
         size=size,
         rank=rank,

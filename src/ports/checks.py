@@ -44,6 +44,11 @@ def check_tensor(
         raise HexinferError(f"{name} must be dense along its last dimension; copy it first.")
 
 
+def check_apart(name: str, tensor: Tensor, out: Tensor) -> None:
+    if tensor.data_ptr() == out.data_ptr():
+        raise HexinferError(f"{name} and out must be different tensors.")
+
+
 def check_weights(parts: Sequence[Weight], *, gated: bool = False) -> None:
     if not parts:
         raise HexinferError("A linear op needs at least one weight.")
@@ -91,8 +96,7 @@ def check_linear(
         check_tensor("residual", residual, (None, weight.outputs), MODEL_DTYPES)
     if rows is not None:
         check_tensor("rows", rows, (None,), _INT)
-    if x.data_ptr() == out.data_ptr():
-        raise HexinferError("x and out must be different tensors.")
+    check_apart("x", x, out)
 
 
 def check_store(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.errors import HexinferError
 from ..domain.quantization import rotation_block
-from .checks import check_tensor, check_weights
+from .checks import check_apart, check_tensor, check_weights
 from .linear import PackedWeight, Weight
 from .program import Command
 
@@ -70,12 +70,14 @@ def check_share(whole: Weight, inputs: range) -> None:
 def check_extremes(x: Tensor, weight: PackedWeight, out: Tensor) -> None:
     check_tensor("x", x, (None, weight.inputs), MODEL_DTYPES)
     check_tensor("out", out, (None, 2), (DType.FLOAT32,))
+    check_apart("x", x, out)
 
 
 def check_sums(x: Tensor, weight: PackedWeight, extremes: Tensor, out: Tensor) -> None:
     check_tensor("x", x, (None, weight.inputs), MODEL_DTYPES)
     _check_gathered(extremes)
     check_tensor("out", out, (None, weight.outputs), (DType.INT32,))
+    check_apart("x", x, out)
 
 
 def check_finish(
@@ -84,6 +86,7 @@ def check_finish(
     check_tensor("sums", sums, (None, weight.outputs), (DType.INT32,))
     _check_gathered(extremes)
     check_tensor("out", out, (None, weight.outputs), MODEL_DTYPES)
+    check_apart("sums", sums, out)
     if residual is not None:
         check_tensor("residual", residual, (None, weight.outputs), MODEL_DTYPES)
 

@@ -63,6 +63,7 @@ class TorchRanks:
         # Start-up waits as long as loading takes, and a follower as long as the engine is idle.
         self._control = group("control", FOREVER)
         self._steps = group("steps", FOREVER if rank else STEP_TIMEOUT)
+        self._hosts = GlooCollective(self._steps, self._guard)
         self._frame = torch.zeros(_FRAME, dtype=torch.uint8, device="cpu")
         self._watchers = [
             threading.Thread(target=self._watch, args=(peer,), name="hexinfer-rank", daemon=True)
@@ -95,7 +96,7 @@ class TorchRanks:
     def connect(self, device: Device) -> Collective:
         where = device.torch_device
         if where.type == "cpu":
-            return GlooCollective(self._steps, self._guard)
+            return self._hosts
         library = dist.Backend.default_device_backend_map.get(where.type, "none")
         backend = getattr(dist, f"ProcessGroup{library.upper()}", None)
         if backend is None:
@@ -114,21 +115,19 @@ class TorchRanks:
 
     def send(self, order: bytes) -> None:
         framed = _tensor(len(order).to_bytes(_LENGTH, "little") + order.ljust(_FRAME - _LENGTH))
-        with self._guard():
-            self._steps.broadcast([framed[:_FRAME]]).wait()
-            if len(framed) > _FRAME:
-                self._steps.broadcast([framed[_FRAME:]]).wait()
+        self._hosts.broadcast(framed[:_FRAME])
+        if len(framed) > _FRAME:
+            self._hosts.broadcast(framed[_FRAME:])
 
     def receive(self) -> bytes:
-        with self._guard():
-            self._steps.broadcast([self._frame]).wait()
-            framed = self._frame.numpy().tobytes()
-            end = _LENGTH + int.from_bytes(framed[:_LENGTH], "little")
-            if end > _FRAME:
-                rest = self._frame.new_empty(end - _FRAME)
-                self._steps.broadcast([rest]).wait()
-                framed += rest.numpy().tobytes()
-            return framed[_LENGTH:end]
+        self._hosts.broadcast(self._frame)
+        framed = self._frame.numpy().tobytes()
+        end = _LENGTH + int.from_bytes(framed[:_LENGTH], "little")
+        if end > _FRAME:
+            rest = self._frame.new_empty(end - _FRAME)
+            self._hosts.broadcast(rest)
+            framed += rest.numpy().tobytes()
+        return framed[_LENGTH:end]
 
     def abort(self, reason: str) -> None:
         if self._end(reason):
