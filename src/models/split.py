@@ -44,25 +44,8 @@ class SplitWeight:
     """Where each rank's inputs go, if they must be gathered."""
     output_shares: Sequence[range] | None
     """The outputs that each rank computes. None if each has a term of all of them."""
-
-    @property
-    def nbytes(self) -> int:
-        return self.part.nbytes
-
-
-@attrs.frozen(eq=False)
-class Int8Share:
-    """This rank's inputs of a layer whose int32 sums the ranks add up."""
-
-    part: PackedWeight
-
-    @property
-    def inputs(self) -> int:
-        return self.part.inputs
-
-    @property
-    def outputs(self) -> int:
-        return self.part.outputs
+    int8_sums: bool
+    """Those terms are int32, and `part` is a share for the int8 sums op."""
 
     @property
     def nbytes(self) -> int:
@@ -160,13 +143,13 @@ class _SplitLinear:
         residual: Tensor | None = None,
         rows: Tensor | None = None,
     ) -> Command:
-        if not isinstance(weight, SplitWeight | Int8Share):
+        if not isinstance(weight, SplitWeight):
             return self._op.bind(x, weight, out, norm=norm, residual=residual, rows=rows)
-        spread = isinstance(weight, Int8Share) or weight.input_shares or not weight.output_shares
+        spread = weight.input_shares is not None or weight.output_shares is None
         if spread and (norm is not None or rows is not None):
             raise HexinferError("A layer that is split by its inputs takes no norm and no rows.")
         check_linear(x, weight, out, norm, residual, rows)
-        if isinstance(weight, Int8Share):
+        if weight.int8_sums:
             return self._bind_int8(x, weight.part, out, residual)
         if weight.output_shares is None:
             return self._bind_summed(x, weight.part, out, residual)

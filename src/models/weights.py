@@ -15,7 +15,7 @@ from ..domain.quantization import W8A8
 from ..ports import Checkpoint, InputQuantization, Norm, PackedWeight, Runtime, Weight
 from ..ports.experts import Expert
 from ..ports.tensors import dtype_name, torch_dtype
-from .split import Int8Share, SplitTable, SplitWeight
+from .split import SplitTable, SplitWeight
 from .stored_experts import stored_experts, stored_router
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class WeightLoader:
         if not sharding.sums_exactly(layer):
             return self._joined(layer, self._packed(layer))
         share = self._runtime.int8_sums.pack(self._weight(layer), sharding.cut(layer).inputs)
-        return Int8Share(self._counted(share))
+        return self._joined(layer, self._counted(share))
 
     def gated_linear(self, gate: str, up: str) -> PackedWeight:
         parts = [self._weight(self._linears[name]) for name in (gate, up)]
@@ -158,6 +158,7 @@ class WeightLoader:
             outputs=layer.outputs,
             input_shares=inputs if layer.split and layer.split.inputs and not summed else None,
             output_shares=None if summed else outputs,
+            int8_sums=sharding.sums_exactly(layer),
         )
 
     def _weight(self, layer: LinearSpec, tensor_name: str | None = None) -> Weight:
