@@ -24,6 +24,8 @@ from .tensors import dtype_name
 if TYPE_CHECKING:
     from torch import Tensor
 
+FOREIGN_WEIGHT = "This weight was packed by another op. Pack it with the one you bind."
+
 _INT = (DType.INT32,)
 _FLOAT = (DType.FLOAT32,)
 _FLOAT_SETTINGS = ("temperature", "top_p", "min_p", "uniform", "edit_penalties", "edit_biases")

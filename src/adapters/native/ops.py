@@ -26,15 +26,13 @@ from ...ports import (
     check_attend,
     check_store,
 )
-from ...ports.checks import check_packed_attend, check_packed_store
+from ...ports.checks import FOREIGN_WEIGHT, check_packed_attend, check_packed_store
 from ...ports.turboquant import TurboQuant
 from ..torch_device import Loop, TorchDevice
 from . import _kernels
 from .onednn import open_session
 from .packing import Layer, Packed, Packer, Share
 from .turboquant import with_tables
-
-_FOREIGN = "This weight was packed by another op. Pack it with the one you bind."
 
 
 def native_kernels(isa: str, settings: KernelSettings, backend: str) -> Kernels:
@@ -97,7 +95,7 @@ class _Op:
     def _ours(self, weight: PackedWeight, *, gated: bool) -> Packed:
         if isinstance(weight, Packed) and (weight.executor, weight.gated) == (self.executor, gated):
             return weight
-        raise HexinferError(_FOREIGN)
+        raise HexinferError(FOREIGN_WEIGHT)
 
 
 class _Embed(_Op):
@@ -178,7 +176,7 @@ class _Int8Sums(_Op):
 
     def _layer(self, weight: PackedWeight) -> Layer:
         if not isinstance(weight, Share):
-            raise HexinferError(_FOREIGN)
+            raise HexinferError(FOREIGN_WEIGHT)
         return self._ours(weight.packed, gated=False).layers[0]
 
 

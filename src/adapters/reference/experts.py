@@ -10,6 +10,7 @@ from torch import Tensor
 from ...domain.dtypes import DType
 from ...domain.errors import HexinferError
 from ...domain.experts import ExpertsSpec
+from ...ports.checks import FOREIGN_WEIGHT
 from ...ports.device import Device
 from ...ports.experts import Expert, Router
 from ...ports.latent_checks import check_experts, checked_experts
@@ -76,9 +77,7 @@ class ReferenceExperts:
         self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
     ) -> Command:
         if not isinstance(weight, _Packed):
-            raise HexinferError(
-                "This weight was packed by another op. Pack it with the one you bind."
-            )
+            raise HexinferError(FOREIGN_WEIGHT)
         spec = weight.spec
         check_experts(x, spec, out, norm)
         given, inner, result = self._shared_buffers(x, spec)

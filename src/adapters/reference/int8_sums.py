@@ -7,6 +7,7 @@ from torch import Tensor
 from ...domain.errors import HexinferError
 from ...domain.quantization import rotation_block
 from ...ports import Command, PackedWeight, StepShape, Weight
+from ...ports.checks import FOREIGN_WEIGHT
 from ...ports.int8_sums import check_extremes, check_finish, check_share, check_sums
 from .command import HostCommand, leading
 from .int8 import choose_scale, exact_sums, quantize_weights, rotate, to_whole
@@ -37,7 +38,7 @@ class _Share:
 
 def _ours(weight: PackedWeight) -> _Share:
     if not isinstance(weight, _Share):
-        raise HexinferError("This weight was packed by another op. Pack it with the one you bind.")
+        raise HexinferError(FOREIGN_WEIGHT)
     return weight
 
 

@@ -17,6 +17,7 @@ from ...ports import (
     check_linear,
     check_weights,
 )
+from ...ports.checks import FOREIGN_WEIGHT
 from .command import HostCommand, indices, leading, rms_norm
 from .int8 import exact_sums, quantize, quantize_weights, rotate, slices
 
@@ -77,7 +78,7 @@ def _pack(parts: Sequence[Weight], device: torch.device, *, gated: bool) -> _Pac
 
 def _ours(weight: PackedWeight, *, gated: bool) -> _Packed:
     if not isinstance(weight, _Packed) or weight.gated != gated:
-        raise HexinferError("This weight was packed by another op. Pack it with the one you bind.")
+        raise HexinferError(FOREIGN_WEIGHT)
     return weight
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...domain.errors import HexinferError
 from ...domain.experts import ExpertsSpec
 from ...ports import Command, Norm, PackedWeight, StepShape, Weight
+from ...ports.checks import FOREIGN_WEIGHT
 from ...ports.experts import Expert, Router
 from ...ports.latent_checks import check_experts, checked_experts
 from .arguments import matrix, triton_dtype
@@ -105,9 +106,7 @@ class TritonExperts:
         self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
     ) -> Command:
         if not isinstance(weight, _Packed):
-            raise HexinferError(
-                "This weight was packed by another op. Pack it with the one you bind."
-            )
+            raise HexinferError(FOREIGN_WEIGHT)
         spec, (gate_up, down), scratch = weight.spec, weight.stacks, self._target.scratch
         check_experts(x, spec, out, norm)
         x = x[: len(out)]

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...domain.errors import HexinferError
 from ...domain.quantization import rotation_block
 from ...ports import InputQuantization, Norm, PackedWeight, Weight, check_weights
+from ...ports.checks import FOREIGN_WEIGHT
 from ..torch_device import memory_errors
 from .arguments import matrix
 from .kernels.rows import prepare
@@ -78,7 +79,7 @@ def pack(target: Target, parts: Sequence[Weight], *, gated: bool) -> Packed:
 
 def panels_of(weight: PackedWeight, *, gated: bool) -> tuple[Panel, ...]:
     if not isinstance(weight, Packed) or weight.gated != gated:
-        raise HexinferError("This weight was packed by another op. Pack it with the one you bind.")
+        raise HexinferError(FOREIGN_WEIGHT)
     return weight.panels
 
 
