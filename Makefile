@@ -4,8 +4,8 @@ CPP := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # Tests run two at a time, so idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadscope
-DISTRIBUTED := tests/parallel tests/disaggregation
-CORE := $(addprefix --ignore=,$(DISTRIBUTED) tests/cuda tests/riscv tests/triton_ops tests/xpu)
+DISTRIBUTED := tests/engine/parallel tests/engine/kv_transfer
+CORE := $(addprefix --ignore=,$(DISTRIBUTED) tests/adapters/cuda tests/adapters/cpu_riscv tests/adapters/triton tests/adapters/xpu)
 LANES := test-sanitizers test-package test-examples test-clients test-triton test-riscv test-cuda test-xpu
 
 .PHONY: install demo test test-slow test-distributed lint format check-xpu-spills $(LANES)

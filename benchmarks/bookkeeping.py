@@ -12,7 +12,7 @@ import torch
 
 from hexinfer import LLM, SamplingParams
 from hexinfer.adapters.reference import ReferenceAdapter
-from hexinfer.adapters.torch_device import TorchDevice
+from hexinfer.adapters.shared.torch_device import TorchDevice
 from hexinfer.ports import Command, Kernels, KernelSettings, Program, SampleResults, StepShape
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

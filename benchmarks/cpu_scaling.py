@@ -16,8 +16,8 @@ import tempfile
 from pathlib import Path
 
 from hexinfer import LLM
-from hexinfer.adapters.host import host_facts
-from hexinfer.adapters.native.adapter import ISA_VARIABLE, usable_isas
+from hexinfer.adapters.shared.host import host_facts
+from hexinfer.adapters.shared.native.adapter import ISA_VARIABLE, usable_isas
 from hexinfer.cli.measure import Rates, Workload, decode_bytes, measure_rates
 
 CONFIG = {

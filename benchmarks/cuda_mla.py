@@ -21,10 +21,10 @@ from triton.runtime.errors import OutOfResources
 from hexinfer.adapters.cuda import CudaAdapter
 from hexinfer.adapters.cuda.tuning import choose_tuning
 from hexinfer.adapters.reference.ops import complete
-from hexinfer.adapters.triton_ops.latent_tuning import LatentJob, LatentTiles, LatentTuning
-from hexinfer.adapters.triton_ops.ops import triton_kernels
+from hexinfer.adapters.shared.triton.mla.tuning import LatentJob, LatentTiles, LatentTuning
+from hexinfer.adapters.shared.triton.ops import triton_kernels
 from hexinfer.domain import ExpertsSpec, IndexerSpec, KVDType, LatentSpec
-from hexinfer.domain.latent import latent_planes
+from hexinfer.domain.model.latent import latent_planes
 from hexinfer.ports import AttentionBatch, Command, Expert, LayerCache, Router, Runtime, StepShape
 from hexinfer.ports.tensors import torch_dtype
 from hexinfer.wiring import open_runtime

@@ -17,12 +17,12 @@ from triton.runtime import driver
 
 from hexinfer.adapters.cuda import CudaAdapter
 from hexinfer.adapters.reference.turboquant import ReferencePackedAttention
-from hexinfer.adapters.triton_ops.target import Target
-from hexinfer.adapters.triton_ops.tuning import AttentionJob, AttentionTiles, Tuning
-from hexinfer.adapters.triton_ops.turboquant import TritonPackedAttention
+from hexinfer.adapters.shared.triton.target import Target
+from hexinfer.adapters.shared.triton.tuning import AttentionJob, AttentionTiles, Tuning
+from hexinfer.adapters.shared.triton.turboquant import TritonPackedAttention
 from hexinfer.domain import KVDType, Layout
-from hexinfer.domain.cache import CacheSpec, dense_planes
-from hexinfer.domain.turboquant import PRESETS, packed_planes
+from hexinfer.domain.cache.spec import CacheSpec, dense_planes
+from hexinfer.domain.cache.turboquant import PRESETS, packed_planes
 from hexinfer.ports import (
     AttentionBackend,
     AttentionBatch,

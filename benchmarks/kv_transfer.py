@@ -22,13 +22,13 @@ import torch
 
 from hexinfer import EngineOptions
 from hexinfer.adapters.distributed.gloo import LOOPBACK, open_gloo
-from hexinfer.adapters.kv_transfer import connect
-from hexinfer.adapters.kv_transfer.link import Rank
-from hexinfer.adapters.kv_transfer.staging import as_bytes
-from hexinfer.adapters.torch_device import TorchDevice
+from hexinfer.adapters.distributed.kv_transfer import connect
+from hexinfer.adapters.distributed.kv_transfer.link import Rank
+from hexinfer.adapters.distributed.kv_transfer.staging import as_bytes
+from hexinfer.adapters.shared.torch_device import TorchDevice
 from hexinfer.domain import AttentionSpec, CacheSpec, DType, KVDType, Layout
-from hexinfer.domain.cache import dense_planes
-from hexinfer.domain.transfer import Side
+from hexinfer.domain.cache.spec import dense_planes
+from hexinfer.domain.kv_transfer.plan import Side
 from hexinfer.engine import KVTransfer
 from hexinfer.ports import allocate_planes
 from hexinfer.ports.connector import TransferName

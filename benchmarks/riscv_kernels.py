@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CACHE = ROOT / ".cache/riscv"
 BUILD = CACHE / f"build-{os.environ.get('RISCV_COMPILER', 'clang')}"
 LLVM = CACHE / "mca/usr/lib/llvm-22/bin"
-PRODUCT, PLUGIN = BUILD / "riscv_product", BUILD / "riscv_plugin.so"
+PRODUCT, PLUGIN = BUILD / "riscv_matmul", BUILD / "riscv_plugin.so"
 
 # SmolLM2-135M's, as inputs and outputs.
 LAYERS = {
@@ -53,8 +53,8 @@ def build() -> None:
     system = CACHE / "sysroot/usr/lib/riscv64-linux-gnu"
     run(
         *(ROOT / "scripts/riscv/c++", "-std=c++20", "-O2", "-o", PRODUCT, f"-I{ROOT}/csrc/cpu"),
-        *("-idirafter", CACHE / "ggml/usr/include", ROOT / "benchmarks/riscv_product.cpp"),
-        *(ROOT / "csrc/cpu/onednn/product.cpp", BUILD / "csrc/cpu/libcpu_core.a"),
+        *("-idirafter", CACHE / "ggml/usr/include", ROOT / "benchmarks/riscv_matmul.cpp"),
+        *(ROOT / "csrc/cpu/onednn/matmul.cpp", BUILD / "csrc/cpu/libcpu_core.a"),
         *(ggml / "ggml/backends0/libggml-cpu-riscv64_v.so", ggml / "libggml-base.so"),
         *(system / "libdnnl.so", system / "libgomp.so.1"),
         f"-Wl,--allow-shlib-undefined,-rpath,{ggml}:{ggml}/ggml/backends0,--disable-new-dtags",

@@ -8,7 +8,7 @@ from threading import RLock
 from types import TracebackType
 from typing import Self, cast
 
-from .adapters.progress import no_progress, terminal_progress
+from .adapters.io.progress import no_progress, terminal_progress
 from .domain import (
     EngineOptions,
     HexinferError,
@@ -18,7 +18,7 @@ from .domain import (
     RequestOutput,
     SamplingParams,
 )
-from .domain.outputs import join_deltas
+from .domain.requests.outputs import join_deltas
 from .engine import Prompt, Request
 from .models import ArchitectureReader
 from .ports import Adapter, Message

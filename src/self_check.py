@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Mapping
 
-from .adapters.dummy import DummyCheckpoint
-from .adapters.progress import no_progress
+from .adapters.io.dummy import DummyCheckpoint
+from .adapters.io.progress import no_progress
 from .adapters.reference import ReferenceAdapter
 from .domain import EngineOptions, HexinferError, SamplingParams, UnavailableError
 from .ports import Adapter, Checkpoint

@@ -5,7 +5,7 @@ import sys
 from .adapters.distributed.launcher import take_accelerator
 from .adapters.distributed.workers import join_parent, read_job
 from .domain import EngineOptions, HexinferError
-from .wiring import follow
+from .wiring.build import follow
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-set(destination hexinfer/adapters/native)
+set(destination hexinfer/adapters/shared/native)
 
 add_library(cpu_options INTERFACE)
 target_include_directories(cpu_options INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
@@ -67,7 +67,7 @@ endif()
 
 if(HEXINFER_AMX_MODEL)
   add_isa(amx_model amx_model.h)
-  target_include_directories(isa_amx_model PRIVATE "${PROJECT_SOURCE_DIR}/tests/native")
+  target_include_directories(isa_amx_model PRIVATE "${PROJECT_SOURCE_DIR}/tests/adapters/native")
 endif()
 
 if(HEXINFER_ONEDNN)
@@ -82,7 +82,7 @@ if(HEXINFER_ONEDNN)
   find_path(onednn_include oneapi/dnnl/dnnl_common.hpp HINTS "${wheel_prefix}/include" NO_CACHE)
   find_library(onednn_library dnnl HINTS "${wheel_prefix}/lib" NO_CACHE)
   if(onednn_include AND onednn_library)
-    pybind11_add_module(_onednn NO_EXTRAS onednn/module.cpp onednn/product.cpp)
+    pybind11_add_module(_onednn NO_EXTRAS onednn/module.cpp onednn/matmul.cpp)
     target_include_directories(_onednn SYSTEM PRIVATE "${onednn_include}")
     target_link_libraries(_onednn PRIVATE cpu_options "${onednn_library}" $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
     install(TARGETS _onednn LIBRARY DESTINATION ${destination})

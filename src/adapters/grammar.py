@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from ..domain.errors import RequestError
-from ..domain.structured import StructuredOutputsParams
+from ..domain.requests.structured import StructuredOutputsParams
 from ..ports import Matcher, OpenTokenizer
 
 if TYPE_CHECKING:

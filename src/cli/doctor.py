@@ -11,11 +11,11 @@ from pathlib import Path
 import attrs
 import typer
 
-from ..adapters.discovery import Plugin, installed_plugins, one_line
-from ..adapters.selection import probe
 from ..domain import DeviceFacts, HexinferError, UnavailableError
-from ..domain.profile_format import read_profile, write_profile
+from ..domain.platform.profile_format import read_profile, write_profile
 from ..domain.units import format_bytes
+from ..wiring.discovery import Plugin, installed_plugins, one_line
+from ..wiring.selection import probe
 from .options import JsonFlag
 
 EXAMINE_SECONDS = 120

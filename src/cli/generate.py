@@ -10,10 +10,10 @@ import attrs
 import typer
 
 from ..domain import CompletionOutput, EngineOptions, RequestError, SamplingParams
-from ..domain.outputs import join_deltas
+from ..domain.requests.outputs import join_deltas
 from ..engine import Request
 from ..llm import LLM
-from ..wiring import follow_if_asked
+from ..wiring.build import follow_if_asked
 from .options import JsonFlag, ModelArgument, with_engine_options
 
 _MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import attrs
 import torch
 
-from ..adapters.progress import terminal_progress
+from ..adapters.io.progress import terminal_progress
 from ..domain import DType, HexinferError, Plan, SamplingParams
-from ..domain.footprint import linear_bytes
+from ..domain.planning.footprint import linear_bytes
 from ..domain.units import GIB
 from ..llm import LLM
 from ..ports import KernelSettings, StepShape, Weight

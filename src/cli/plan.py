@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..domain import EngineOptions, Plan
-from ..domain.plan import MEMORY_TERMS
+from ..domain.planning.plan import MEMORY_TERMS
 from ..domain.units import format_bytes
 from ..wiring import plan_model
 from .options import JsonFlag, ModelArgument, with_engine_options

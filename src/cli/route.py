@@ -29,7 +29,7 @@ def route(
     if ssl_keyfile and not ssl_certfile:
         raise HexinferError("--ssl-keyfile needs --ssl-certfile.")
 
-    from ..server.listener import ListenerSettings, bind, listen
+    from ..server.http.listener import ListenerSettings, bind, listen
     from ..server.router.app import build_router
 
     app = build_router(prefill, decode, parse_bytes("--max-body-bytes", max_body_bytes))

@@ -15,7 +15,8 @@ from ..domain.checks import brief, one_of
 from ..domain.units import parse_bytes
 from ..engine import AsyncEngine
 from ..server.settings import MAX_BODY_BYTES, MAX_QUEUE_LENGTH, MAX_STREAM_DELAY, ServerSettings
-from ..wiring import build_engine, follow_if_asked
+from ..wiring import build_engine
+from ..wiring.build import follow_if_asked
 from .options import ModelArgument, with_engine_options
 
 T = TypeVar("T")
@@ -97,7 +98,7 @@ def serve(
     follow_if_asked(model, engine_options)
 
     from ..server.app import build_app
-    from ..server.listener import ListenerSettings, bind, is_loopback, listen
+    from ..server.http.listener import ListenerSettings, bind, is_loopback, listen
 
     listener = ListenerSettings(
         host=host,
@@ -129,7 +130,7 @@ def _json(name: str, text: str, kind: type[T]) -> T:
 def _template(given: str | None) -> str | None:
     if given is None:
         return None
-    from ..adapters.huggingface.chat_template import check_chat_template
+    from ..adapters.io.huggingface.chat_template import check_chat_template
 
     try:
         inline = "{{" in given or "{%" in given

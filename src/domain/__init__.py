@@ -1,21 +1,22 @@
 """Pure rules and values: no tensors, I/O, environment, clock or logging."""
 
-from .budget import Budget, Footprint, estimate_graph_pool
-from .cache import CachePlane, CacheSpec, dense_cache
+from .cache.spec import CachePlane, CacheSpec, dense_cache
 from .decision import Decision
 from .dtypes import DType, KVDType, Layout
 from .errors import HexinferError, RequestError, UnavailableError
-from .experts import ExpertsSpec
-from .footprint import StepLimits
 from .json_fields import Fields
-from .kv_dtype import choose_kv_dtype, kv_dtype_refusal
-from .kv_layout import choose_layout
-from .latent import IndexerSpec, LatentSpec, latent_cache
-from .model import AttentionKind, AttentionSpec, LinearSpec, ModelSpec, Split
-from .options import EngineOptions
-from .outputs import CompletionOutput, Logprob, OutputDelta, RequestOutput
-from .plan import Plan, make_plan
-from .platform import (
+from .model.experts import ExpertsSpec
+from .model.latent import IndexerSpec, LatentSpec, latent_cache
+from .model.quantization import Quantization, rotation_block
+from .model.spec import AttentionKind, AttentionSpec, LinearSpec, ModelSpec, Split
+from .planning.budget import Budget, Footprint, estimate_graph_pool
+from .planning.footprint import StepLimits
+from .planning.kv_dtype import choose_kv_dtype, kv_dtype_refusal
+from .planning.kv_layout import choose_layout
+from .planning.options import EngineOptions
+from .planning.plan import Plan, make_plan
+from .planning.routing import AttentionRequest, route_attention
+from .platform.declaration import (
     REFERENCE_BACKEND,
     REFERENCE_MLA,
     REFERENCE_SPARSE_MLA,
@@ -26,10 +27,9 @@ from .platform import (
     Platform,
     Profile,
 )
-from .quantization import Quantization, rotation_block
-from .routing import AttentionRequest, route_attention
-from .sampling import SamplingParams
-from .structured import StructuredOutputsParams
+from .requests.outputs import CompletionOutput, Logprob, OutputDelta, RequestOutput
+from .requests.sampling import SamplingParams
+from .requests.structured import StructuredOutputsParams
 
 __all__ = [
     "REFERENCE_BACKEND",

@@ -1,8 +1,8 @@
 """The step loop and its front ends. It is handed its ports by `hexinfer.wiring`."""
 
+from .async_engine import AsyncEngine
 from .core import Engine, EngineStats
-from .requests import Prompt, Request
-from .streaming import AsyncEngine
-from .transfer import KVTransfer
+from .kv_transfer.transfer import KVTransfer
+from .requests.reader import Prompt, Request
 
 __all__ = ["AsyncEngine", "Engine", "EngineStats", "KVTransfer", "Prompt", "Request"]

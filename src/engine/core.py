@@ -12,18 +12,18 @@ from typing import Self
 import attrs
 
 from ..domain.errors import HexinferError, RequestError
-from ..domain.outputs import OutputDelta
-from ..domain.plan import Plan
-from ..domain.sampling import SamplingParams
-from ..domain.scheduler import Scheduler
+from ..domain.planning.plan import Plan
+from ..domain.requests.outputs import OutputDelta
+from ..domain.requests.sampling import SamplingParams
+from ..domain.scheduling.scheduler import Scheduler
 from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
 from ..ports.connector import KVConnector
-from .answer import Answer
-from .drafting import Drafter
-from .handoff import Handoffs
-from .requests import Prompt, Request, RequestReader
-from .runner import LaunchedStep, Runner
-from .transfer import KVTransfer
+from .kv_transfer.blocks import Handoffs
+from .kv_transfer.transfer import KVTransfer
+from .requests.completion import Answer
+from .requests.reader import Prompt, Request, RequestReader
+from .runner.model_runner import LaunchedStep, Runner
+from .speculation.drafter import Drafter
 
 # Seconds that a step with nothing to run waits for a transfer.
 _PATIENCE = 0.005

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import attrs
 
 from ..domain.json_fields import Fields
-from ..domain.model import ModelSpec
-from ..domain.plan import Plan
+from ..domain.model.spec import ModelSpec
+from ..domain.planning.plan import Plan
 from ..ports import AttentionBackend, AttentionBatch, Command, Runtime
 from .weights import WeightLoader
 

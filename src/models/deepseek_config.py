@@ -8,10 +8,10 @@ import attrs
 from ..domain.checks import one_of, whole_number
 from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.errors import HexinferError
-from ..domain.experts import ExpertsSpec
 from ..domain.json_fields import Fields
-from ..domain.latent import IndexerSpec, LatentSpec
-from ..domain.model import AttentionKind, LinearSpec, ModelSpec
+from ..domain.model.experts import ExpertsSpec
+from ..domain.model.latent import IndexerSpec, LatentSpec
+from ..domain.model.spec import AttentionKind, LinearSpec, ModelSpec
 from .rope import latent_score_gain
 
 # Planning lists every expert's layers. V3 has 15,616 experts in all.

@@ -8,8 +8,8 @@ from ..domain.checks import one_of
 from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
-from ..domain.model import AttentionSpec, LinearSpec, ModelSpec, Split
-from ..domain.quantization import declares_fp8_cache, read_quantization
+from ..domain.model.quantization import declares_fp8_cache, read_quantization
+from ..domain.model.spec import AttentionSpec, LinearSpec, ModelSpec, Split
 
 _MOST_LAYERS = 4096
 

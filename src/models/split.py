@@ -9,7 +9,7 @@ import attrs
 
 from ..domain.dtypes import DType
 from ..domain.errors import HexinferError
-from ..domain.plan import Plan
+from ..domain.planning.plan import Plan
 from ..ports import (
     Command,
     Device,

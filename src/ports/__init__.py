@@ -1,8 +1,11 @@
 """The interfaces between the core and its adapters. Importing them needs no torch."""
 
 from .adapter import PORTS_VERSION, Adapter, Kernels, KernelSettings, Runtime, hookimpl
-from .attention import AttentionBackend, AttentionBatch, LayerCache
-from .checks import (
+from .device import Device, GraphMeter, HostArray, Mirror
+from .files import Checkpoint, Message, ModelSource, OpenTokenizer, Progress, Tokenizer
+from .grammar import GrammarCompiler, Matcher
+from .ops.attention import AttentionBackend, AttentionBatch, LayerCache
+from .ops.checks import (
     check_attend,
     check_declared,
     check_embed,
@@ -11,15 +14,20 @@ from .checks import (
     check_store,
     check_weights,
 )
-from .device import Device, GraphMeter, HostArray, Mirror
-from .experts import Expert, ExpertsOp, Router
-from .files import Checkpoint, Message, ModelSource, OpenTokenizer, Progress, Tokenizer
-from .grammar import GrammarCompiler, Matcher
-from .int8_sums import Int8SumsOp
-from .latent import LatentBackend, LayerNorm, SparseLatentBackend
-from .linear import EmbedOp, GatedLinearOp, InputQuantization, LinearOp, Norm, PackedWeight, Weight
+from .ops.experts import Expert, ExpertsOp, Router
+from .ops.int8_sums import Int8SumsOp
+from .ops.latent import LatentBackend, LayerNorm, SparseLatentBackend
+from .ops.linear import (
+    EmbedOp,
+    GatedLinearOp,
+    InputQuantization,
+    LinearOp,
+    Norm,
+    PackedWeight,
+    Weight,
+)
+from .ops.sample import NO_TOKEN, SampleOp, SampleResults, SampleSettings
 from .program import Command, Program, StepShape
-from .sample import NO_TOKEN, SampleOp, SampleResults, SampleSettings
 from .tensors import allocate_planes
 
 __all__ = [

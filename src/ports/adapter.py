@@ -7,14 +7,14 @@ import attrs
 import pluggy
 
 from ..domain.dtypes import DType
-from ..domain.platform import DeviceFacts, Platform
-from .attention import AttentionBackend
+from ..domain.platform.declaration import DeviceFacts, Platform
 from .device import Device
-from .experts import ExpertsOp
-from .int8_sums import Int8SumsOp
-from .latent import LatentBackend
-from .linear import EmbedOp, GatedLinearOp, LinearOp
-from .sample import SampleOp
+from .ops.attention import AttentionBackend
+from .ops.experts import ExpertsOp
+from .ops.int8_sums import Int8SumsOp
+from .ops.latent import LatentBackend
+from .ops.linear import EmbedOp, GatedLinearOp, LinearOp
+from .ops.sample import SampleOp
 
 PORTS_VERSION = 1
 """Goes up only when an existing port changes. A new op is a new Protocol, and needs no change."""

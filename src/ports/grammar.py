@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Protocol
 
-from ..domain.structured import StructuredOutputsParams
+from ..domain.requests.structured import StructuredOutputsParams
 
 
 class Matcher(Protocol):

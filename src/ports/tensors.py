@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..domain.cache import CacheSpec
+from ..domain.cache.spec import CacheSpec
 from ..domain.dtypes import DType, Layout
 from .device import Device
 

@@ -10,10 +10,9 @@ from starlette.exceptions import HTTPException
 
 from ..domain import HexinferError
 from ..engine import AsyncEngine
-from .auth import RequireKey
-from .errors import ApiError
-from .routes import Routes
-from .schema import (
+from .http.auth import RequireKey
+from .http.errors import ApiError
+from .openai.schema import (
     Body,
     ChatBody,
     CompletionBody,
@@ -22,6 +21,7 @@ from .schema import (
     TokenizeChat,
     TokenizeText,
 )
+from .routes import Routes
 from .settings import ServerSettings
 
 _SCHEMAS = "#/components/schemas/"

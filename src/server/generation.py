@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from ..domain import OutputDelta
 from ..engine import AsyncEngine
-from .errors import ApiError
+from .http.errors import ApiError
+from .http.pacing import Pacer
 from .job import Job
 from .metrics import AnswerTimes, Metrics
-from .pacing import Pacer
-from .schema import JsonObject
+from .openai.schema import JsonObject
 from .settings import ServerSettings
 
 _log = logging.getLogger("hexinfer")

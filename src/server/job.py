@@ -9,7 +9,7 @@ import attrs
 
 from ..domain import OutputDelta
 from ..engine import Request
-from .schema import JsonObject, SamplingBody
+from .openai.schema import JsonObject, SamplingBody
 
 
 class ChoiceWriter(Protocol):

@@ -11,19 +11,19 @@ from typing import TypeVar
 from fastapi import Request, Response
 
 from ..engine import AsyncEngine
-from .bodies import checked_body, parse_json, read_bytes
-from .chat import chat_job
-from .completions import completion_job
-from .errors import ApiError, json_response
 from .generation import Dispatcher, Generation
-from .handover import need_transfer, transferring_job
+from .http.bodies import checked_body, parse_json, read_bytes
+from .http.errors import ApiError, json_response
 from .job import Job
 from .metrics import Metrics
-from .prompts import PromptReader
-from .responses import GenerationResponse
-from .schema import ChatBody, CompletionBody, JsonObject, ReleaseBody
+from .openai.chat import chat_job
+from .openai.completions import completion_job
+from .openai.kv_transfer import need_transfer, transferring_job
+from .openai.prompts import PromptReader
+from .openai.schema import ChatBody, CompletionBody, JsonObject, ReleaseBody
+from .openai.streaming import GenerationResponse
+from .openai.tokens import detokenize, tokenize
 from .settings import ServerSettings
-from .tokens import detokenize, tokenize
 
 T = TypeVar("T")
 _SMALL_BODY = 1 << 15

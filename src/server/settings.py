@@ -6,8 +6,8 @@ import attrs
 
 from ..domain import HexinferError, SamplingParams
 from ..domain.checks import one_of
-from .reasoning import REASONING_PARSERS
-from .tool_calls import TOOL_CALL_PARSERS
+from .formats.reasoning import REASONING_PARSERS
+from .formats.tool_calls import TOOL_CALL_PARSERS
 
 MAX_JSON_DEPTH = 64
 MAX_N = 128

@@ -9,18 +9,18 @@ import pytest
 from ..domain import AttentionKind, DType, KVDType, Layout, kv_dtype_refusal
 from ..domain.dtypes import MODEL_DTYPES
 from ..ports import Adapter
-from .attention import AttentionContract
-from .device import DeviceContract
-from .experts import ExpertsContract
-from .int8 import Int8Contract
-from .int8_sums import Int8SumsContract
-from .latent import LatentContract
-from .linear import EmbedContract, LinearContract
-from .refusals import RefusalContract
-from .rig import Rig
-from .sample import SampleContract
-from .turboquant import TurboQuantContract
-from .variants import Axis, Coverage, Variant, share
+from .contracts.attention import AttentionContract
+from .contracts.device import DeviceContract
+from .contracts.experts import ExpertsContract
+from .contracts.int8 import Int8Contract
+from .contracts.int8_sums import Int8SumsContract
+from .contracts.latent import LatentContract
+from .contracts.linear import EmbedContract, LinearContract
+from .contracts.refusals import RefusalContract
+from .contracts.sample import SampleContract
+from .contracts.turboquant import TurboQuantContract
+from .harness.harness import Rig
+from .harness.variants import Axis, Coverage, Variant, share
 
 _KINDS = {
     Axis.LATENT_CACHES: (AttentionKind.MLA, AttentionKind.SPARSE_MLA),

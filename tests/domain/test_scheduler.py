@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hexinfer.domain import StepLimits
-from hexinfer.domain.block_pool import ROOT, BlockPool
-from hexinfer.domain.scheduler import Scheduler, TokenSequence
-from hexinfer.engine.prompt_embeds import cache_keys
+from hexinfer.domain.cache.block_pool import ROOT, BlockPool
+from hexinfer.domain.scheduling.scheduler import Scheduler, TokenSequence
+from hexinfer.engine.requests.prompt_embeds import cache_keys
 
 
 class World:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hexinfer import EngineOptions, HexinferError, RequestError, SamplingParams
-from hexinfer.domain.sampling import uniform
+from hexinfer.domain.requests.sampling import uniform
 
 
 @pytest.mark.parametrize(

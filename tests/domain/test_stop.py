@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hexinfer.domain.stop import StopScanner
+from hexinfer.domain.requests.stop import StopScanner
 
 
 @pytest.mark.parametrize("include_stop", [False, True])

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from hexinfer import EngineOptions, HexinferError
 from hexinfer.domain import Fields
-from hexinfer.domain.cache import CachePlane, CacheSpec
+from hexinfer.domain.cache.spec import CachePlane, CacheSpec
 from hexinfer.domain.dtypes import DType, Layout
-from hexinfer.domain.pairing import Address, Hello, prompt_digest
-from hexinfer.domain.transfer import Side, TransferPlan
+from hexinfer.domain.kv_transfer.pairing import Address, Hello, prompt_digest
+from hexinfer.domain.kv_transfer.plan import Side, TransferPlan
 
 HND, NHD = Layout.HND, Layout.NHD
 

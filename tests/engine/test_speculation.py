@@ -7,7 +7,7 @@ import pytest
 
 from hexinfer import LLM, EngineOptions, SamplingParams
 from hexinfer.domain import HexinferError
-from hexinfer.domain.speculation import PromptLookup, SpeculativeConfig
+from hexinfer.domain.scheduling.speculation import PromptLookup, SpeculativeConfig
 from support.models import SMOLLM_135M, random_prompt
 
 ANY_CHANCE = 0.01

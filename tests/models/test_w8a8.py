@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
-from hexinfer.adapters.huggingface import HuggingFaceModel
+from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from hexinfer.models import WeightLoader
 from hexinfer.ports import KernelSettings, StepShape
 from hexinfer.wiring import open_runtime, plan_model

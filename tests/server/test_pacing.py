@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from hexinfer.server.pacing import Pacer
+from hexinfer.server.http.pacing import Pacer
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hexinfer.server.reasoning import ReasoningSplitter
-from hexinfer.server.tool_calls import JSON_LIST, TOOL_CALL_PARSERS, CallParser
+from hexinfer.server.formats.reasoning import ReasoningSplitter
+from hexinfer.server.formats.tool_calls import JSON_LIST, TOOL_CALL_PARSERS, CallParser
 
 HERMES, LLAMA = TOOL_CALL_PARSERS["hermes"], TOOL_CALL_PARSERS["llama3_json"]
 TRICKY = r'{"a": ["}", {"b": "\"</tool_call>\\"}]}'

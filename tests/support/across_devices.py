@@ -5,7 +5,8 @@ import contextlib
 from hexinfer import EngineOptions
 from hexinfer.wiring import build_engine
 
-from . import handover, rank_pool
+from . import kv_transfer as handover
+from . import rank_pool
 from .models import oracle_logprobs, random_prompt
 from .rank_pool import RemoteEngine
 

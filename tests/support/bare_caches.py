@@ -9,11 +9,11 @@ import attrs
 import torch
 
 from hexinfer import EngineOptions
-from hexinfer.adapters.kv_transfer import Ranks, connect
-from hexinfer.adapters.kv_transfer.link import Rank
-from hexinfer.adapters.kv_transfer.staging import as_bytes
-from hexinfer.adapters.torch_device import TorchDevice
-from hexinfer.domain.cache import CacheSpec
+from hexinfer.adapters.distributed.kv_transfer import Ranks, connect
+from hexinfer.adapters.distributed.kv_transfer.link import Rank
+from hexinfer.adapters.distributed.kv_transfer.staging import as_bytes
+from hexinfer.adapters.shared.torch_device import TorchDevice
+from hexinfer.domain.cache.spec import CacheSpec
 from hexinfer.engine import KVTransfer
 from hexinfer.ports import allocate_planes
 from hexinfer.ports.connector import TransferName

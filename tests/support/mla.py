@@ -4,7 +4,7 @@ import attrs
 import torch
 
 from hexinfer.domain import CacheSpec, ExpertsSpec, IndexerSpec, KVDType, LatentSpec, Layout
-from hexinfer.domain.latent import latent_planes
+from hexinfer.domain.model.latent import latent_planes
 from hexinfer.ports import AttentionBatch, LayerCache, LayerNorm, Norm, StepShape, allocate_planes
 from support.triton_ops import BLOCK, relative_error
 

@@ -8,7 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
-from hexinfer.adapters.kv_transfer import link
+from hexinfer.adapters.distributed.kv_transfer import link
 from hexinfer.cli import main
 
 if __name__ == "__main__":

@@ -8,11 +8,12 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
 
-from hexinfer import EngineOptions, wiring
+from hexinfer import EngineOptions
 from hexinfer.adapters.distributed.group import TorchRanks
 from hexinfer.adapters.distributed.launcher import Launch
+from hexinfer.wiring import build as wiring
 
-from . import handover
+from . import kv_transfer as handover
 from .server import PATIENCE
 
 

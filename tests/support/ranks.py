@@ -8,16 +8,17 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from hexinfer import LLM, EngineOptions, wiring
+from hexinfer import LLM, EngineOptions
 from hexinfer.adapters.distributed.gloo import LOOPBACK
 from hexinfer.adapters.distributed.group import TorchRanks
-from hexinfer.adapters.huggingface import HuggingFaceModel
-from hexinfer.adapters.progress import no_progress
+from hexinfer.adapters.io.huggingface import HuggingFaceModel
+from hexinfer.adapters.io.progress import no_progress
 from hexinfer.domain import Fields, make_plan
 from hexinfer.models import Llama, WeightLoader
 from hexinfer.models.split import split_runtime
 from hexinfer.ports import KernelSettings, StepShape
 from hexinfer.ports.tensors import torch_dtype
+from hexinfer.wiring import build as wiring
 
 
 @contextlib.contextmanager

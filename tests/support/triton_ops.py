@@ -6,9 +6,9 @@ import attrs
 import torch
 
 from hexinfer.adapters.cuda import CudaAdapter
-from hexinfer.adapters.torch_device import TorchDevice
+from hexinfer.adapters.shared.torch_device import TorchDevice
 from hexinfer.domain import DeviceFacts, KVDType, Layout
-from hexinfer.domain.cache import CacheSpec, dense_planes
+from hexinfer.domain.cache.spec import CacheSpec, dense_planes
 from hexinfer.domain.units import GIB
 from hexinfer.ports import AttentionBatch, LayerCache, StepShape, allocate_planes
 from support.adapters import FakeAdapter
@@ -19,7 +19,7 @@ BLOCK = 16
 def host_adapter(tuning, capability=None):
     """The CUDA adapter's declaration and ops, with no GPU."""
     from hexinfer.adapters.cuda.prefill import bind_hopper_prefill
-    from hexinfer.adapters.triton_ops.ops import triton_kernels
+    from hexinfer.adapters.shared.triton.ops import triton_kernels
 
     facts = DeviceFacts(name="Host", total_memory=8 * GIB, cuda_capability=capability)
     platform = attrs.evolve(CudaAdapter.platform, name="host", graphs_by_default=False)

@@ -6,10 +6,10 @@ import torch
 
 from hexinfer import SamplingParams
 from hexinfer.domain import DType, KVDType, Layout
-from hexinfer.domain.turboquant import TURBOQUANT_BACKEND
-from hexinfer.testing import turboquant_oracle as oracle
-from hexinfer.testing.rig import Rig
-from hexinfer.testing.variants import Variant
+from hexinfer.domain.cache.turboquant import TURBOQUANT_BACKEND
+from hexinfer.testing.harness.harness import Rig
+from hexinfer.testing.harness.variants import Variant
+from hexinfer.testing.oracles import turboquant as oracle
 from support.models import save_tiny_model
 
 PRESETS = [preset.value for preset in oracle.BITS]

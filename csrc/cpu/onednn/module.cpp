@@ -1,7 +1,7 @@
 // oneDNN as a Python module of its own, so that the kernels load where oneDNN does not.
 #include <pybind11/pybind11.h>
 
-#include "onednn/product.h"
+#include "onednn/matmul.h"
 
 namespace py = pybind11;
 using namespace hexinfer;

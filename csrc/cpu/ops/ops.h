@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "ops/library_product.h"
+#include "ops/library_matmul.h"
 #include "ops/tensor.h"
 
 namespace hexinfer {

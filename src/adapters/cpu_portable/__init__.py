@@ -1,7 +1,7 @@
 """Any other processor: the same kernels in plain C++, with the same results."""
 
 from ...ports import Adapter, hookimpl
-from ..native import NativeAdapter, native_platform
+from ..shared.native import NativeAdapter, native_platform
 
 
 @hookimpl

@@ -2,10 +2,10 @@
 
 import logging
 
-from ...domain.platform import DeviceFacts, Profile
+from ...domain.platform.declaration import DeviceFacts, Profile
 from ...domain.units import GIB
 from ...ports import Adapter, hookimpl
-from ..native import NativeAdapter, native_platform, usable_isas
+from ..shared.native import NativeAdapter, native_platform, usable_isas
 
 _log = logging.getLogger("hexinfer")
 
@@ -25,7 +25,7 @@ class _RiscvAdapter(NativeAdapter):
 
 
 def _why_no_vectors() -> str:
-    from ..native._kernels import riscv_vectors
+    from ..shared.native._kernels import riscv_vectors
 
     bits, draft = riscv_vectors()
     if draft:

@@ -1,7 +1,7 @@
 """x86-64: AMX, AVX-512 VNNI, AVX-VNNI or AVX2 as the processor has them, and oneDNN."""
 
 from ...ports import Adapter, hookimpl
-from ..native import NativeAdapter, native_platform
+from ..shared.native import NativeAdapter, native_platform
 
 
 @hookimpl

@@ -1,6 +1,7 @@
 """NVIDIA GPUs, and AMD ones through a ROCm build of torch."""
 
-from ...domain.platform import (
+from ...domain.cache.turboquant import TURBOQUANT_BACKEND
+from ...domain.platform.declaration import (
     REFERENCE_BACKEND,
     REFERENCE_MLA,
     REFERENCE_SPARSE_MLA,
@@ -8,10 +9,9 @@ from ...domain.platform import (
     Op,
     Platform,
 )
-from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..triton_ops.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
+from ..shared.triton.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
 from .facts import PROFILES, probe_gpu
 
 
@@ -45,7 +45,7 @@ class CudaAdapter:
     def open(self, settings: KernelSettings) -> Kernels:
         from triton.runtime import driver
 
-        from ..triton_ops.ops import triton_kernels
+        from ..shared.triton.ops import triton_kernels
         from .device import CudaDevice
         from .prefill import bind_hopper_prefill
         from .tuning import choose_tuning

@@ -8,8 +8,8 @@ import torch
 from ...domain.dtypes import DType
 from ...domain.units import MIB
 from ...ports import Command, Mirror, Program
-from ..torch_device import PinnedMirror, TorchDevice, memory_errors
-from ..triton_ops.graphs import GraphProgram, ScopedProgram, Work
+from ..shared.torch_device import PinnedMirror, TorchDevice, memory_errors
+from ..shared.triton.graphs import GraphProgram, ScopedProgram, Work
 
 # The driver's share shows only in the device's free memory, which other processes move too.
 # It is believed between these bounds.

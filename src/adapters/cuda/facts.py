@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from ...domain.errors import UnavailableError
-from ...domain.platform import DeviceFacts, Profile
+from ...domain.platform.declaration import DeviceFacts, Profile
 from ...domain.units import MIB
-from ..accelerator import with_free_memory
-from ..triton_ops.declaration import require_triton
+from ..shared.accelerator import with_free_memory
+from ..shared.triton.declaration import require_triton
 
 _DRIVER_NODES = ("/dev/nvidiactl", "/dev/kfd")
 

@@ -2,7 +2,7 @@
 
 import attrs
 
-from ..triton_ops.latent_tuning import LatentJob, LatentTiles, LatentTuning
+from ..shared.triton.mla.tuning import LatentJob, LatentTiles, LatentTuning
 
 
 @attrs.frozen

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import triton
 
-from ..triton_ops.attention import Heads, Prefill
-from ..triton_ops.launch import Launch, pieces
-from ..triton_ops.target import Target
+from ..shared.triton.attention import Heads, Prefill
+from ..shared.triton.launch import Launch, pieces
+from ..shared.triton.target import Target
 from .tuning import is_hopper
 
 # Gluon changes from release to release, and the kernel synchronises its warps by hand.

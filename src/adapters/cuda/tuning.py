@@ -3,8 +3,8 @@
 import attrs
 import torch
 
-from ..triton_ops.launch import power_of_two
-from ..triton_ops.tuning import (
+from ..shared.triton.launch import power_of_two
+from ..shared.triton.tuning import (
     AttentionJob,
     AttentionTiles,
     ProductJob,

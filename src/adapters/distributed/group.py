@@ -19,7 +19,7 @@ from torch import Tensor
 from ...domain.errors import HexinferError
 from ...ports import Device
 from ...ports.collective import Collective
-from ..discovery import one_line
+from ...wiring.discovery import one_line
 from .collectives import GlooCollective, TorchCollective
 from .gloo import FOREVER, LOOPBACK, open_gloo, sever
 

@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...domain.errors import HexinferError
-from ..discovery import one_line
+from ...wiring.discovery import one_line
 
 if TYPE_CHECKING:
     from torch.distributed import Store

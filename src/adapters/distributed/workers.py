@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ...domain.errors import HexinferError
-from ..discovery import one_line
+from ...wiring.discovery import one_line
 from .gloo import LOOPBACK
 from .group import MEETING_TIMEOUT, TorchRanks
 

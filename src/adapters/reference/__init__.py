@@ -1,6 +1,7 @@
 """Plain torch: the readable form of every op, and the fallback for any op or processor."""
 
-from ...domain.platform import (
+from ...domain.cache.turboquant import TURBOQUANT_BACKEND
+from ...domain.platform.declaration import (
     REFERENCE_BACKEND,
     REFERENCE_MLA,
     REFERENCE_SPARSE_MLA,
@@ -9,9 +10,8 @@ from ...domain.platform import (
     Op,
     Platform,
 )
-from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..host import HOST_OVERHEAD, host_facts
+from ..shared.host import HOST_OVERHEAD, host_facts
 
 
 class ReferenceAdapter:
@@ -32,7 +32,7 @@ class ReferenceAdapter:
         return host_facts()
 
     def open(self, settings: KernelSettings) -> Kernels:
-        from ..torch_device import TorchDevice
+        from ..shared.torch_device import TorchDevice
         from .ops import reference_kernels
 
         return reference_kernels(TorchDevice())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...domain.dtypes import KVDType
-from ...domain.model import AttentionSpec
+from ...domain.model.spec import AttentionSpec
 from ...ports import (
     AttentionBatch,
     Command,

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from ...domain.errors import HexinferError
-from ...domain.quantization import rotation_block
+from ...domain.model.quantization import rotation_block
 from ...ports import Command, PackedWeight, StepShape, Weight
-from ...ports.checks import FOREIGN_WEIGHT
-from ...ports.int8_sums import check_extremes, check_finish, check_share, check_sums
+from ...ports.ops.checks import FOREIGN_WEIGHT
+from ...ports.ops.int8_sums import check_extremes, check_finish, check_share, check_sums
 from .command import HostCommand, leading
 from .int8 import choose_scale, exact_sums, quantize_weights, rotate, to_whole
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ...domain.latent import LatentSpec
+from ...domain.model.latent import LatentSpec
 from ...ports import AttentionBatch, Command, LayerCache, Norm, StepShape
-from ...ports.latent import LayerNorm
-from ...ports.latent_checks import (
+from ...ports.ops.latent import LayerNorm
+from ...ports.ops.latent_checks import (
     check_index_store,
     check_latent_attend,
     check_latent_store,

@@ -17,7 +17,7 @@ from ...ports import (
     check_linear,
     check_weights,
 )
-from ...ports.checks import FOREIGN_WEIGHT
+from ...ports.ops.checks import FOREIGN_WEIGHT
 from .command import HostCommand, indices, leading, rms_norm
 from .int8 import exact_sums, quantize, quantize_weights, rotate, slices
 

@@ -2,11 +2,11 @@
 
 import attrs
 
-from ...domain.platform import REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA
-from ...domain.turboquant import TURBOQUANT_BACKEND
+from ...domain.cache.turboquant import TURBOQUANT_BACKEND
+from ...domain.platform.declaration import REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA
 from ...ports import Device, Kernels, Runtime
-from ...ports.turboquant import TurboQuant
-from ..torch_device import TorchDevice
+from ...ports.ops.turboquant import TurboQuant
+from ..shared.torch_device import TorchDevice
 from .attention import ReferenceAttention
 from .experts import ReferenceExperts
 from .int8_sums import ReferenceInt8Sums

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ...domain.model import AttentionSpec
-from ...domain.turboquant import FP8_BITS, PRESETS, key_edges, key_levels
+from ...domain.cache.turboquant import FP8_BITS, PRESETS, key_edges, key_levels
+from ...domain.model.spec import AttentionSpec
 from ...ports import AttentionBatch, Command, LayerCache, Norm
-from ...ports.checks import check_packed_attend, check_packed_store
-from ...ports.turboquant import key_rotation
+from ...ports.ops.checks import check_packed_attend, check_packed_store
+from ...ports.ops.turboquant import key_rotation
 from .attention import Places, bind_attend, bind_store, read_dense, write_dense
 
 _LARGEST = torch.finfo(torch.float16).max

@@ -2,7 +2,8 @@
 
 import attrs
 
-from ...domain.platform import (
+from ...domain.cache.turboquant import TURBOQUANT_BACKEND
+from ...domain.platform.declaration import (
     REFERENCE_BACKEND,
     REFERENCE_MLA,
     REFERENCE_SPARSE_MLA,
@@ -10,10 +11,9 @@ from ...domain.platform import (
     Op,
     Platform,
 )
-from ...domain.turboquant import TURBOQUANT_BACKEND
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..triton_ops.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
+from ..shared.triton.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
 from .declaration import FLASH_ATTENTION
 from .facts import PROFILES, probe_gpu
 from .queue import Submit, on_current_stream
@@ -59,9 +59,9 @@ class XpuAdapter:
     def open(self, settings: KernelSettings) -> Kernels:
         import torch
 
-        from ..triton_ops.ops import triton_kernels
-        from ..triton_ops.target import Target
-        from ..triton_ops.tuning import Tuning
+        from ..shared.triton.ops import triton_kernels
+        from ..shared.triton.target import Target
+        from ..shared.triton.tuning import Tuning
         from .attention import FlashAttention
         from .device import XpuDevice
 

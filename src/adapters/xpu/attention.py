@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...domain.errors import HexinferError, UnavailableError
-from ...domain.model import AttentionSpec
+from ...domain.model.spec import AttentionSpec
 from ...ports import (
     AttentionBatch,
     Command,
@@ -23,7 +23,7 @@ from ...ports import (
     check_store,
 )
 from ...ports.tensors import dtype_name
-from ..triton_ops.target import Target
+from ..shared.triton.target import Target
 from .declaration import FLASH_ATTENTION
 from .queue import Launch, Submit
 

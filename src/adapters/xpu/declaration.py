@@ -1,7 +1,7 @@
 """What the SYCL kernels serve."""
 
 from ...domain.dtypes import DType, KVDType, Layout
-from ...domain.platform import AttentionBackendSpec
+from ...domain.platform.declaration import AttentionBackendSpec
 
 FLASH_ATTENTION = AttentionBackendSpec(
     name="flash_attn",

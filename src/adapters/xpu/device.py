@@ -7,9 +7,9 @@ import torch
 from ...domain.dtypes import DType
 from ...domain.errors import HexinferError
 from ...ports import Command, Mirror, Program
-from ..discovery import one_line
-from ..torch_device import Loop, PinnedMirror, TorchDevice, memory_errors
-from ..triton_ops.graphs import GraphProgram, ScopedProgram, Work
+from ...wiring.discovery import one_line
+from ..shared.torch_device import Loop, PinnedMirror, TorchDevice, memory_errors
+from ..shared.triton.graphs import GraphProgram, ScopedProgram, Work
 
 _WITHOUT_GRAPHS = "Run with --enforce-eager, or set HEXINFER_XPU_ENABLE_GRAPH=0."
 

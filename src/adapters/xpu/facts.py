@@ -1,10 +1,10 @@
 """The facts of the Intel GPU that torch sees, and of some well-known ones."""
 
 from ...domain.errors import UnavailableError
-from ...domain.platform import DeviceFacts, Profile
+from ...domain.platform.declaration import DeviceFacts, Profile
 from ...domain.units import GIB
-from ..accelerator import with_free_memory
-from ..triton_ops.declaration import require_triton
+from ..shared.accelerator import with_free_memory
+from ..shared.triton.declaration import require_triton
 from .declaration import FLASH_ATTENTION
 from .extension import extension_lacks
 

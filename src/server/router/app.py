@@ -10,9 +10,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ...domain import HexinferError
-from ..bodies import parse_json, read_bytes
-from ..errors import ApiError, json_response
-from ..schema import JsonObject
+from ..http.bodies import parse_json, read_bytes
+from ..http.errors import ApiError, json_response
+from ..openai.schema import JsonObject
 from .relay import Relay, Servers
 from .upstreams import Pool
 

@@ -11,8 +11,8 @@ import httpx2
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from ..errors import ApiError
-from ..schema import JsonObject
+from ..http.errors import ApiError
+from ..openai.schema import JsonObject
 from .upstreams import Pool, Upstream
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from collections import namedtuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...triton_ops.kernels.softmax import ranges
+from ...shared.triton.kernels.softmax import ranges
 
 ROWS = gl.constexpr(128)
 Step = namedtuple("Step", "batch sequences tokens columns")

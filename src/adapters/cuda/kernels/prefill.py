@@ -14,9 +14,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ...triton_ops.kernels.cache import place
-from ...triton_ops.kernels.overlap import await_inputs
-from ...triton_ops.kernels.softmax import LIFT, LOWEST
+from ...shared.triton.kernels.cache import place
+from ...shared.triton.kernels.pdl import await_inputs
+from ...shared.triton.kernels.softmax import LIFT, LOWEST
 from .pieces import ROWS, Step, first_piece, next_piece
 from .ring import (
     collect,

@@ -1,0 +1,84 @@
+"""The KV connector, on torch.distributed. docs/disaggregation.md has the wire format."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
+from torch.distributed import Store
+
+from ....domain.cache.spec import CacheSpec
+from ....domain.kv_transfer.pairing import Hello
+from ....domain.kv_transfer.plan import Side
+from ....domain.planning.options import EngineOptions
+from ....domain.planning.plan import Plan
+from ....ports import ModelSource
+from ....ports.connector import KVConnector
+from .decode import DecodeConnector
+from .facts import gather_facts
+from .link import Rank
+from .prefill import PrefillConnector
+from .staging import Planes, as_bytes
+from .transport import Group, claim_address
+from .worker import Crew, Follower
+
+# Some ranks load long before others.
+_START_SECONDS = 1800
+
+
+class Ranks(NamedTuple):
+    """How an engine's ranks find one another."""
+
+    store: Store
+    host: str | None
+
+
+def check_address(options: EngineOptions) -> None:
+    """On rank 0, so that a taken port is reported before the model loads."""
+    if options.kv_role == "prefill":
+        claim_address(options).close()
+
+
+def open_connector(
+    plan: Plan,
+    planes: Planes,
+    kv_scales: Sequence[tuple[float, float]],
+    source: ModelSource,
+    ranks: Ranks | None,
+) -> KVConnector:
+    """Every rank calls it, once its cache is allocated and its graphs are captured."""
+    specs = _whole_specs(plan)
+    rank = Rank(
+        sends=plan.options.kv_role == "prefill",
+        number=plan.rank,
+        side=Side(plan.ranks, plan.kv_cache_layout, plan.block_size),
+        specs=specs,
+        planes=as_bytes(planes, plan.kv_cache_layout),
+    )
+    facts = {} if plan.rank else gather_facts(plan, specs, kv_scales, source)
+    return connect(rank, facts, plan.options, ranks)
+
+
+def connect(
+    rank: Rank, facts: Mapping[str, str], options: EngineOptions, ranks: Ranks | None = None
+) -> KVConnector:
+    """The same for any cache, with no model."""
+    group = None
+    if ranks is not None:
+        group = Group(ranks.store, "kv", rank.number, rank.side.size, ranks.host, _START_SECONDS)
+    crew = Crew(rank, group)
+    if group and rank.number:
+        return Follower(crew, group)
+    kind = PrefillConnector if rank.sends else DecodeConnector
+    try:
+        return kind(crew, Hello(secrets.token_hex(16), rank.side, facts), options)
+    except BaseException:
+        crew.close()
+        raise
+
+
+def _whole_specs(plan: Plan) -> tuple[CacheSpec, ...]:
+    backend = next(each for each in plan.platform.backends if each.name == plan.attention_backend)
+    model = attrs.evolve(plan.whole_model, dtype=plan.dtype)
+    layers = range(len(model.attention))
+    return tuple(backend.cache_spec(model, layer, plan.kv_cache_dtype) for layer in layers)

@@ -1,0 +1,145 @@
+"""Rank 0 of a prefill server: it hosts the store, answers callers, and sends what they pull."""
+
+import contextlib
+import functools
+import logging
+import socket
+import threading
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from ....domain.checks import brief, whole_number
+from ....domain.errors import HexinferError
+from ....domain.json_fields import Fields
+from ....domain.kv_transfer.pairing import Address, Hello, read_id
+from ....domain.planning.options import EngineOptions
+from ....ports.connector import TransferName, TransferStats
+from .leases import Held, Leases
+from .link import Meeting
+from .stats import Tally
+from .transport import PATIENCE, claim_address, connection_errors, dial, get, open_store, put
+from .worker import Crew, Pairing
+
+_log = logging.getLogger("hexinfer")
+_TICK_SECONDS = 0.1
+_SILENCE_SECONDS = 3 * PATIENCE
+_MOST_PEERS = 256
+
+
+class PrefillConnector:
+    def __init__(self, crew: Crew, hello: Hello, options: EngineOptions) -> None:
+        self._crew, self._hello = crew, hello
+        self._leases, self._tally = Leases(options.kv_lease), Tally(crew.rank.specs)
+        self._places = threading.Semaphore(_MOST_PEERS)
+        self._last_refusal = ""
+        self._hosts = [Address.parse("kv_peers", peer).host for peer in options.kv_peers]
+        store, self._address = open_store(claim_address(options))
+        put(store, "hexinfer/hello", hello.as_json())
+        # The store lives as long as this thread.
+        crew.spawn(lambda: self._watch(lambda: store.add("hexinfer/callers", 0)))
+
+    @property
+    def engine_id(self) -> str:
+        return self._hello.engine_id
+
+    @property
+    def address(self) -> str:
+        return str(self._address)
+
+    def hold(
+        self,
+        name: TransferName,
+        digest: str,
+        tokens: int,
+        blocks: Sequence[int],
+        release: Callable[[], None],
+    ) -> None:
+        self._leases.add(name, Held(digest, tokens, blocks, release))
+
+    def release(self, name: TransferName) -> None:
+        self._leases.release(name)
+
+    def stats(self) -> TransferStats:
+        leases = self._leases
+        return attrs.evolve(self._tally.read(), held=len(leases), expired=leases.expired)
+
+    def close(self) -> None:
+        self._crew.close()
+
+    def _watch(self, count_callers: Callable[[], int]) -> None:
+        answered = 0
+        while not self._crew.closed.wait(_TICK_SECONDS):
+            self._leases.expire()
+            with contextlib.suppress(ConnectionError), connection_errors():
+                callers = count_callers()
+                for number in range(max(answered, callers - _MOST_PEERS) + 1, callers + 1):
+                    if self._places.acquire(blocking=False):
+                        self._crew.spawn(functools.partial(self._host, number))
+                answered = callers
+
+    def _host(self, number: int) -> None:
+        try:
+            with self._crew.pair(self._answer(number)) as pairing, self._tally.peer():
+                while True:
+                    self._serve(pairing, pairing.hear(_SILENCE_SECONDS))
+        except HexinferError as error:
+            if str(error) != self._last_refusal:  # the peer keeps trying
+                _log.warning("Refused a decode server. %s", error)
+            self._last_refusal = str(error)
+        except ConnectionError as error:
+            if not self._crew.closed.is_set():
+                _log.warning("Lost a decode server. %s", error)
+        finally:
+            self._places.release()
+
+    def _answer(self, number: int) -> Meeting:
+        store, _ = dial(self._address)
+        try:
+            fields = get(store, f"hexinfer/call/{number}", "The peer's hello")
+            with connection_errors():
+                store.delete_key(f"hexinfer/call/{number}")
+            peer = Hello.read(fields)
+            self._check_host(fields.text("host"))
+            self._hello.check(peer)
+        except HexinferError as error:
+            put(store, f"hexinfer/answer/{number}", {"refusal": str(error)})
+            raise
+        put(store, f"hexinfer/answer/{number}", {})
+        return Meeting(self._address, f"hexinfer/{self.engine_id}/{number}", peer.side)
+
+    def _check_host(self, host: str) -> None:
+        listed = set()
+        for name in self._hosts:
+            with contextlib.suppress(OSError, UnicodeError):  # its machine may not be up yet
+                listed |= {found[4][0] for found in socket.getaddrinfo(name, None)}
+        if self._hosts and host not in listed:
+            raise HexinferError(f"Add {brief(host)} to the prefill server's --kv-peers.")
+
+    def _serve(self, pairing: Pairing, order: Fields) -> None:
+        op = order.text("op")
+        if op == "pull":
+            self._send(pairing, order)
+        elif op == "release":
+            prompt = order.count("prompt", low=0) if order.has("prompt") else None
+            self._leases.release(TransferName(read_id(order, "transfer_id"), prompt))
+        elif op != "ping":
+            raise HexinferError(f"The peer sent the unknown op {brief(op)}.")
+
+    def _send(self, pairing: Pairing, order: Fields) -> None:
+        name = TransferName(read_id(order, "transfer_id"), order.count("prompt", low=0))
+        held = self._leases.claim(name)
+        try:
+            if held is None or held.digest != order.text("digest"):
+                self._tally.fail()
+                refusal = "It holds another prompt" if held else "It is not held, or has expired"
+                pairing.say({"refusal": f"{refusal}."})
+                return
+            end = whole_number("The peer's end", order.raw("end"), 1, held.tokens)
+            first = whole_number("The peer's first", order.raw("first"), 0, end - 1)
+            with self._tally.transfer(range(first, end)):
+                pairing.say({})
+                pairing.move(range(first, end), held.blocks)
+        finally:
+            if held:
+                held.release()

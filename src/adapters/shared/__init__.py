@@ -1,0 +1,1 @@
+"""What several hardware adapters are built from. None of it is a plugin."""

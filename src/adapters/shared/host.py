@@ -1,0 +1,67 @@
+"""This machine's memory and cores, as far as the process may use them."""
+
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...domain.planning.budget import host_memory_total
+from ...domain.platform.declaration import DeviceFacts
+from ...domain.units import MIB
+
+HOST_OVERHEAD = 320 * MIB
+"""Python, torch, the tokenizer and the kernels' scratch space."""
+
+
+def host_facts(isa: str | None = None, root: Path = Path("/")) -> DeviceFacts:
+    ram = _meminfo(root, "MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    files = _cgroup_files(root, "memory", "memory.max", "memory.limit_in_bytes")
+    total = host_memory_total(ram, [int(text) for text in map(_read, files) if text.isdigit()])
+    free = _meminfo(root, "MemAvailable")
+    model = re.search(r"^model name\s*: (.+)$", _read(root / "proc/cpuinfo"), re.MULTILINE)
+    return DeviceFacts(
+        name=model[1] if model else f"{platform.machine()} CPU",
+        total_memory=total,
+        free_memory=free and min(free, total),
+        isa=isa,
+        cores=max(1, min([_physical_cores(root), *_cpu_quotas(root)])),
+    )
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _meminfo(root: Path, key: str) -> int | None:
+    found = re.search(rf"^{key}:\s*(\d+) kB", _read(root / "proc/meminfo"), re.MULTILINE)
+    return int(found[1]) << 10 if found else None
+
+
+def _cgroup_files(root: Path, controller: str, v2_name: str, v1_name: str) -> Iterator[Path]:
+    """In this process's group and each above it, since any of them may set the limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount, relative = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            yield mount / folder / (v1_name if controllers else v2_name)
+
+
+def _cpu_quotas(root: Path) -> Iterator[int]:
+    for path in _cgroup_files(root, "cpu", "cpu.max", "cpu.cfs_quota_us"):
+        numbers = f"{_read(path)} {_read(path.with_name('cpu.cfs_period_us'))}".split()
+        if len(numbers) == 2 and all(number.isdigit() for number in numbers):
+            yield math.floor(int(numbers[0]) / int(numbers[1]))
+
+
+def _physical_cores(root: Path) -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cpus = affinity(0) if affinity else range(os.cpu_count() or 1)
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})

@@ -1,0 +1,167 @@
+"""Paged attention, causal or up to each token's horizon.
+
+Queries and output are [tokens, heads * size].
+
+The host knows only the step's counts, so each program works out its own piece from the lengths.
+KV heads vary fastest along the grid: neighbours then read the same blocks.
+
+`prefill` is bound by arithmetic. A program takes ROWS rows of one sequence, latest first because
+those see the most keys, and masks only the tiles on the diagonal.
+
+`decode` is bound by memory. The keys of all sequences are cut into about `pieces` equal runs, so
+that one long context fills the device, alone or among short ones. The last program of a sequence
+to finish merges its runs, in a fixed order, which saves a second launch.
+"""
+
+import triton
+import triton.language as tl
+
+from .formats import fold_cache
+from .pdl import await_inputs, let_next_start
+from .softmax import (
+    LOWEST,
+    claim,
+    empty_state,
+    load_queries,
+    oldest_key,
+    ranges,
+    row_mask,
+    row_places,
+)
+
+_UNSPECIALISED = ["tokens", "sequences", "table_stride", "columns", "blocks"]
+# A run of fewer keys saves less than its merge costs.
+_SHORTEST_RUN = tl.constexpr(128)
+
+
+@triton.jit
+def _reach(horizons, start, rows, live, positions, H: tl.constexpr):
+    """The last key that each row sees."""
+    if horizons is not None:
+        positions = tl.maximum(positions, tl.load(horizons + start + rows // H.group, live, 0))
+    return positions
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def prefill(
+    tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
+    horizons,
+    H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    """The sequences with more than one query."""
+    await_inputs(EARLY)
+    head = tl.program_id(0) % H.kv_heads
+    _, counts, _ = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
+    shares = tl.where(counts > 1, tl.cdiv(counts * H.group, ROWS), 0)
+    sequence, tile, tiles = claim(shares, tl.program_id(0) // H.kv_heads)
+    if tiles == 0:
+        return
+    start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
+    table = batch.tables + sequence.to(tl.int64) * table_stride
+    first_row = (tiles - 1 - tile) * ROWS
+    rows = first_row + tl.arange(0, ROWS)
+    live = rows < count * H.group
+    q, factor = load_queries(row_places(queries, start, rows, head, H), live, scale, H)
+    positions = tl.minimum(length - count + rows // H.group, length - 1)
+    earliest = length - count + first_row // H.group
+    end = tl.minimum(length - count + (first_row + ROWS - 1) // H.group + 1, length)
+    reach = _reach(horizons, start, rows, live, positions, H)
+    if horizons is not None:
+        end = tl.minimum(tl.max(reach), length - 1) + 1
+
+    state = empty_state(ROWS, H)
+    first = oldest_key(earliest, H)
+    if H.window is None:
+        first = (earliest + 1) // KEYS * KEYS
+        state = fold_cache(
+            state, q, factor, positions, 0, first, table, keys, values, blocks, head, H, KEYS, False
+        )
+    mixed, _top, total = fold_cache(
+        state, q, factor, positions, first, end, table, keys, values, blocks, head,
+        H, KEYS, True, reach,
+    )  # fmt: skip
+    result = mixed * (values.scale / total)[:, None]
+    tl.store(row_places(out, start, rows, head, H), result, row_mask(live, H))
+
+
+@triton.jit
+def _merge(partial, first, runs, H: tl.constexpr):
+    """One KV head's runs, several at a time so that their loads overlap."""
+    GROUP: tl.constexpr = H.group_width
+    WIDTH: tl.constexpr = H.width
+    RUNS: tl.constexpr = (4095 + GROUP * WIDTH) // (GROUP * WIDTH)
+    members, dims = tl.arange(0, GROUP), tl.arange(0, WIDTH)
+    mixed = tl.zeros([RUNS, GROUP, WIDTH], tl.float32)
+    top = tl.full([RUNS, GROUP], LOWEST, tl.float32)
+    total = tl.zeros([RUNS, GROUP], tl.float32)
+    for run in range(0, runs, RUNS):
+        these = (run + tl.arange(0, RUNS))[:, None]
+        at = (first + these * H.kv_heads) * H.group + members[None, :]
+        live = (these < runs) & (members < H.group)[None, :]
+        # Other processors wrote these, so this one's own cache is bypassed.
+        score = tl.load(partial.scores + at, live, LOWEST, cache_modifier=".cg")
+        part_at = partial.data + at[:, :, None] * WIDTH + dims[None, None, :]
+        part = tl.load(part_at, live[:, :, None], 0.0, cache_modifier=".cg")
+        highest = tl.maximum(top, score)
+        decay, weight = tl.exp2(top - highest), tl.exp2(score - highest)
+        mixed = mixed * decay[:, :, None] + part * weight[:, :, None]
+        top, total = highest, total * decay + weight
+    decay = tl.exp2(top - tl.max(top, 0)[None, :])
+    return tl.sum(mixed * decay[:, :, None], 0) / tl.sum(total * decay, 0)[:, None]
+
+
+@triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
+def decode(
+    tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
+    horizons, partial, pieces,
+    H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The sequences with one query, and all of them in a step that `prefill` is spared."""
+    # Started early itself, its programs would crowd onto the processors that came free first.
+    let_next_start(OVERLAP)
+    program, head = tl.program_id(0), tl.program_id(0) % H.kv_heads
+    _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
+    sizes = tl.where(counts == 1, tl.cdiv(lengths - oldest_key(lengths - 1, H), KEYS), 0)
+    run_size = tl.maximum(tl.cdiv(tl.sum(sizes), pieces), (_SHORTEST_RUN + KEYS - 1) // KEYS)
+    taken = (counts == 1) | ((counts > 1) & (tokens <= sequences))
+    shares = tl.where(taken, tl.maximum(sizes // run_size, 1), 0)
+    sequence, run, runs = claim(shares, program // H.kv_heads)
+    if runs == 0:
+        return
+    start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
+    table = batch.tables + sequence.to(tl.int64) * table_stride
+    oldest = oldest_key(length - count, H)
+    skipped, size = oldest // KEYS, tl.cdiv(length, KEYS) - oldest // KEYS
+    first = tl.maximum((skipped + run * size // runs) * KEYS, oldest)
+    end = tl.minimum((skipped + (run + 1) * size // runs) * KEYS, length)
+
+    for first_row in range(0, count * H.group, ROWS):
+        rows = first_row + tl.arange(0, ROWS)
+        live = rows < count * H.group
+        q, factor = load_queries(row_places(queries, start, rows, head, H), live, scale, H)
+        positions = tl.minimum(length - count + rows // H.group, length - 1)
+        mixed, top, total = fold_cache(
+            empty_state(ROWS, H), q, factor, positions, first, end,
+            table, keys, values, blocks, head, H, KEYS, True,
+            _reach(horizons, start, rows, live, positions, H),
+        )  # fmt: skip
+        result = mixed * (values.scale / total)[:, None]
+        if runs == 1:
+            tl.store(row_places(out, start, rows, head, H), result, row_mask(live, H))
+        else:
+            at = program * H.group + rows
+            dims = tl.arange(0, H.width)[None, :]
+            tl.store(partial.data + at[:, None] * H.width + dims, result, live[:, None])
+            tl.store(partial.scores + at, top + tl.log2(total), live)
+
+    if runs > 1:
+        finished = partial.finished + sequence * H.kv_heads + head
+        tl.debug_barrier()  # every thread has stored before one of them says so
+        if tl.atomic_add(finished, 1, sem="acq_rel") == runs - 1:
+            tl.store(finished, 0)
+            members = tl.arange(0, H.group_width)
+            merged = _merge(partial, program - run * H.kv_heads, runs, H)
+            places = row_places(out, start, members, head, H)
+            tl.store(places, merged, row_mask(members < H.group, H))

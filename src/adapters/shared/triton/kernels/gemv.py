@@ -1,0 +1,95 @@
+"""[1, K] x [N, K] transposed: a product that does little but read its weights.
+
+It needs neither tensor cores nor shared memory, so many small programs fit on a processor, and the
+next kernel's fit beside them. Weights go straight to registers, a turn ahead of their use, and the
+first turn's are read while the inputs are awaited. Its int8 sums take NVIDIA's `dp4a`.
+"""
+
+import triton
+import triton.language as tl
+
+from .epilogue import read_layer, write_tile
+from .pdl import await_inputs
+from .rows import row_at
+
+_WORDS = tl.constexpr(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def _products(x, w):
+    """Summed along the last axis, which one thread holds. An int32 stands for four int8."""
+    if w.dtype == tl.int32:
+        each = tl.inline_asm_elementwise(
+            "dp4a.s32.s32 $0, $1, $2, 0;", "=r,r,r", [x, w], tl.int32, is_pure=True, pack=1
+        )
+    else:
+        each = x.to(tl.float32) * w.to(tl.float32)
+    return tl.sum(each, 2)
+
+
+@triton.jit
+def _read(at, k, left, WHOLE: tl.constexpr, POLICY: tl.constexpr):
+    if WHOLE:
+        found = tl.load(at + k, eviction_policy=POLICY)
+    else:
+        found = tl.load(at + k, k < left, 0, eviction_policy=POLICY)
+    return found
+
+
+@triton.jit
+def _row_sums(x, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr):
+    """[1, outputs], with rows `n` of the weights. It awaits its inputs."""
+    PACKED: tl.constexpr = 4 if weights.dtype.element_ty.is_int8() else 1
+    if PACKED > 1:
+        x_at, weights_at = x.to(_WORDS), weights.to(_WORDS)
+    else:
+        x_at, weights_at = x, weights
+    WORDS: tl.constexpr = K // PACKED
+    TURN: tl.constexpr = DEPTH // PACKED
+    HELD: tl.constexpr = 128 // weights_at.dtype.element_ty.primitive_bitwidth
+    WHOLE: tl.constexpr = WORDS % TURN == 0
+    # In this order of axes, each thread gets 16 bytes of every output's row.
+    k = tl.arange(0, TURN // HELD)[:, None, None] * HELD + tl.arange(0, HELD)[None, None, :]
+    weights_at += n.to(tl.int64)[None, :, None] * WORDS
+
+    w = _read(weights_at, k, WORDS, WHOLE, "evict_first")
+    await_inputs(EARLY)
+    a = _read(x_at, k, WORDS, WHOLE, "")
+    sums = tl.zeros([TURN // HELD, n.shape[0]], tl.int32 if PACKED > 1 else tl.float32)
+    for done in range(TURN, WORDS, TURN):
+        next_w = _read(weights_at + done, k, WORDS - done, WHOLE, "evict_first")
+        next_a = _read(x_at + done, k, WORDS - done, WHOLE, "")
+        sums += _products(a, w)
+        a, w = next_a, next_w
+    return tl.sum(sums + _products(a, w), 0)[None, :]
+
+
+@triton.jit
+def row_product(
+    x, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
+    N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    first, row = tl.program_id(0) * OUTPUTS, tl.arange(0, 1)
+    n = tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
+    layer = read_layer(weight_scales, weight_sums, bias, n)
+    sums = _row_sums(x.data, weights, n, K, DEPTH, EARLY)
+    write_tile(sums, 1, row, first, scales, zeros, layer, gate, residual, out, N, PAIRS)
+
+
+@triton.jit
+def pair_product(
+    x, scales, weights, weight_scales, out, experts,
+    SHARED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """The experts' `grouped_product`, for pairs so few that each may read its own expert."""
+    across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
+    pair, first = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
+    await_inputs(EARLY)
+    n = tl.load(experts + pair).to(tl.int64) * N + tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
+    y = _row_sums(row_at(x, pair // SHARED), weights, n, K, DEPTH, False).to(tl.float32)
+    if scales is not None:
+        y *= tl.load(scales + pair // SHARED) * tl.load(weight_scales + n)[None, :]
+    rows = pair + tl.arange(0, 1)
+    write_tile(y, pair + 1, rows, first, None, None, (1.0, 0, 0.0), None, None, out, N, PAIRS)

@@ -1,0 +1,1 @@
+"""The kernels of latent attention, and of its indexer."""

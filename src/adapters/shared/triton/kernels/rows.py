@@ -1,0 +1,84 @@
+"""Kernels that take one row of [rows, WIDTH] at a time: what comes before and after a product.
+
+`prepare` holds its whole row in registers, so that it reads it once however many passes it makes.
+"""
+
+import triton
+import triton.language as tl
+
+from .numbers import clamp_index, gated, inverse_rms, nearest, step_size
+from .pdl import await_inputs
+
+
+@triton.jit
+def row_at(matrix, row):
+    return matrix.data + row.to(tl.int64) * matrix.stride
+
+
+@triton.jit
+def _rotate(x, PADDED: tl.constexpr, ROUNDS: tl.constexpr):
+    """The Hadamard butterflies within blocks of 2^ROUNDS, nearest neighbours first."""
+    high = tl.arange(0, 2)[None, :, None] == 1
+    for turn in tl.static_range(ROUNDS):
+        pairs = tl.reshape(x, [PADDED >> (turn + 1), 2, 1 << turn])
+        sums = tl.sum(pairs, 1, keep_dims=True)
+        differences = tl.sum(tl.where(high, -pairs, pairs), 1, keep_dims=True)
+        x = tl.reshape(tl.where(high, differences, sums), [PADDED])
+    return x * (2.0 ** (-ROUNDS / 2))
+
+
+@triton.jit(do_not_specialize=["x_rows", "fixed_zero"])
+def prepare(
+    x, x_rows, selected, norm, eps, out, scales, zeros, fixed_scale, fixed_zero,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, ROUNDS: tl.constexpr, SCHEME: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    """Selects, norms, rotates and quantises, each only if asked. It also embeds."""
+    row, columns = tl.program_id(0), tl.arange(0, PADDED)
+    live = columns < WIDTH
+    if norm is not None:
+        gains = tl.load(norm + columns, live, 0.0)
+    await_inputs(EARLY)
+    source = row if selected is None else clamp_index(tl.load(selected + row), x_rows)
+    y = tl.load(row_at(x, source) + columns, live, 0.0).to(tl.float32)
+    if norm is not None:
+        y = y * inverse_rms(tl.sum(y * y), WIDTH, eps) * gains
+    if ROUNDS > 0:
+        y = _rotate(y, PADDED, ROUNDS)
+    if SCHEME != "float":
+        if SCHEME == "static":
+            scale, zero = fixed_scale, fixed_zero * 1.0
+        elif SCHEME == "symmetric":
+            scale, zero = step_size(tl.max(tl.abs(y)), 127.0), 0.0
+        else:
+            low = tl.minimum(tl.min(y), 0.0)
+            scale = step_size(tl.maximum(tl.max(y), 0.0) - low, 255.0)
+            zero = tl.clamp(nearest(-128.0 - tl.div_rn(low, scale)), -128.0, 127.0)
+        # An int8 cannot hold NaN, so the scale carries it to the output.
+        tl.store(scales + row, scale + tl.sum(tl.where(y == y, 0.0, y)))
+        tl.store(zeros + row, tl.cast(zero, tl.int32))
+        y = tl.clamp(nearest(tl.div_rn(y, scale)) + zero, -128.0, 127.0)
+    tl.store(row_at(out, row) + columns, y, live)
+
+
+@triton.jit
+def finish(
+    sums, bias, residual, out,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, PAIRS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """What a library's product leaves undone. With PAIRS, gate and up alternate in `sums`."""
+    await_inputs(EARLY)
+    spans: tl.constexpr = (WIDTH + SPAN - 1) // SPAN
+    row, first = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN
+    STEP: tl.constexpr = 2 if PAIRS else 1
+    read = first * STEP + tl.arange(0, SPAN * STEP)
+    y = tl.load(row_at(sums, row) + read, read < WIDTH * STEP, 0.0).to(tl.float32)
+    if bias is not None:
+        y += tl.load(bias + read, read < WIDTH * STEP, 0.0)
+    if PAIRS:
+        gate, up = tl.split(tl.reshape(y, [SPAN, 2]))
+        y = gated(gate, up)
+    columns = first + tl.arange(0, SPAN)
+    if residual is not None:
+        y += tl.load(row_at(residual, row) + columns, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(row_at(out, row) + columns, y, columns < WIDTH)

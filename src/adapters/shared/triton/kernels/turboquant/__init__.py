@@ -1,0 +1,1 @@
+"""The kernels that write and read TurboQuant's codes."""

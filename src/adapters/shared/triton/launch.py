@@ -1,0 +1,66 @@
+"""A kernel with its arguments bound, and the commands that launch kernels."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from ....domain.errors import HexinferError
+from ....ports import StepShape
+from ..torch_device import memory_errors
+
+
+class Launch:
+    """Compiles and loads the kernel now, so that no run ever does.
+
+    The kernel's leading parameters, which `arguments` leaves out, are the counts of each call.
+    """
+
+    def __init__(self, kernel: Any, *, warps: int, stages: int = 1, **arguments: object) -> None:
+        counts = len(kernel.arg_names) - len(arguments)
+        self._arguments = [arguments[name] for name in kernel.arg_names[counts:]]
+        if len(devices := _devices(self._arguments)) > 1:
+            listed = " and ".join(sorted(devices))
+            raise HexinferError(f"The tensors are on {listed}. Make them all with `device.zeros`.")
+        with memory_errors():
+            options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+            if arguments.get("EARLY"):
+                options["launch_pdl"] = True
+            compiled = kernel.warmup(*[0] * counts, *self._arguments, grid=(1,), **options)
+            # The interpreter compiles nothing.
+            self._kernel = kernel if compiled is None else compiled
+            self._kernel[1, 1, 1]  # loads it onto the device
+
+    def __call__(self, programs: int, *counts: int) -> None:
+        self._kernel[programs, 1, 1](*counts, *self._arguments)
+
+
+def _devices(arguments: Iterable[object]) -> set[str]:
+    found = {str(each.device) for each in arguments if isinstance(each, Tensor)}
+    return found.union(*(_devices(each) for each in arguments if isinstance(each, tuple)))
+
+
+@attrs.frozen
+class DeviceCommand:
+    """It only queues work, in buffers that it already has, so a graph can capture it."""
+
+    capturable = True
+    _queue: Callable[[StepShape], None]
+
+    def run(self, shape: StepShape) -> None:
+        self._queue(shape)
+
+
+def within(rows: int, capacity: int) -> int:
+    if not 0 <= rows <= capacity:
+        raise HexinferError(f"The step has {rows} rows, and a bound tensor has {capacity}.")
+    return rows
+
+
+def pieces(size: int, piece: int) -> int:
+    return -(-size // piece)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,146 @@
+"""One panel's product: by our kernel, or by torch's library where that is the faster."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .arguments import matrix, triton_dtype
+from .kernels.gemv import row_product
+from .kernels.matmul import product
+from .kernels.rows import finish
+from .launch import Launch, pieces
+from .packing import Panel, Prepared
+from .target import Target
+from .tuning import ProductJob, ProductTiles, RowTiles
+
+Step = Callable[[int], None]
+"""Queues work on so many rows."""
+
+_FINISH_SPAN = 1024
+
+
+class Ending(NamedTuple):
+    """`out = silu(gate) * product + residual`"""
+
+    out: Tensor
+    residual: Tensor | None = None
+    gate: Tensor | None = None
+
+
+def bind_product(target: Target, x: Prepared, panel: Panel, ending: Ending) -> Step:
+    tuning, capacity = target.tuning, min(len(x.values), len(ending.out))
+    operand = x.values.dtype if x.values.dtype == panel.values.dtype else torch.float32
+    if operand == torch.int8 and not tuning.int8_dot:
+        operand = torch.float16
+    job = ProductJob(len(panel.values), panel.values.shape[1], operand.itemsize)
+    library_rows = tuning.library_rows(job) if _library_can(target, x, panel, ending) else None
+    steps = {
+        fewest: _bind_tiles(target, x, panel, ending, operand, tuning.fit_product(job, tiles))
+        for fewest, tiles in tuning.products(job).items()
+        if fewest <= capacity and (library_rows is None or fewest < library_rows)
+    }
+    if library_rows is not None and library_rows <= capacity:
+        steps[library_rows] = _bind_library(target, x.values[:capacity], panel, ending)
+    if steps and (row_tiles := tuning.row_product(job)):
+        steps |= {2: steps.get(2, steps[1]), 1: _bind_row(target, x, panel, ending, row_tiles)}
+    return lambda rows: steps[max(fewest for fewest in steps if fewest <= rows)](rows)
+
+
+def _arguments(target: Target, x: Prepared, panel: Panel, ending: Ending) -> dict[str, Any]:
+    return {
+        "x": matrix(x.values),
+        "scales": x.scales,
+        "zeros": x.zeros,
+        "weights": panel.values,
+        "weight_scales": panel.scales,
+        "weight_sums": panel.sums,
+        "bias": panel.bias,
+        "gate": matrix(ending.gate),
+        "residual": matrix(ending.residual),
+        "out": matrix(ending.out),
+        "N": len(panel.values),
+        "K": panel.values.shape[1],
+        "PAIRS": panel.pairs,
+        "EARLY": target.tuning.early,
+    }
+
+
+def _bind_tiles(
+    target: Target,
+    x: Prepared,
+    panel: Panel,
+    ending: Ending,
+    operand: torch.dtype,
+    tiles: ProductTiles,
+) -> Step:
+    launch = Launch(
+        product,
+        warps=tiles.warps,
+        stages=tiles.stages,
+        OPERAND=triton_dtype(operand),
+        ROWS=tiles.rows,
+        OUTPUTS=tiles.outputs,
+        DEPTH=tiles.depth // operand.itemsize,
+        **_arguments(target, x, panel, ending),
+    )
+    across = pieces(len(panel.values), tiles.outputs)
+    return lambda rows: launch(pieces(rows, tiles.rows) * across, rows)
+
+
+def _bind_row(target: Target, x: Prepared, panel: Panel, ending: Ending, tiles: RowTiles) -> Step:
+    launch = Launch(
+        row_product,
+        warps=tiles.warps,
+        OUTPUTS=tiles.outputs,
+        DEPTH=tiles.depth // panel.values.itemsize,
+        **_arguments(target, x, panel, ending),
+    )
+    return lambda _: launch(pieces(len(panel.values), tiles.outputs))
+
+
+def _library_can(target: Target, x: Prepared, panel: Panel, ending: Ending) -> bool:
+    dtype, result = panel.values.dtype, ending.out.dtype
+    if dtype == torch.int8 or x.values.dtype != dtype or ending.gate is not None:
+        return False
+    return result == dtype or (result == torch.float32 and target.tuning.library_widens)
+
+
+def _bind_library(target: Target, x: Tensor, panel: Panel, ending: Ending) -> Step:
+    weights, (out, residual, _) = panel.values.T, ending
+
+    def multiply(rows: int, into: Tensor) -> None:
+        if into.dtype == x.dtype:
+            torch.mm(x[:rows], weights, out=into[:rows])
+        else:
+            torch.mm(x[:rows], weights, out_dtype=into.dtype, out=into[:rows])
+
+    def accumulate(rows: int) -> None:
+        out[:rows].addmm_(x[:rows], weights)
+
+    if panel.bias is None and not panel.pairs:
+        if residual is None:
+            return lambda rows: multiply(rows, out)
+        if residual.is_set_to(out) and out.dtype == x.dtype:
+            return accumulate
+
+    sums = target.scratch("sums", (len(x), len(panel.values)), out.dtype)
+    launch = Launch(
+        finish,
+        warps=4,
+        sums=matrix(sums),
+        bias=panel.bias,
+        residual=matrix(residual),
+        out=matrix(out),
+        WIDTH=out.shape[1],
+        SPAN=_FINISH_SPAN,
+        PAIRS=panel.pairs,
+        EARLY=target.tuning.early,
+    )
+
+    def multiply_and_finish(rows: int) -> None:
+        multiply(rows, sums)
+        launch(rows * pieces(out.shape[1], _FINISH_SPAN))
+
+    return multiply_and_finish

@@ -1,0 +1,1 @@
+"""Latent attention, dense and sparse."""

@@ -1,0 +1,160 @@
+"""Weights on the device, and the preparation of a product's input."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from ....domain.errors import HexinferError
+from ....domain.model.quantization import rotation_block
+from ....ports import InputQuantization, Norm, PackedWeight, Weight, check_weights
+from ....ports.ops.checks import FOREIGN_WEIGHT
+from ..torch_device import memory_errors
+from .arguments import matrix
+from .kernels.rows import prepare
+from .launch import Launch, power_of_two
+from .target import Target
+
+# Weights are converted this many at a time, which bounds the temporary copy.
+_SLICE = 1 << 25
+
+
+class Scheme(NamedTuple):
+    """Layers that agree on this can be one product."""
+
+    dtype: torch.dtype
+    inputs: InputQuantization | None = None
+    rotated: bool = False
+
+
+class Prepared(NamedTuple):
+    """Rows ready for a product. In int8, each has a scale and a zero point."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Panel:
+    """The layers of one product. With `pairs`, rows of the gate and of up alternate."""
+
+    scheme: Scheme
+    values: Tensor
+    scales: Tensor | None
+    sums: Tensor | None
+    bias: Tensor | None
+    pairs: bool
+
+
+@attrs.frozen(eq=False)
+class Packed:
+    panels: tuple[Panel, ...]
+    gated: bool
+
+    @property
+    def inputs(self) -> int:
+        return self.panels[0].values.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return sum(len(panel.values) for panel in self.panels) // (1 + self.gated)
+
+    @property
+    def nbytes(self) -> int:
+        held = (t for p in self.panels for t in (p.values, p.scales, p.sums, p.bias))
+        return sum(tensor.nbytes for tensor in held if tensor is not None)
+
+
+def pack(target: Target, parts: Sequence[Weight], *, gated: bool) -> Packed:
+    check_weights(parts, gated=gated)
+    groups = [(scheme, list(group)) for scheme, group in itertools.groupby(parts, _scheme)]
+    pairs = gated and len(groups) == 1
+    with memory_errors():
+        return Packed(tuple(_panel(target, *group, pairs) for group in groups), gated)
+
+
+def panels_of(weight: PackedWeight, *, gated: bool) -> tuple[Panel, ...]:
+    if not isinstance(weight, Packed) or weight.gated != gated:
+        raise HexinferError(FOREIGN_WEIGHT)
+    return weight.panels
+
+
+def bind_prepare(
+    target: Target,
+    x: Tensor,
+    scheme: Scheme,
+    out: Prepared,
+    norm: Norm | None = None,
+    selected: Tensor | None = None,
+) -> Launch:
+    """It takes one program for each row."""
+    width, inputs = x.shape[1], scheme.inputs or InputQuantization()
+    dynamic = "symmetric" if inputs.symmetric else "asymmetric"
+    return Launch(
+        prepare,
+        warps=target.tuning.row_warps(power_of_two(width)),
+        x=matrix(x),
+        x_rows=len(x),
+        selected=selected,
+        norm=norm and norm.weight,
+        eps=float(norm.eps if norm else 0),
+        out=matrix(out.values),
+        scales=out.scales,
+        zeros=out.zeros,
+        fixed_scale=float(inputs.scale or 1),
+        fixed_zero=inputs.zero_point,
+        WIDTH=width,
+        PADDED=power_of_two(width),
+        ROUNDS=rotation_block(width).bit_length() - 1 if scheme.rotated else 0,
+        SCHEME="float" if scheme.inputs is None else "static" if inputs.scale else dynamic,
+        EARLY=target.tuning.early,
+    )
+
+
+def _scheme(part: Weight) -> Scheme:
+    if part.quantize or part.scale is not None:
+        return Scheme(torch.int8, part.inputs, part.quantize)
+    return Scheme(part.values.dtype)
+
+
+def _panel(target: Target, scheme: Scheme, parts: Sequence[Weight], pairs: bool) -> Panel:
+    sizes = [len(part.values) for part in parts]
+    outputs, inputs = sum(sizes), parts[0].values.shape[1]
+    values = target.zeros((outputs, inputs), scheme.dtype)
+    scales = target.zeros((outputs,), torch.float32) if scheme.inputs else None
+    biased = any(part.bias is not None for part in parts)
+    bias = target.zeros((outputs,), torch.float32) if biased else None
+    for index, part in enumerate(parts):
+        start = sum(sizes[:index])
+        rows = slice(index, None, 2) if pairs else slice(start, start + sizes[index])
+        if scales is not None and part.quantize:
+            _quantize(target, part.values, values[rows], scales[rows])
+        else:
+            values[rows].copy_(part.values)
+            if scales is not None and part.scale is not None:
+                scales[rows].copy_(part.scale)
+        if bias is not None and part.bias is not None:
+            bias[rows].copy_(part.bias)
+    sums = None
+    if scheme.inputs and (scheme.inputs.zero_point or not scheme.inputs.symmetric):
+        slices = values.split(max(1, _SLICE // inputs))
+        sums = torch.cat([each.sum(1, dtype=torch.int32) for each in slices])
+    return Panel(scheme=scheme, values=values, scales=scales, sums=sums, bias=bias, pairs=pairs)
+
+
+def _quantize(target: Target, floats: Tensor, values: Tensor, scales: Tensor) -> None:
+    """A row of weights is rotated and quantised just as a row of inputs is."""
+    scheme = Scheme(torch.int8, InputQuantization(), rotated=True)
+    step = max(1, _SLICE // floats.shape[1])
+    for source, whole, scale in zip(
+        *(t.split(step) for t in (floats, values, scales)), strict=True
+    ):
+        found = target.zeros(scale.shape, torch.float32)
+        out = Prepared(whole, found, target.zeros(scale.shape, torch.int32))
+        staged = target.zeros(source.shape, source.dtype).copy_(source)
+        bind_prepare(target, staged, scheme, out)(len(source))
+        scale.copy_(found)

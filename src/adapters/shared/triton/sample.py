@@ -1,0 +1,53 @@
+"""The sampling op."""
+
+from collections import namedtuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from ....ports import Command, SampleResults, SampleSettings, StepShape, check_sample
+from .arguments import matrix
+from .kernels.sample import sample
+from .launch import DeviceCommand, Launch, power_of_two, within
+from .target import Target
+
+_WIDEST_SPAN = 8192
+# Triton takes tuples, so the port's two groups of tensors become tuples with the same names.
+_Settings = namedtuple("_Settings", attrs.fields_dict(SampleSettings))  # type: ignore[misc]
+_Results = namedtuple("_Results", attrs.fields_dict(SampleResults))  # type: ignore[misc]
+
+
+@attrs.frozen
+class TritonSample:
+    _target: Target
+
+    def bind(
+        self, logits: Tensor, settings: SampleSettings, results: SampleResults, *, vocabulary: int
+    ) -> Command:
+        check_sample(logits, settings, results, vocabulary)
+        rows, width = logits.shape
+        span = min(power_of_two(width), _WIDEST_SPAN)
+        launch = Launch(
+            sample,
+            warps=self._target.tuning.row_warps(span),
+            logits=matrix(logits),
+            copies=matrix(self._target.scratch("edited logits", (rows, width), torch.float32)),
+            settings=_Settings(*_arguments(settings)),
+            results=_Results(*_arguments(results)),
+            edits=len(settings.edit_tokens),
+            most_listed=min(results.top_tokens.shape[1], vocabulary),
+            WIDTH=width,
+            SIZE=vocabulary,
+            SPAN=span,
+        )
+
+        def queue(shape: StepShape) -> None:
+            if within(shape.samples, rows):
+                launch(shape.samples)
+
+        return DeviceCommand(queue)
+
+
+def _arguments(group: SampleSettings | SampleResults) -> list[object]:
+    return [t if t.dim() == 1 else matrix(t) for t in attrs.astuple(group, recurse=False)]

@@ -1,0 +1,145 @@
+"""How work is cut into tiles. These suit any device; an adapter's subclass knows its own better."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import attrs
+
+from ....domain.errors import HexinferError
+from .mla.tuning import LatentTuning
+
+SMALLEST_TILE = 16
+"""The least that `tl.dot` takes along any side."""
+_Tiles = TypeVar("_Tiles")
+
+
+@attrs.frozen
+class AttentionJob:
+    width: int
+    """The head size, rounded up to a power of two."""
+    stored_bytes: int
+    operand_bytes: int
+    """Of an element in the cache, and in the products."""
+
+
+@attrs.frozen
+class AttentionTiles:
+    rows: int
+    """Each is one query head of one token."""
+    keys: int
+    warps: int
+    stages: int
+    residents: int = 2
+    """The programs that a decode step aims to give each processor."""
+
+    def shared_memory(self, job: AttentionJob) -> int:
+        """An upper bound: the queries, the loads in flight, a converted tile and the weights."""
+        converted = self.keys * job.width if job.stored_bytes != job.operand_bytes else 0
+        operands = self.rows * (job.width + self.keys) + converted
+        # The block table's loads take half of the stages.
+        in_flight = (self.stages // 2 + 1) * self.keys * (2 * job.width * job.stored_bytes + 16)
+        return operands * job.operand_bytes + in_flight
+
+    def smaller(self) -> Iterator["AttentionTiles"]:
+        yield self
+        if self.stages > 2:
+            yield from attrs.evolve(self, stages=self.stages - 1).smaller()
+        elif self.rows > max(self.keys, SMALLEST_TILE):
+            yield from attrs.evolve(self, rows=self.rows // 2, warps=min(self.warps, 4)).smaller()
+        elif self.keys > SMALLEST_TILE:
+            yield from attrs.evolve(self, keys=self.keys // 2).smaller()
+        elif self.stages > 1:
+            yield attrs.evolve(self, stages=1)
+
+
+@attrs.frozen
+class ProductJob:
+    outputs: int
+    inputs: int
+    operand_bytes: int
+
+
+@attrs.frozen
+class ProductTiles:
+    rows: int
+    outputs: int
+    depth: int
+    """Bytes of each row that one turn of the loop reads."""
+    warps: int
+    stages: int
+
+    def shared_memory(self, job: ProductJob) -> int:
+        return self.stages * (self.rows + self.outputs) * self.depth
+
+    def smaller(self) -> Iterator["ProductTiles"]:
+        yield self
+        if self.stages > 3:
+            yield from attrs.evolve(self, stages=self.stages - 1).smaller()
+        elif self.depth > 64:
+            yield from attrs.evolve(self, depth=self.depth // 2).smaller()
+
+
+@attrs.frozen
+class RowTiles:
+    """For the product of a single row."""
+
+    outputs: int
+    depth: int
+    warps: int
+
+
+@attrs.frozen(kw_only=True)
+class Tuning:
+    shared_memory: int
+    """The bytes that one program may use."""
+    processors: int
+    int8_dot: bool = True
+    """Whether `tl.dot` sums int8 exactly. If not, short float sums stand in, exact too."""
+    library_widens: bool = False
+    """Whether `torch.mm` can write float32 from 16-bit operands."""
+    ptx: bool = False
+    """Whether a kernel may hold NVIDIA's assembly."""
+    early: bool = False
+    """Whether a kernel may start before the one before it has ended."""
+    latent: LatentTuning = attrs.Factory(LatentTuning)
+    """For latent attention and experts."""
+
+    def decode(self, job: AttentionJob) -> AttentionTiles:
+        return self.fit_attention(job, AttentionTiles(16, 32, warps=4, stages=2))
+
+    def prefill(self, job: AttentionJob) -> AttentionTiles:
+        rows = 32 if job.operand_bytes == 4 else 64
+        return self.fit_attention(job, AttentionTiles(rows, 32, warps=4, stages=2))
+
+    def products(self, job: ProductJob) -> dict[int, ProductTiles]:
+        """Tiles by the fewest rows that they serve."""
+        return {
+            1: ProductTiles(16, 32, 128, warps=4, stages=2),
+            17: ProductTiles(64, 64, 64, warps=4, stages=2),
+        }
+
+    def row_product(self, job: ProductJob) -> RowTiles | None:
+        """None leaves a single row to `products`."""
+        return None
+
+    def library_rows(self, job: ProductJob) -> int:
+        """The fewest rows at which torch's float product is the faster."""
+        return 1
+
+    def row_warps(self, elements: int) -> int:
+        """For a program that holds so many elements at once."""
+        return max(1, min(16, elements // 512))
+
+    def fit_attention(self, job: AttentionJob, wish: AttentionTiles) -> AttentionTiles:
+        return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
+
+    def fit_product(self, job: ProductJob, wish: ProductTiles) -> ProductTiles:
+        return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
+
+    def _first(self, fitting: Iterable[_Tiles]) -> _Tiles:
+        for tiles in fitting:
+            return tiles
+        raise HexinferError(
+            f"No tile fits this device's {self.shared_memory} bytes of shared memory. "
+            "Run with --dtype float16 --kv-cache-dtype float16."
+        )

@@ -1,0 +1,1 @@
+"""The KV cache's formats, and who holds its blocks."""

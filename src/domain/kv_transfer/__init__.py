@@ -1,0 +1,1 @@
+"""Disaggregation: which servers may pair, and which bytes go where."""

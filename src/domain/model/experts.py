@@ -1,0 +1,48 @@
+"""A routed mixture of experts: its shape, and the rule that picks each token's experts."""
+
+import attrs
+
+from ..errors import HexinferError
+
+
+@attrs.frozen(kw_only=True)
+class ExpertsSpec:
+    """`count` gated MLPs of `width` to `inner` to `width`, of which a token takes `chosen`.
+
+    An expert's score is the softmax, or the sigmoid, of the router's logits. Its rank is that plus
+    the router's bias. The experts form `groups` equal runs; a token keeps the `chosen_groups`
+    whose `group_leaders` best ranks have the highest sum, and takes the best ranks within those.
+    A result's weight is its score, over the sum of those chosen if `normalized`, times `scale`.
+    """
+
+    count: int
+    chosen: int
+    width: int
+    inner: int
+    sigmoid: bool = False
+    groups: int = 1
+    chosen_groups: int = 1
+    group_leaders: int = 1
+    normalized: bool = False
+    scale: float = 1.0
+
+    def __attrs_post_init__(self) -> None:
+        if min(self.width, self.inner, self.groups) < 1 or self.count % self.groups:
+            raise HexinferError(
+                f"{self.count} experts of {self.width} x {self.inner} do not make {self.groups} "
+                "equal groups. Check the model's config."
+            )
+        if not (
+            1 <= self.chosen_groups <= self.groups
+            and 1 <= self.group_leaders <= self.group_size
+            and 1 <= self.chosen <= self.chosen_groups * self.group_size
+        ):
+            raise HexinferError(
+                f"A token cannot take {self.chosen} experts from {self.chosen_groups} of "
+                f"{self.groups} groups of {self.group_size}, each ranked by its best "
+                f"{self.group_leaders}. Check the model's config."
+            )
+
+    @property
+    def group_size(self) -> int:
+        return self.count // self.groups

@@ -1,0 +1,1 @@
+"""The policies, and the plan that they make together."""

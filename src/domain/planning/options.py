@@ -1,0 +1,158 @@
+"""The engine's options. Each is declared here once, for the library and the command line."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import PurePath
+from typing import TypeVar
+
+import attrs
+
+from ..checks import brief, known_names, one_of, real_number, switch, whole_number
+from ..dtypes import MODEL_DTYPES, KVDType, Layout
+from ..errors import HexinferError
+from ..kv_transfer.pairing import DEFAULT_KV_PORT, Address
+from ..scheduling.speculation import SpeculativeConfig, read_speculative_config
+from ..units import parse_bytes
+
+T = TypeVar("T")
+_Check = Callable[[str, object], object]
+
+
+def _option(default: T, check: _Check, description: str) -> T:
+    def convert(value: object, field: "attrs.Attribute[object]") -> object:
+        return default if value is None else check(field.name, value)
+
+    return attrs.field(  # type: ignore[no-any-return,call-overload,unused-ignore]
+        default=default,
+        converter=attrs.Converter(convert, takes_field=True),
+        metadata={"help": description},
+    )
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str | PurePath) or not str(value).strip():
+        raise HexinferError(f"{name} must be a string, not {brief(value)}.")
+    return str(value)
+
+
+def _choice(choices: Iterable[str], **aliases: str) -> _Check:
+    def check(name: str, value: object) -> str:
+        # str() lets torch.float16 stand for "float16".
+        spelling = one_of(name, str(value).removeprefix("torch."), (*choices, *aliases))
+        return str(aliases.get(spelling, spelling))
+
+    return check
+
+
+def _count(low: int, high: int | None = None) -> _Check:
+    return lambda name, value: whole_number(name, value, low, high)
+
+
+def _size(name: str, value: object) -> int:
+    return whole_number(name, parse_bytes(name, value) if isinstance(value, str) else value, 1)
+
+
+def _fraction(name: str, value: object) -> float:
+    return real_number(name, value, 0, 1, above=True)
+
+
+def _seconds(name: str, value: object) -> float:
+    return real_number(name, value, 0, above=True)
+
+
+def _addresses(name: str, value: object) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple) else [value]
+    return tuple(dict.fromkeys(str(Address.parse(name, each)) for each in listed))
+
+
+@attrs.define(frozen=True, kw_only=True)
+class EngineOptions:
+    """Keywords of `LLM` and, with dashes, flags. None always means the default."""
+
+    revision: str | None = _option(None, _text, "A branch, tag or commit of a hub model.")
+    download_dir: str | None = _option(None, _text, "Where hub models are cached.")
+    load_format: str = _option(
+        "auto",
+        _choice(("auto", "dummy"), safetensors="auto"),
+        "auto, or dummy for seeded random weights.",
+    )
+    device: str = _option("auto", _text, "auto, cuda, xpu, cpu, reference, or a plugin's name.")
+    dtype: str = _option(
+        "auto",
+        _choice(("auto", *MODEL_DTYPES), half="float16", float="float32"),
+        "The weights' dtype: auto, float32, float16 or bfloat16.",
+    )
+    quantization: str | None = _option(
+        None,
+        _choice(("w8a8", "compressed-tensors")),
+        "w8a8 quantises a float checkpoint at load. A quantised one needs no flag.",
+    )
+    quantize_lm_head: bool = _option(
+        False, switch, "Quantise the output head at load, where it would stay float."
+    )
+    kv_cache_dtype: str = _option(
+        "auto",
+        _choice(("auto", *KVDType), fp8="fp8_e4m3"),
+        "auto, float32, float16, bfloat16, fp8, fp8_e5m2, int8_per_token_head, turboquant_k8v4, "
+        "turboquant_4bit_nc, turboquant_k3v4_nc or turboquant_3bit_nc.",
+    )
+    kv_cache_layout: str | None = _option(None, _choice(Layout), "NHD or HND.")
+    attention_backend: str | None = _option(None, _text, "One of the device's attention backends.")
+    linear_backend: str = _option("auto", _text, "auto, native or onednn.")
+    block_size: int = _option(16, _count(1, 4096), "Tokens in a block of the KV cache.")
+    max_model_len: int | None = _option(
+        None, _count(2), "The longest prompt plus answer. By default, what fits the cache."
+    )
+    max_num_seqs: int | None = _option(None, _count(1, 65_536), "The most sequences in a step.")
+    max_num_batched_tokens: int | None = _option(
+        None, _count(1, 1 << 20), "The most tokens in a step. Longer prompts run in chunks."
+    )
+    gpu_memory_utilization: float | None = _option(
+        None, _fraction, "The share of memory to use: by default 0.92 on a GPU and 0.5 on a CPU."
+    )
+    kv_cache_memory_bytes: int | None = _option(
+        None, _size, "The KV cache's size, such as 2GiB, in place of a share of memory."
+    )
+    enable_prefix_caching: bool = _option(True, switch, "Reuse the cache of a repeated prefix.")
+    enable_prompt_embeds: bool = _option(
+        False, switch, "Accept prompt embeddings, and ranges of tokens that attend both ways."
+    )
+    speculative_config: SpeculativeConfig | None = _option(  # noqa: RUF009
+        None, read_speculative_config, "ngram, or vLLM's JSON: guess tokens by prompt lookup."
+    )
+    enforce_eager: bool = _option(False, switch, "Never capture device graphs.")
+    tensor_parallel_size: int = _option(1, _count(1, 1024), "Devices to split the model over.")
+    threads: int | None = _option(
+        None, _count(1, 1024), "CPU threads. By default, one for each usable physical core."
+    )
+    seed: int | None = _option(
+        None, _count(0, 2**64 - 1), "Seeds dummy weights, and requests with no seed of their own."
+    )
+    kv_role: str | None = _option(
+        None,
+        _choice(("prefill", "decode")),
+        "prefill or decode: one half of a disaggregated pair.",
+    )
+    kv_host: str = _option("127.0.0.1", _text, "The address at which a prefill server sends KV.")
+    kv_port: int = _option(DEFAULT_KV_PORT, _count(0, 65535), "Its port. 0 takes a free one.")
+    kv_peers: tuple[str, ...] = _option(
+        (), _addresses, "For decode, each prefill's HOST:PORT. For prefill, each decode's HOST."
+    )
+    kv_lease: float = _option(60.0, _seconds, "Seconds that a prefill server holds unclaimed KV.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.kv_role == "decode" and not self.kv_peers:
+            raise HexinferError(
+                "--kv-role decode needs --kv-peers: each prefill server's --kv-host and --kv-port, "
+                "as HOST:PORT."
+            )
+        if self.kv_peers and not self.kv_role:
+            raise HexinferError("--kv-peers needs --kv-role prefill or decode.")
+        for name in ("kv_host", "kv_port", "kv_lease"):
+            given = getattr(self, name) != attrs.fields_dict(EngineOptions)[name].default
+            if given and self.kv_role != "prefill":
+                raise HexinferError(f"--{name.replace('_', '-')} is only for --kv-role prefill.")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, object]) -> "EngineOptions":
+        known_names("engine option", keywords, attrs.fields_dict(cls))
+        return cls(**keywords)  # type: ignore[arg-type]  # the converters check each value

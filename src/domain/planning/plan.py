@@ -1,0 +1,264 @@
+"""Every decision for one model on one device, made before any weight is read."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import attrs
+
+from ..cache.spec import CacheSpec
+from ..decision import Decision
+from ..dtypes import DType, KVDType, Layout
+from ..errors import HexinferError
+from ..model.quantization import UNQUANTIZED, Quantization
+from ..model.spec import ModelSpec
+from ..platform.declaration import DeviceFacts, Platform
+from .budget import Budget, CacheDemand, Footprint, TooLargeError, share_memory
+from .choices import (
+    borrowed_ops,
+    choose_attention,
+    choose_graphs,
+    choose_linear_backend,
+    choose_quantization,
+)
+from .footprint import StepLimits, estimate_footprint, weight_bytes
+from .kv_dtype import choose_dtype, choose_kv_dtype
+from .kv_layout import choose_layout
+from .options import EngineOptions
+from .sharding import Sharding, choose_sharding, share_of_host
+
+MEMORY_TERMS = ("weights", "activations", "overhead", "graphs")
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """The engine starts from this. `decisions` has the reason for each choice."""
+
+    model: ModelSpec = attrs.field(repr=False)
+    """One rank's part of `whole_model`. The cache and the budget are one rank's too."""
+    whole_model: ModelSpec = attrs.field(repr=False)
+    sharding: Sharding = attrs.field(repr=False)
+    platform: Platform = attrs.field(repr=False)
+    options: EngineOptions = attrs.field(repr=False)
+    device: DeviceFacts
+    dtype: DType
+    activation_dtype: DType
+    quantization: Quantization
+    kv_cache_dtype: KVDType
+    kv_cache_layout: Layout
+    attention_backend: str
+    linear_backend: str
+    graphs: bool
+    threads: int
+    limits: StepLimits
+    cache_specs: tuple[CacheSpec, ...] = attrs.field(repr=False)
+    memory: Budget
+    decisions: Mapping[str, Decision[str]] = attrs.field(repr=False)
+
+    @property
+    def rank(self) -> int:
+        return self.sharding.rank
+
+    @property
+    def ranks(self) -> int:
+        return self.sharding.size
+
+    @property
+    def block_size(self) -> int:
+        return self.options.block_size
+
+    @property
+    def max_model_len(self) -> int:
+        return self.memory.max_model_len.value
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return sum(spec.bytes_per_token for spec in self.cache_specs)
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.memory.blocks * self.block_size
+
+    @property
+    def full_sequences(self) -> int:
+        return self.memory.blocks // -(-self.max_model_len // self.block_size)
+
+    @property
+    def counts_graph_memory(self) -> bool:
+        return self.graphs and self.device.measures_graph_memory
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        made = (*self.decisions.values(), self.memory.requested, self.memory.max_model_len)
+        return tuple(warning for decision in made for warning in decision.warnings)
+
+    def as_json(self) -> dict[str, object]:
+        memory, footprint = self.memory, self.memory.footprint
+        return {
+            "version": 1,
+            "architecture": self.model.architecture,
+            "device": self.device.name,
+            **{name: decision.value for name, decision in self.decisions.items()},
+            "graphs": self.graphs,
+            "tensor_parallel_size": self.ranks,
+            "block_size": self.block_size,
+            "max_model_len": self.max_model_len,
+            "max_num_seqs": self.limits.sequences,
+            "max_num_batched_tokens": self.limits.tokens,
+            "kv_bytes_per_token": self.kv_bytes_per_token,
+            "kv_tokens": self.kv_tokens,
+            "full_sequences": self.full_sequences,
+            "memory": {
+                "total": memory.total,
+                "requested": memory.requested.value,
+                **{term: getattr(footprint, term) for term in MEMORY_TERMS},
+                "kv_cache": memory.kv_cache,
+            },
+            "measured": sorted(footprint.measured),
+            "reasons": {
+                **{name: decision.reason for name, decision in self.decisions.items()},
+                "requested": memory.requested.reason,
+                "max_model_len": memory.max_model_len.reason,
+            },
+            "notes": list(self.notes),
+        }
+
+
+def make_plan(
+    model: ModelSpec,
+    platform: Platform,
+    device: DeviceFacts,
+    options: EngineOptions,
+    *,
+    environment: Mapping[str, str] | None = None,
+    adapter: Decision[str] | None = None,
+    measured: Footprint | None = None,
+    rank: int = 0,
+    neighbours: int | None = None,
+) -> Plan:
+    """Decides everything, or refuses. After loading it is called again with `measured`.
+
+    `neighbours` counts the ranks on this machine, and is by default all of them.
+    """
+    environment, size = environment or {}, options.tensor_parallel_size
+    as_int8 = functools.partial(
+        make_plan, model, platform, device, environment=environment, neighbours=neighbours
+    )
+    if platform.host_memory:
+        device = share_of_host(device, neighbours or size)
+    dtype = choose_dtype(options.dtype, model, device)
+    quantization = choose_quantization(model, options)
+    sharding = choose_sharding(model, platform, quantization.value, size, rank)
+    whole_model, model = model, sharding.value.part_of(model)
+    kv_dtype = choose_kv_dtype(options.kv_cache_dtype, model, dtype.value, device)
+    backend = choose_attention(model, platform, device, options, dtype.value, kv_dtype.value)
+    layout = choose_layout(
+        backend.value,
+        options.kv_cache_layout,
+        environment,
+        connector_prefers=Layout.HND if options.kv_role else None,
+    )
+    linear = choose_linear_backend(platform, options)
+    graphs = choose_graphs(platform, options, environment)
+    running = attrs.evolve(model, dtype=dtype.value)
+    cache_specs = tuple(
+        backend.value.cache_spec(running, layer, kv_dtype.value)
+        for layer in range(len(model.attention))
+    )
+    tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
+    limits = StepLimits(
+        tokens=tokens, sequences=min(options.max_num_seqs or platform.max_num_seqs, tokens)
+    )
+    demand = _demand(model, options, cache_specs, limits)
+    activation_dtype = DType.FLOAT32 if platform.float32_activations else dtype.value
+    count_graphs = graphs.value and device.measures_graph_memory
+    # A rank holds the same rows of the embedding table as of the head.
+    held = attrs.evolve(model, vocab_size=model.head.outputs) if size > 1 else model
+    weights = weight_bytes(held, dtype.value, quantization.value, linear.value)
+    extra = sum(sharding.value.exchange_bytes(whole_model, limits, activation_dtype))
+    if options.enable_prompt_embeds:
+        extra += limits.tokens * model.hidden_size * DType.FLOAT32.size
+
+    def footprint_at(context: int) -> Footprint:
+        footprint = measured or estimate_footprint(
+            model,
+            platform,
+            limits,
+            weights=weights,
+            activation_dtype=activation_dtype,
+            context=context,
+            block_size=options.block_size,
+            count_graphs=count_graphs,
+        )
+        if not measured:
+            footprint = attrs.evolve(footprint, activations=footprint.activations + extra)
+        return footprint if count_graphs else attrs.evolve(footprint, graphs=0)
+
+    try:
+        memory = share_memory(device, footprint_at, demand, host_memory=platform.host_memory)
+    except TooLargeError as error:
+        if quantization.value != UNQUANTIZED or not _fits_as_int8(as_int8, options):
+            raise
+        raise HexinferError(f"{error.finding} Run with --quantization w8a8.") from None
+    return Plan(
+        model=model,
+        whole_model=whole_model,
+        sharding=sharding.value,
+        platform=platform,
+        options=options,
+        device=device,
+        dtype=dtype.value,
+        activation_dtype=activation_dtype,
+        quantization=quantization.value,
+        kv_cache_dtype=kv_dtype.value,
+        kv_cache_layout=layout.value,
+        attention_backend=backend.value.name,
+        linear_backend=linear.value.name,
+        graphs=graphs.value,
+        threads=options.threads or device.cores,
+        limits=limits,
+        cache_specs=cache_specs,
+        memory=memory,
+        decisions={
+            "adapter": adapter or Decision(platform.name, "as requested"),
+            "reference_ops": borrowed_ops(platform, model, backend.value),
+            "dtype": _named(dtype, dtype.value.value),
+            "quantization": _named(quantization, quantization.value.name),
+            "linear_backend": _named(linear, linear.value.name),
+            "kv_cache_dtype": _named(kv_dtype, kv_dtype.value.value),
+            "attention_backend": _named(backend, backend.value.name),
+            "kv_cache_layout": _named(layout, layout.value.value),
+            "graphs": _named(graphs, "on" if graphs.value else "off"),
+            **({"tensor_parallel_size": _named(sharding, str(size))} if size > 1 else {}),
+        },
+    )
+
+
+def _fits_as_int8(plan: Callable[[EngineOptions], Plan], options: EngineOptions) -> bool:
+    try:
+        plan(attrs.evolve(options, quantization="w8a8"))
+    except HexinferError:
+        return False
+    return True
+
+
+def _named(decision: Decision[object], name: str) -> Decision[str]:
+    return Decision(name, decision.reason, decision.warnings)
+
+
+def _demand(
+    model: ModelSpec, options: EngineOptions, specs: tuple[CacheSpec, ...], limits: StepLimits
+) -> CacheDemand:
+    if (options.max_model_len or 0) > model.max_positions:
+        raise HexinferError(
+            f"max_model_len is {options.max_model_len}, and the model was made for "
+            f"{model.max_positions} positions. Run with --max-model-len {model.max_positions}."
+        )
+    return CacheDemand(
+        bytes_per_token=sum(spec.bytes_per_token for spec in specs),
+        block_size=options.block_size,
+        max_num_seqs=limits.sequences,
+        model_positions=model.max_positions,
+        max_model_len=options.max_model_len,
+        utilization=options.gpu_memory_utilization,
+        cache_bytes=options.kv_cache_memory_bytes,
+    )

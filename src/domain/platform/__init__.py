@@ -1,0 +1,1 @@
+"""What an adapter declares about itself and its devices."""

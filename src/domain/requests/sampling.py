@@ -1,0 +1,157 @@
+"""How a request picks its tokens and when it ends."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import attrs
+
+from ..checks import brief, known_names, real_number, switch, whole_number
+from ..errors import RequestError
+from .structured import StructuredOutputsParams
+
+MAX_LOGPROBS = 20
+MAX_CHOICES = 16_384
+_MASK64 = (1 << 64) - 1
+
+
+@attrs.frozen(kw_only=True)
+class SamplingParams:
+    """A request's settings, under vLLM's names. A bad value is refused on construction."""
+
+    n: int = 1
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_k: int = 0
+    """0 or -1 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    """Counts the prompt too; the other two penalties count only the answer."""
+    logit_bias: Mapping[int, float] | None = attrs.field(default=None, hash=False)
+    seed: int | None = None
+    max_tokens: int | None = 16
+    """None runs to the end of the context."""
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    """Report each chosen token's log-probability, and this many of the likeliest."""
+    prompt_logprobs: int | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    """Each is banned as the tokenizer spells it, with and without a space before it."""
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name, low, high in _WHOLE_RANGES:
+            if getattr(self, name) is not None or name not in _OPTIONAL:
+                self._keep(name, whole_number(name, getattr(self, name), low, high, RequestError))
+        for name, least, most, above in _REAL_RANGES:
+            value = getattr(self, name)
+            self._keep(name, real_number(name, value, least, most, RequestError, above=above))
+        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
+            switch(name, getattr(self, name), RequestError)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
+            )
+        self._keep("stop", _strings("stop", self.stop))
+        self._keep("bad_words", _strings("bad_words", self.bad_words))
+        self._keep("stop_token_ids", _token_ids("stop_token_ids", self.stop_token_ids))
+        self._keep("logit_bias", _biases(self.logit_bias))
+        self._keep("structured_outputs", _structure(self.structured_outputs))
+        if self.allowed_token_ids is not None:
+            self._keep("allowed_token_ids", _token_ids("allowed_token_ids", self.allowed_token_ids))
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids is empty. Leave it out to allow every token.")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, object]) -> "SamplingParams":
+        """For settings that come as data, from a file or a request."""
+        known_names("sampling setting", keywords, attrs.fields_dict(cls), RequestError)
+        return cls(**keywords)  # type: ignore[arg-type]  # each value is checked on construction
+
+    def replace(self, **changes: object) -> "SamplingParams":
+        """A copy with some settings changed."""
+        return self.from_keywords(attrs.asdict(self, recurse=False) | changes)
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    def _keep(self, name: str, value: object) -> None:
+        # A private, immutable copy: the caller's list may change while the request runs.
+        object.__setattr__(self, name, value)
+
+
+_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs")
+_WHOLE_RANGES = (
+    ("n", 1, MAX_CHOICES),
+    ("top_k", -1, None),
+    ("seed", -(1 << 63), _MASK64),
+    ("max_tokens", 1, None),
+    ("min_tokens", 0, None),
+    ("logprobs", 0, MAX_LOGPROBS),
+    ("prompt_logprobs", 0, MAX_LOGPROBS),
+)
+_REAL_RANGES = (
+    ("temperature", 0, 1e6, False),
+    ("top_p", 0, 1, True),
+    ("min_p", 0, 1, False),
+    ("presence_penalty", -2, 2, False),
+    ("frequency_penalty", -2, 2, False),
+    ("repetition_penalty", 1e-6, 1e6, False),
+)
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """The draw in [0, 1) for one token. It is a hash, so batching and preemption cannot move it."""
+    state = _mix(_mix(seed & _MASK64) + (choice << 32) + position)
+    return (state >> 40) / (1 << 24)  # 24 bits survive float32
+
+
+def _mix(state: int) -> int:
+    # SplitMix64's step.
+    state = (state + 0x9E3779B97F4A7C15) & _MASK64
+    state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK64
+    state = ((state ^ (state >> 27)) * 0x94D049BB133111EB) & _MASK64
+    return state ^ (state >> 31)
+
+
+def _strings(name: str, value: object) -> tuple[str, ...]:
+    listed = () if value is None else (value,) if isinstance(value, str) else value
+    if isinstance(listed, Sequence) and all(isinstance(text, str) and text for text in listed):
+        return tuple(listed)
+    raise RequestError(f"{name} must be a non-empty string or a list of them, not {brief(value)}.")
+
+
+def _structure(value: object) -> StructuredOutputsParams | None:
+    if isinstance(value, Mapping):
+        return StructuredOutputsParams.from_keywords(value)
+    if isinstance(value, StructuredOutputsParams | None):
+        return value
+    raise RequestError(f"structured_outputs must be a StructuredOutputsParams, not {brief(value)}.")
+
+
+def _token_ids(name: str, ids: object) -> tuple[int, ...]:
+    if ids is None:
+        return ()
+    if not isinstance(ids, Iterable) or isinstance(ids, str):
+        raise RequestError(f"{name} must be a list of token ids, not {brief(ids)}.")
+    return tuple(whole_number(f"Each of {name}", token, 0, None, RequestError) for token in ids)
+
+
+def _biases(biases: object) -> dict[int, float] | None:
+    if biases is None:
+        return None
+    if not isinstance(biases, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, not {brief(biases)}.")
+    ids = _token_ids("logit_bias's keys", biases)
+    values = (
+        real_number("A logit_bias", bias, -100, 100, RequestError) for bias in biases.values()
+    )
+    return dict(zip(ids, values, strict=True))

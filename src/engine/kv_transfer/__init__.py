@@ -1,0 +1,1 @@
+"""Disaggregation: one engine's prefill serves another's decode."""

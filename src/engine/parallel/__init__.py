@@ -1,0 +1,1 @@
+"""Keeping the ranks of tensor parallelism in step."""

@@ -1,0 +1,132 @@
+"""One of a request's answers: its tokens so far, its text, and the rules that end it."""
+
+from collections.abc import Collection
+
+from ...domain.errors import RequestError
+from ...domain.requests.outputs import OutputDelta, TokenLogprobs
+from ...domain.requests.stop import StopScanner
+from ...domain.scheduling.scheduler import TokenSequence
+from ...domain.scheduling.speculation import PromptLookup
+from ...ports import NO_TOKEN, Matcher, Tokenizer
+from .detokenizer import Detokenizer
+from .logit_edits import LogitEdits
+from .reader import Request
+
+_NOT_FINITE = "The model's logits are not finite. Check the weights, or try dtype float32."
+_RULED_OUT = (
+    "Every token is ruled out here, unless the logits are not finite. Loosen the grammar, "
+    "allowed_token_ids, bad_words or min_tokens."
+)
+
+
+class Answer(TokenSequence):
+    def __init__(
+        self,
+        request_id: str,
+        index: int,
+        request: Request,
+        *,
+        seed: int,
+        max_model_len: int,
+        end_ids: Collection[int],
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        params, prompt = request.params, request.token_ids
+        room = min(max_model_len, len(prompt) + (params.max_tokens or max_model_len))
+        super().__init__(list(prompt), room, keys=request.cache_keys, ranges=request.ranges)
+        self.request_id = request_id
+        self.index = index
+        self.params = params
+        self.seed = seed
+        self.prompt_length = len(prompt)
+        self.finished = False
+        self.prompt_logprobs: list[TokenLogprobs | None] | None = None
+        if params.prompt_logprobs is not None and index == 0:
+            self.prompt_logprobs, self.reusable = [None], 0
+        self.embeds = request.embeds
+        self.export, self.fetch = (request.export, request.fetch) if index == 0 else (None, None)
+        if self.fetch is not None:
+            # The last token always runs, and so does a prompt that is to be scored.
+            self.offered = len(prompt) - 1 if self.reusable is None else 0
+        self.lookup: PromptLookup | None = None
+        self.scheduled_at = 0.0
+        self.filter = request.filter and request.filter.copy()
+        endless = params.ignore_eos and params.structured_outputs is None
+        self._ends = {*(params.stop_token_ids or ()), *(() if endless else end_ids)}
+        known = request.real_ids
+        self.edits = LogitEdits(params, known, self._ends)
+        self._stops = StopScanner(params.stop or (), include_stop=params.include_stop_str_in_output)
+        self._text: Detokenizer | None = None
+        if tokenizer is not None:
+            self._text = Detokenizer(tokenizer, known, skip_special=params.skip_special_tokens)
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether the host must see each token before the next can be sampled."""
+        return self.params.has_penalties or bool(self.filter and self.filter.follows_tokens)
+
+    def confirms(self, guess: int, position: int) -> bool:
+        """Whether a draft was right up to `guess`. If so, the token after it is now in flight."""
+        if len(self.tokens) != position or self.tokens[-1] != guess:
+            return False
+        self.computed += 1
+        self.in_flight += 1
+        return True
+
+    def accept(self, token: int, logprobs: TokenLogprobs | None) -> OutputDelta:
+        """Takes the token that a step sampled."""
+        self.in_flight -= 1
+        delta = OutputDelta(
+            request_id=self.request_id,
+            index=self.index,
+            text="",
+            token_ids=[],
+            logprobs=None if self.params.logprobs is None else [],
+            prompt_logprobs=self.prompt_logprobs,
+            num_cached_tokens=self.cache_hits or 0,
+            scheduled_at=self.scheduled_at,
+        )
+        self.prompt_logprobs = None
+        if token == NO_TOKEN:
+            delta.finish_reason = "error"
+            delta.stop_reason = _RULED_OUT if self.filter else _NOT_FINITE
+        else:
+            self._extend(token, delta)
+            if logprobs is not None:
+                delta.logprobs = [logprobs]
+        self.finished = delta.finish_reason is not None
+        return delta
+
+    def _extend(self, token: int, delta: OutputDelta) -> None:
+        params = self.params
+        self.tokens.append(token)
+        self.edits.count(token)
+        delta.token_ids.append(token)
+        if token in self._ends:
+            delta.finish_reason = "stop"
+            delta.stop_reason = token if token in (params.stop_token_ids or ()) else None
+        elif self.filter and self.filter.matcher:
+            _follow_grammar(self.filter.matcher, token, delta)
+        if not delta.finish_reason and len(self.tokens) >= self.max_length:
+            delta.finish_reason = "length"
+        if self._text is None:
+            return
+        shown = token not in self._ends or params.include_stop_str_in_output
+        text = self._text.push(token) if shown else ""
+        if delta.finish_reason:
+            text += self._text.flush()
+        may_stop = len(self.tokens) - self.prompt_length > params.min_tokens
+        delta.text = self._stops.feed(text, may_stop=may_stop)
+        if self._stops.matched is not None:
+            delta.finish_reason, delta.stop_reason = "stop", self._stops.matched
+        elif delta.finish_reason:
+            delta.text += self._stops.flush()
+
+
+def _follow_grammar(matcher: Matcher, token: int, delta: OutputDelta) -> None:
+    try:
+        matcher.advance(token)
+    except RequestError as error:
+        delta.finish_reason, delta.stop_reason = "error", str(error)
+    else:
+        delta.finish_reason = "stop" if matcher.complete else None

@@ -1,0 +1,48 @@
+"""A sequence's penalties, biases and bans, kept up to date one token at a time."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from ...domain.requests.sampling import SamplingParams
+
+
+class LogitEdits:
+    """Three parallel arrays in the form that the sampling op takes."""
+
+    def __init__(
+        self, params: SamplingParams, prompt: Iterable[int], ends: Collection[int]
+    ) -> None:
+        self._params = params
+        self.tokens = array("i", set(prompt) if params.repetition_penalty != 1 else ())
+        self.penalties = array("f", [params.repetition_penalty]) * len(self.tokens)
+        self.biases = array("f", [0]) * len(self.tokens)
+        self._places = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        self._counts: Counter[int] = Counter()
+        self._banned = ends if params.min_tokens else ()
+        for token in (*(params.logit_bias or ()), *self._banned):
+            self._update(token)
+
+    def count(self, token: int) -> None:
+        """Notes a token of the answer."""
+        if self._params.has_penalties:
+            self._counts[token] += 1
+            self.penalties[self._update(token)] = self._params.repetition_penalty
+
+    def allow_ending(self) -> None:
+        banned, self._banned = self._banned, ()
+        for token in banned:
+            self._update(token)
+
+    def _update(self, token: int) -> int:
+        place = self._places.setdefault(token, len(self.tokens))
+        if place == len(self.tokens):
+            self.tokens.append(token)
+            self.penalties.append(1)
+            self.biases.append(0)
+        params, count = self._params, self._counts[token]
+        bias = (params.logit_bias or {}).get(token, 0.0)
+        bias -= count * params.frequency_penalty + (count > 0) * params.presence_penalty
+        self.biases[place] = -math.inf if token in self._banned else bias
+        return place

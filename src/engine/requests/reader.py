@@ -1,0 +1,220 @@
+"""Turning what a caller hands in into a checked request. All of it is safe on any thread."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Protocol, cast
+
+import attrs
+
+from ...domain.cache.block_pool import CacheKey
+from ...domain.checks import as_list, brief, whole_number
+from ...domain.errors import RequestError
+from ...domain.requests.sampling import SamplingParams
+from ...ports import GrammarCompiler, Matcher, Message, Tokenizer
+from .prompt_embeds import PromptEmbeds, Ranges, cache_keys, read_embeds, read_ranges
+from .token_filter import TokenFilter, token_bits
+
+Prompt = str | Mapping[str, object]
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`; see docs/prompt-embeddings.md too."""
+
+Export = Callable[[tuple[int, ...], Callable[[], None]], None]
+"""Is handed the blocks of a computed prompt, and what releases them. It must not wait."""
+
+_EMBED_FIELDS = {"prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
+_RANGES = "bidirectional_ranges"
+_PIECE = 1 << 15
+# Cutting text into pieces changes a few tokens at each cut.
+_TOKENS_PER_CUT = 32
+
+
+class Fetch(Protocol):
+    """Brings a prompt's cache from elsewhere. One of the two is called, and neither may wait."""
+
+    def start(self, blocks: tuple[int, ...], first: int, end: int) -> Future[None]:
+        """Fills those positions. The blocks are held until it ends. If it fails, they are run."""
+
+    def decline(self) -> None: ...
+
+
+@attrs.frozen
+class Request:
+    """A prompt and its settings, known to be fit for the engine that prepared them.
+
+    Only `Engine.prepare` makes one, and only its first three fields are public.
+    """
+
+    text: str | None
+    token_ids: tuple[int, ...]
+    params: SamplingParams
+    filter: TokenFilter | None = attrs.field(eq=False, repr=False)
+    reader: "RequestReader" = attrs.field(eq=False, repr=False)
+    embeds: PromptEmbeds | None = attrs.field(default=None, eq=False, repr=False)
+    ranges: Ranges = attrs.field(default=(), repr=False)
+    cache_keys: tuple[CacheKey, ...] = attrs.field(repr=False)
+    export: Export | None = attrs.field(default=None, eq=False, repr=False)
+    fetch: Fetch | None = attrs.field(default=None, eq=False, repr=False)
+
+    @cache_keys.default
+    def _keys(self) -> tuple[CacheKey, ...]:
+        plain = self.embeds is None and not self.ranges
+        return self.token_ids if plain else cache_keys(self.token_ids, self.embeds, self.ranges)
+
+    @property
+    def real_ids(self) -> Sequence[int]:
+        """Without the places that an embedding fills."""
+        if self.embeds is None:
+            return self.token_ids
+        pairs = zip(self.token_ids, self.embeds.given, strict=True)
+        return [token for token, given in pairs if not given]
+
+
+@attrs.frozen(kw_only=True)
+class RequestReader:
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    max_model_len: int
+    end_ids: Collection[int] = ()
+    grammars: GrammarCompiler | None = None
+    embed_width: int | None = None
+    """None unless prompts may be embeddings."""
+    widest_range: int | None = None
+    """None unless prompts may have ranges."""
+
+    def read(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool) -> Request:
+        self._check_params(params)
+        spans = embeds = None
+        if isinstance(prompt, Mapping) and _RANGES in prompt:
+            spans, prompt = prompt[_RANGES], {k: v for k, v in prompt.items() if k != _RANGES}
+        if isinstance(prompt, Mapping) and {"prompt_embeds"} <= set(prompt) <= _EMBED_FIELDS:
+            text, (ids, embeds) = None, self._embedded(prompt, params)
+        else:
+            text, ids = self._tokens(prompt, add_special_tokens)
+        if spans is not None and self.widest_range is None:
+            raise _not_enabled(_RANGES)
+        ranges = read_ranges(spans, len(ids), self.widest_range or 0)
+        if ranges and params.prompt_logprobs is not None:
+            raise RequestError(
+                "A token in a range sees what follows it. Leave out prompt_logprobs."
+            )
+        return Request(text, ids, params, self._filter(params), self, embeds, ranges)
+
+    def _embedded(
+        self, prompt: Mapping[str, object], params: SamplingParams
+    ) -> tuple[tuple[int, ...], PromptEmbeds]:
+        if self.embed_width is None:
+            raise _not_enabled("prompt_embeds")
+        if params.prompt_logprobs is not None:
+            raise RequestError("prompt_embeds have no tokens to score. Leave out prompt_logprobs.")
+        embeds = read_embeds(prompt, self.embed_width, self.max_model_len - 1)
+        ids = self._checked_ids(prompt.get("prompt_token_ids", [0] * len(embeds.rows)))
+        if len(ids) != len(embeds.rows):
+            raise RequestError(
+                f"There are {len(ids)} prompt_token_ids and {len(embeds.rows)} prompt_embeds. "
+                "Give one of each for every position."
+            )
+        return ids, embeds
+
+    def _tokens(
+        self, prompt: Prompt, add_special_tokens: bool
+    ) -> tuple[str | None, tuple[int, ...]]:
+        if isinstance(prompt, Mapping) and set(prompt) - {"prompt"} == {"prompt_token_ids"}:
+            return None, self._checked_ids(prompt["prompt_token_ids"])
+        text = prompt.get("prompt") if isinstance(prompt, Mapping) and len(prompt) == 1 else prompt
+        if not isinstance(text, str):
+            raise RequestError(
+                f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}.'
+            )
+        return text, self._checked_ids(self._encode(text, add_special_tokens))
+
+    def render_chat(
+        self, messages: Sequence[Message], template: str | None, variables: Mapping[str, object]
+    ) -> str:
+        return self._need_tokenizer("Chat").render_chat(
+            messages, template=template, variables=variables
+        )
+
+    def _need_tokenizer(self, feature: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(
+                f"{feature} needs a tokenizer, and the model has no tokenizer.json. Save one "
+                "beside its config.json, or use token ids."
+            )
+        return self.tokenizer
+
+    def _check_params(self, params: object) -> None:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"Sampling settings must be a SamplingParams, not {brief(params)}.")
+        if params.stop:
+            self._need_tokenizer("A stop string")
+        for token in params.stop_token_ids or ():
+            self._check_id("A stop token id", token)
+        for token in params.logit_bias or ():
+            self._check_id("A logit_bias token id", token)
+        self._check_id("An allowed token id", max(params.allowed_token_ids or (0,)))
+
+    def _filter(self, params: SamplingParams) -> TokenFilter | None:
+        if not (params.allowed_token_ids or params.bad_words or params.structured_outputs):
+            return None
+        allowed = params.allowed_token_ids
+        words = (word.lstrip() or word for word in params.bad_words or ())
+        spellings = {tuple(self._encode(gap + word, False)) for word in words for gap in ("", " ")}
+        return TokenFilter(
+            token_bits(allowed) if allowed else (1 << self.vocab_size) - 1,
+            spellings - {()},
+            self._matcher(params),
+        )
+
+    def _matcher(self, params: SamplingParams) -> Matcher | None:
+        if params.structured_outputs is None:
+            return None
+        self._need_tokenizer("Structured output")
+        if self.grammars is None:
+            raise RequestError("Structured output needs a tokenizer that is an OpenTokenizer.")
+        return self.grammars.compile(params.structured_outputs, self.end_ids)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizer = self._need_tokenizer("A text prompt")
+        if not text:
+            return []
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The prompt has a lone surrogate at character {error.start}, which is not valid "
+                "Unicode. Remove it, or decode the text with the right encoding."
+            ) from None
+        # Count a huge prompt in pieces, so that refusing it costs no more than the longest valid.
+        at_least = 0
+        for start in range(0, len(text) - _PIECE, _PIECE):
+            piece = tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)
+            at_least += len(piece) - _TOKENS_PER_CUT
+            if at_least >= self.max_model_len:
+                raise self._too_long(f"more than {at_least}")
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _checked_ids(self, ids: object) -> tuple[int, ...]:
+        tokens = as_list(ids)
+        if tokens is None:
+            raise RequestError(f"prompt_token_ids must be a list of integers, not {brief(ids)}.")
+        if not tokens:
+            raise RequestError("The prompt is empty. Give at least one token.")
+        if len(tokens) >= self.max_model_len:
+            raise self._too_long(str(len(tokens)))
+        if set(map(type, tokens)) == {int}:
+            whole = tuple(cast(list[int], tokens))
+            if min(whole) >= 0 and max(whole) < self.vocab_size:
+                return whole
+        return tuple(self._check_id("A prompt token id", token) for token in tokens)
+
+    def _check_id(self, name: str, token: object) -> int:
+        return whole_number(name, token, 0, self.vocab_size - 1, RequestError)
+
+    def _too_long(self, count: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {count} tokens, and max_model_len is {self.max_model_len}, answer "
+            "included. Shorten it, or raise --max-model-len if the model allows."
+        )
+
+
+def _not_enabled(field: str) -> RequestError:
+    return RequestError(f"This engine takes no {field}. Run with --enable-prompt-embeds.")

@@ -1,0 +1,131 @@
+"""A model bound to its cache and buffers: launches a scheduled step, and collects its tokens."""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from ...domain.planning.plan import Plan
+from ...domain.scheduling.scheduler import Chunk
+from ...models import Binding, Model
+from ...ports import NO_TOKEN, Command, Program, Runtime, StepShape, Tokenizer, allocate_planes
+from ..requests.completion import Answer
+from .sampler import Sampled, Sampler, SampleRow
+from .step_inputs import StepInputs
+
+
+@attrs.frozen
+class LaunchedStep:
+    results: list[Callable[[], list[Sampled]]]
+    sample_rows: dict[Answer, int] | None
+    """Where each new token will be on the device. None if the next step must wait for the host."""
+
+
+class BoundModel:
+    """Allocates the cache and every buffer, and binds the commands of one step to them."""
+
+    def __init__(
+        self, model: Model, runtime: Runtime, plan: Plan, tokenizer: Tokenizer | None, blocks: int
+    ) -> None:
+        self.device = device = runtime.device
+        self.graph_rows = max(plan.limits.graph_buckets) if plan.graphs else 0
+        self.inputs = StepInputs(device, plan)
+        self.sampler = sampler = Sampler(device, plan, tokenizer)
+        self.cache_planes = [
+            allocate_planes(device, spec, plan.kv_cache_layout, blocks, plan.block_size)
+            for spec in plan.cache_specs
+        ]
+        body, head = model.bind(
+            Binding(
+                plan=plan,
+                runtime=attrs.evolve(runtime, embed=self.inputs.embed_op(runtime.embed)),
+                tokens=self.inputs.tokens,
+                batch=self.inputs.batch,
+                cache_planes=self.cache_planes,
+                sample_rows=sampler.rows,
+                logits=sampler.logits,
+            )
+        )
+        sample = runtime.sample.bind(
+            sampler.logits, sampler.settings, sampler.results, vocabulary=sampler.vocabulary
+        )
+        self.head_commands: list[Command] = [*head, sample]
+        self.step_commands: list[Command] = [*body, *self.head_commands]
+
+
+class EagerProgram:
+    """Never a graph, whatever the device would compile."""
+
+    def __init__(self, commands: Sequence[Command]) -> None:
+        self._commands = commands
+
+    def run(self, shape: StepShape) -> None:
+        for command in self._commands:
+            command.run(shape)
+
+
+class Runner:
+    def __init__(self, bound: BoundModel, step: Program, head: Program) -> None:
+        """`step` runs `bound.step_commands`, and `head` runs `bound.head_commands`."""
+        self._inputs, self._sampler = bound.inputs, bound.sampler
+        self._asynchronous = bound.device.asynchronous
+        self._graph_rows = bound.graph_rows
+        self._step = step
+        self._head = head
+
+    def launch(
+        self, chunks: Sequence[Chunk[Answer]], before: LaunchedStep | None, *, wait: bool = False
+    ) -> LaunchedStep:
+        """`before` is a step not yet collected. With `wait`, no step will run ahead of this one."""
+        sampler = self._sampler
+        in_flight = (before and before.sample_rows) or {}
+        rows = _sample_rows(chunks)
+        if self._graph_rows and len(chunks) < len(rows) <= self._graph_rows:
+            chunks = _as_decodes(chunks)
+        tokens = self._inputs.write(chunks, in_flight, sampler.results.tokens)
+        results: list[Callable[[], list[Sampled]]] = []
+        for group in sampler.slices(rows):
+            sampler.write(group)
+            shape = StepShape(tokens, len(chunks), len(group))
+            (self._head if results else self._step).run(shape)
+            results.append(sampler.read(group))
+        ahead = self._asynchronous and len(results) == 1 and not wait
+        if ahead and not any(row.answer.needs_host for row in rows):
+            return LaunchedStep(results, {row.answer: index for index, row in enumerate(rows)})
+        return LaunchedStep(results, None)
+
+
+def _as_decodes(chunks: Sequence[Chunk[Answer]]) -> Sequence[Chunk[Answer]]:
+    """Each draft token as a sequence of its own on the same blocks, so that a graph can run it."""
+    if not all(c.samples and c.end - c.start == 1 + len(c.draft) for c in chunks):
+        return chunks
+    singles = []
+    for answer, start, _, _, draft in chunks:
+        singles.append(Chunk(answer, start, start + 1, True))
+        singles += [Chunk(answer, at, at + 1, True, (g,)) for at, g in enumerate(draft, start + 1)]
+    return singles
+
+
+def _sample_rows(chunks: Sequence[Chunk[Answer]]) -> list[SampleRow]:
+    rows, first_row = [], 0
+    for answer, start, end, samples, draft in chunks:
+        params = answer.params
+        if answer.reusable is not None:
+            last = min(end, answer.prompt_length - 1)
+            rows += [
+                SampleRow(
+                    answer,
+                    first_row + at - start,
+                    at + 1,
+                    params.prompt_logprobs,
+                    answer.tokens[at + 1],
+                )
+                for at in range(max(start, answer.reusable), last)
+            ]
+            scored = max(answer.reusable, last)
+            answer.reusable = None if scored == answer.prompt_length - 1 else scored
+        first_row += end - start
+        if samples:
+            for back, guess in enumerate((NO_TOKEN, *draft), -len(draft)):
+                row = first_row - 1 + back
+                rows.append(SampleRow(answer, row, end + back, params.logprobs, guess=guess))
+    return rows

@@ -1,0 +1,55 @@
+"""The start-up check that replaying a device's graphs computes what running the commands does."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ...domain.planning.plan import Plan
+from ...domain.scheduling.scheduler import Chunk, TokenSequence
+from ...ports import Program, StepShape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .model_runner import BoundModel
+
+# Both ways run the same kernels. This allows only for a library that varies the order of a sum.
+_TOLERANCE = 0.01
+_LOGITS_COMPARED = 1024
+# Contexts stay this short, so that one key from the wrong place changes the result.
+_LONGEST = 3
+
+
+def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: Plan) -> int | None:
+    """The first bucket at which they differ. It leaves made-up tokens in the cache.
+
+    Each graph runs twice, on tokens, positions and blocks that it has not seen. It goes first, so
+    that it cannot pass on what the eager run left behind.
+    """
+    import torch
+
+    bound.sampler.rows.copy_(torch.arange(len(bound.sampler.rows)))
+    blocks, vocabulary = plan.memory.blocks, plan.model.vocab_size
+    for turn, bucket in enumerate(plan.limits.graph_buckets * 2, start=1):
+        rows = min(bucket, blocks)
+        length = 1 + turn % min(_LONGEST, plan.block_size, plan.max_model_len)
+        chunks = []
+        for row in range(rows):
+            tokens = [(turn * 101 + row) % vocabulary] * length
+            sequence = TokenSequence(tokens, length, blocks=[(turn + row) % blocks])
+            chunks.append(Chunk(sequence, length - 1, length, samples=True))
+        bound.inputs.write(chunks, {}, bound.sampler.results.tokens)
+        found, expected = (_outcome(bound, program, bucket, rows) for program in (replayed, eager))
+        allowed = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().mean())
+        if not found.allclose(expected, rtol=0, atol=allowed, equal_nan=True):
+            return bucket
+    return None
+
+
+def _outcome(bound: BoundModel, program: Program, bucket: int, rows: int) -> Tensor:
+    """Some logits, and the log-probability that zeroed settings ask the sampler for."""
+    import torch
+
+    program.run(StepShape(bucket, bucket, bucket))
+    logits, scores = bound.sampler.logits, bound.sampler.results.logprobs
+    return torch.cat((logits[:rows, :_LOGITS_COMPARED], scores[:rows, None]), 1).cpu()

@@ -1,0 +1,180 @@
+"""The fixed buffers of the output head and the sampling op."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...domain.dtypes import DType
+from ...domain.planning.plan import Plan
+from ...domain.requests.outputs import Logprob, TokenLogprobs
+from ...domain.requests.sampling import MAX_LOGPROBS, uniform
+from ...ports import NO_TOKEN, Device, HostArray, SampleResults, SampleSettings, Tokenizer
+from ..requests.completion import Answer
+
+# Below this, dividing by the temperature overflows float32, and the choice is all but greedy.
+_COLDEST = 1e-6
+_GREEDY = (0.0, 1.0, 0.0, 0.0)
+_IDLE = (0, 0, -1, NO_TOKEN, False, 0, 0)
+
+
+class SampleRow(NamedTuple):
+    """A row of the step that needs logits, to sample from or to score a prompt's `target`."""
+
+    answer: Answer
+    row: int
+    position: int
+    logprobs: int | None
+    target: int = NO_TOKEN
+    guess: int = NO_TOKEN
+    """The draft token that it follows. Its result counts only if that was right."""
+
+    @property
+    def edits(self) -> int:
+        return len(self.answer.edits.tokens) if self.target == NO_TOKEN else 0
+
+
+class Sampled(NamedTuple):
+    source: SampleRow
+    token: int
+    logprobs: TokenLogprobs | None
+
+
+class Sampler:
+    def __init__(self, device: Device, plan: Plan, tokenizer: Tokenizer | None) -> None:
+        self._capacity = rows = plan.limits.samples
+        self._width = width = plan.model.vocab_size
+        self.vocabulary = min(width, tokenizer.vocabulary) if tokenizer else width
+        self._tokenizer = tokenizer
+        self._used = rows
+        self._floats = device.mirror(4, rows, DType.FLOAT32)
+        self._integers = device.mirror(7, rows, DType.INT32)
+        self._edit_tokens = device.mirror(1, width, DType.INT32)
+        self._edit_values = device.mirror(2, width, DType.FLOAT32)
+        self._masks = device.mirror(rows, -(-width // 32), DType.INT32)
+        self._chosen = device.mirror(2, rows, DType.INT32)
+        self._logprobs = device.mirror(1, rows, DType.FLOAT32)
+        self._top_tokens = device.mirror(rows, MAX_LOGPROBS, DType.INT32)
+        self._top_logprobs = device.mirror(rows, MAX_LOGPROBS, DType.FLOAT32)
+
+        self.logits = device.zeros((rows, width), DType.FLOAT32)
+        temperature, top_p, min_p, draws = self._floats.tensor
+        self.rows, top_k, logprobs, target, masked, starts, counts = self._integers.tensor
+        self.settings = SampleSettings(
+            temperature=temperature,
+            top_p=top_p,
+            min_p=min_p,
+            uniform=draws,
+            top_k=top_k,
+            logprobs=logprobs,
+            target=target,
+            masked=masked,
+            edit_starts=starts,
+            edit_counts=counts,
+            edit_tokens=self._edit_tokens.tensor[0],
+            edit_penalties=self._edit_values.tensor[0],
+            edit_biases=self._edit_values.tensor[1],
+            masks=self._masks.tensor,
+        )
+        self.results = SampleResults(
+            tokens=self._chosen.tensor[0],
+            ranks=self._chosen.tensor[1],
+            logprobs=self._logprobs.tensor[0],
+            top_tokens=self._top_tokens.tensor,
+            top_logprobs=self._top_logprobs.tensor,
+        )
+
+    def slices(self, rows: Sequence[SampleRow]) -> Iterator[list[SampleRow]]:
+        """Groups of rows that fit the buffers. There is always one, perhaps empty."""
+        group: list[SampleRow] = []
+        edits = 0
+        for row in rows:
+            if len(group) == self._capacity or edits + row.edits > self._width:
+                yield group
+                group, edits = [], 0
+            group.append(row)
+            edits += row.edits
+        yield group
+
+    def write(self, rows: Sequence[SampleRow]) -> None:
+        if not rows:
+            return
+        floats, integers, edits, mask_rows = [], [], 0, 0
+        for index, row in enumerate(rows):
+            answer, params, count = row.answer, row.answer.params, row.edits
+            if count:
+                self._write_edits(row, edits)
+            if params.temperature < _COLDEST:
+                floats.append(_GREEDY)
+            else:
+                draw = uniform(answer.seed, answer.index, row.position)
+                floats.append((params.temperature, params.top_p, params.min_p, draw))
+            top_k = params.top_k if 0 < params.top_k < self.vocabulary else 0
+            logprobs = -1 if row.logprobs is None else min(row.logprobs, self.vocabulary)
+            masked = answer.filter is not None and self._write_mask(row, index)
+            mask_rows = index + 1 if masked else mask_rows
+            integers.append((row.row, top_k, logprobs, row.target, masked, edits, count))
+            edits += count
+        # A graph also samples the rows that pad it, so they must not keep costly settings.
+        spare, self._used = max(0, self._used - len(rows)), len(rows)
+        self._floats.host.T[: len(rows) + spare] = floats + [_GREEDY] * spare
+        self._integers.host.T[: len(rows) + spare] = integers + [_IDLE] * spare
+        self._floats.upload()
+        self._integers.upload()
+        if edits:
+            self._edit_tokens.upload(columns=edits)
+            self._edit_values.upload(columns=edits)
+        if mask_rows:
+            self._masks.upload(rows=mask_rows)
+
+    def read(self, rows: Sequence[SampleRow]) -> Callable[[], list[Sampled]]:
+        """Queues the copy of these rows' results. Calling what it returns waits for them."""
+        chosen = self._chosen.download()
+        scored = any(row.logprobs is not None for row in rows)
+        mirrors = (self._logprobs, self._top_tokens, self._top_logprobs) if scored else ()
+        scores = [mirror.download() for mirror in mirrors]
+
+        def wait() -> list[Sampled]:
+            tokens, ranks = chosen()[:, : len(rows)].tolist()
+            arrays = [score() for score in scores]
+            return [
+                Sampled(row, token, self._scores(row.logprobs, index, token, ranks[index], arrays))
+                for index, (row, token) in enumerate(zip(rows, tokens, strict=True))
+            ]
+
+        return wait
+
+    def _write_edits(self, row: SampleRow, start: int) -> None:
+        answer, edits = row.answer, row.answer.edits
+        if row.position - answer.prompt_length >= answer.params.min_tokens:
+            edits.allow_ending()
+        place = slice(start, start + len(edits.tokens))
+        self._edit_tokens.host[0, place] = edits.tokens
+        self._edit_values.host[0, place] = edits.penalties
+        self._edit_values.host[1, place] = edits.biases
+
+    def _write_mask(self, row: SampleRow, index: int) -> bool:
+        answer, words = row.answer, self._masks.host[index]
+        if answer.filter is None or row.target != NO_TOKEN:
+            return False
+        mask = answer.filter.mask(answer.tokens, answer.prompt_length)
+        words[:] = memoryview(mask.to_bytes(words.nbytes, "little")).cast("i")
+        return True
+
+    def _scores(
+        self, wanted: int | None, index: int, token: int, rank: int, arrays: Sequence[HostArray]
+    ) -> TokenLogprobs | None:
+        if wanted is None or token == NO_TOKEN:
+            return None
+        logprobs, top_tokens, top_logprobs = arrays
+        listed = min(wanted, self.vocabulary)
+        scores = {token: Logprob(float(logprobs[0, index]), rank, self._spell(token))}
+        top = (top_tokens[index, :listed].tolist(), top_logprobs[index, :listed].tolist())
+        for place, (other, logprob) in enumerate(zip(*top, strict=True), start=1):
+            scores.setdefault(other, Logprob(logprob, place, self._spell(other)))
+        return scores
+
+    def _spell(self, token: int) -> str:
+        if self._tokenizer is None:
+            return ""
+        # Some decoders drop a leading space, so decode the token after a copy of itself.
+        once, twice = self._tokenizer.decode([token]), self._tokenizer.decode([token, token])
+        return twice[len(once) :] if twice == f"{once} {once}" else once

@@ -1,0 +1,136 @@
+"""The fixed buffers that tell a program which tokens to run, and where their cache is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...domain.dtypes import DType
+from ...domain.planning.plan import Plan
+from ...domain.scheduling.scheduler import Chunk, S
+from ...ports import AttentionBatch, Device, EmbedOp
+from ..requests.completion import Answer
+from ..requests.prompt_embeds import EmbedOrGiven
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_KNOWN = -1
+# A token, its position, its slot, and the row of the previous step that is sampling it.
+_PADDING = (0, 0, -1, _KNOWN)
+
+
+class StepInputs:
+    def __init__(self, device: Device, plan: Plan) -> None:
+        limits = plan.limits
+        self._block_size = plan.block_size
+        self._tokens = device.mirror(len(_PADDING), limits.tokens, DType.INT32)
+        self._sequences = device.mirror(3, limits.sequences, DType.INT32)
+        blocks = -(-plan.max_model_len // plan.block_size)
+        self._tables = device.mirror(limits.sequences, blocks, DType.INT32)
+        self._by_token = self._tokens.host.T
+        self._by_sequence = self._sequences.host.T
+        self._by_token[:] = _PADDING
+        self._tokens.upload()
+        self._used = (0, 0)
+        both_ways = plan.model.prefix_lm or plan.options.enable_prompt_embeds
+        # Each token's horizon, and whether its embedding is given.
+        self._extras = device.mirror(2, limits.tokens, DType.INT32) if both_ways else None
+        self._embeds = None
+        if plan.options.enable_prompt_embeds:
+            self._embeds = device.mirror(limits.tokens, plan.model.hidden_size, DType.FLOAT32)
+        # What each row of the block tables holds, so that only changes are written.
+        self._rows: list[tuple[list[int], int]] = [([], 0)] * limits.sequences
+
+        self.tokens, positions, slots, self._sources = self._tokens.tensor
+        starts, counts, lengths = self._sequences.tensor
+        self.batch = AttentionBatch(
+            positions=positions,
+            slots=slots,
+            query_starts=starts,
+            query_counts=counts,
+            lengths=lengths,
+            block_tables=self._tables.tensor,
+            horizons=self._extras.tensor[0] if self._extras else None,
+        )
+
+    def embed_op(self, lookup: EmbedOp) -> EmbedOp:
+        if self._embeds is None or self._extras is None:
+            return lookup
+        return EmbedOrGiven(lookup, self._embeds.tensor, self._extras.tensor[1])
+
+    def write(self, chunks: Sequence[Chunk[S]], in_flight: Mapping[S, int], sampled: Tensor) -> int:
+        """Returns the number of tokens. Those in flight come from `sampled`, on the device."""
+        size, row = self._block_size, 0
+        ranges = []
+        for chunk in chunks:
+            answer, start, end, _, draft = chunk
+            if end - start > 1:
+                self._write_run(row, chunk)
+            else:
+                known = draft or answer.tokens[start:end]
+                slot = answer.blocks[start // size] * size + start % size
+                token, source = (known[0], _KNOWN) if known else (0, in_flight[answer])
+                self._by_token[row] = (token, start, slot, source)
+            ranges.append((row, end - start, end))
+            row += end - start
+        self._by_sequence[: len(ranges)] = ranges
+        used_tokens, used_sequences = self._used
+        if used_tokens > row or used_sequences > len(ranges):
+            self._by_token[row:used_tokens] = _PADDING
+            self._by_sequence[len(ranges) : used_sequences] = 0
+        self._used = (row, len(ranges))
+        self._tokens.upload()
+        self._sequences.upload()
+        self._write_tables(chunks)
+        self._write_extras(chunks)
+        if in_flight:
+            tokens, sources = self.tokens[:row], self._sources[:row]
+            # A failed row holds no token. Its answer ends, but this step must still be valid.
+            tokens.copy_(tokens.where(sources == _KNOWN, sampled[sources].clamp(min=0)))
+        return row
+
+    def _write_run(self, row: int, chunk: Chunk[S]) -> None:
+        (answer, start, end, _, draft), size = chunk, self._block_size
+        positions = np.arange(start, end)
+        blocks, offsets = np.divmod(positions - start // size * size, size)
+        run = self._tokens.host[:, row : row + end - start]
+        run[0] = [*answer.tokens[start:end], *draft]
+        run[1] = positions
+        run[2] = np.array(answer.blocks[start // size : -(-end // size)])[blocks] * size + offsets
+        run[3] = _KNOWN
+
+    def _write_extras(self, chunks: Sequence[Chunk[S]]) -> None:
+        if self._extras is None:
+            return
+        (horizons, given), row = self._extras.host, 0
+        horizons[:], given[:] = self._tokens.host[1], 0
+        embedded_rows = 0
+        for answer, start, end, *_ in chunks:
+            for first, last in answer.ranges if end - start > 1 else ():
+                if first < end and start < last:
+                    horizons[row + max(first - start, 0) : row + last - start] = last - 1
+            embeds = answer.embeds if isinstance(answer, Answer) else None
+            if self._embeds and embeds and start < len(embeds.rows):
+                embedded_rows = row + min(end, len(embeds.rows)) - start
+                self._embeds.host[row:embedded_rows] = embeds.rows[start:end]
+                given[row:embedded_rows] = embeds.given[start:end]
+            row += end - start
+        self._extras.upload()
+        if self._embeds and embedded_rows:
+            self._embeds.upload(rows=embedded_rows)
+
+    def _write_tables(self, chunks: Sequence[Chunk[S]]) -> None:
+        widest = 0
+        for row, chunk in enumerate(chunks):
+            # The scheduler only appends to a list of blocks, or replaces the list.
+            blocks, (held, count) = chunk.sequence.blocks, self._rows[row]
+            written = count if held is blocks else 0
+            if written < len(blocks):
+                self._tables.host[row, written : len(blocks)] = blocks[written:]
+                self._rows[row] = (blocks, len(blocks))
+                widest = max(widest, len(blocks))
+        if widest:
+            self._tables.upload(len(chunks), widest)

@@ -1,0 +1,57 @@
+"""The routed mixture-of-experts op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Protocol
+
+import attrs
+
+from ...domain.model.experts import ExpertsSpec
+from ..program import Command
+from .linear import Norm, PackedWeight
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@attrs.frozen(eq=False)
+class Router:
+    """It computes in float32. Its tensors are float32, and may be views of a file on the host."""
+
+    weight: Tensor
+    """[experts, width]"""
+    bias: Tensor | None = None
+    """[experts]. It changes which experts are chosen, and not their weights."""
+
+
+@attrs.frozen(eq=False)
+class Expert:
+    """`down(silu(gate(x)) * up(x))`. Each is a float [outputs, inputs], and may be on the host."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+class ExpertsOp(Protocol):
+    def pack(
+        self,
+        spec: ExpertsSpec,
+        router: Router,
+        experts: Iterable[Expert],
+        *,
+        quantize: bool = False,
+    ) -> PackedWeight:
+        """Copies `spec.count` experts of one dtype, one at a time.
+
+        `quantize` does to each of their layers what `Weight.quantize` does.
+        """
+
+    def bind(
+        self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
+    ) -> Command:
+        """`out += experts(norm(x))`, as the spec routes and weighs them. `out` may be `x`.
+
+        It runs on `shape.tokens` rows. A row that is not finite spoils no other.
+        """

@@ -1,0 +1,1 @@
+"""What any API needs: the socket, keys, request bodies and errors."""

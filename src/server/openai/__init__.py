@@ -1,0 +1,1 @@
+"""OpenAI's routes, as translations to and from the engine's requests."""

@@ -1,0 +1,139 @@
+"""From a checked body to the engine's requests. It runs on worker threads."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from ...domain import RequestError, SamplingParams, StructuredOutputsParams
+from ...domain.checks import brief
+from ...engine import Engine, Request
+from ...ports import Message, Tokenizer
+from ..http.bodies import parse_json
+from ..http.errors import ApiError
+from ..settings import ServerSettings
+from .schema import ChatMessage, Conversation, JsonObject, SamplingBody
+
+_READ_APART = {"logit_bias", "logprobs", "max_tokens", "stop", "structured_outputs"}
+_PASSED_ON = tuple(attrs.fields_dict(SamplingParams).keys() - _READ_APART)
+_GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
+
+
+class PromptReader:
+    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+        self.engine = engine
+        self.settings = settings
+        suggested = engine.default_params if settings.use_generation_config else SamplingParams()
+        self._defaults = attrs.asdict(suggested, recurse=False) | dict(settings.sampling_overrides)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.engine.tokenizer is None:
+            raise RequestError("The model has no tokenizer.json. Send it token ids as a prompt.")
+        return self.engine.tokenizer
+
+    def params(self, body: SamplingBody, **decided: object) -> SamplingParams:
+        """The server's defaults, then the body's fields, then what the route has `decided`."""
+        given = {name: getattr(body, name) for name in _PASSED_ON}
+        given |= {"stop": body.stop or None, "logit_bias": _biases(body.logit_bias)}
+        kept = {name: value for name, value in (given | decided).items() if value is not None}
+        limit = {"max_tokens": self.settings.sampling_overrides.get("max_tokens")}
+        return SamplingParams.from_keywords(self._defaults | limit | kept)
+
+    def render(self, body: Conversation) -> str:
+        variables: dict[str, object] = dict(self.settings.chat_template_kwargs)
+        if body.reasoning_effort is not None:
+            variables["reasoning_effort"] = body.reasoning_effort
+            variables["enable_thinking"] = body.reasoning_effort != "none"
+        variables |= body.chat_template_kwargs
+        variables |= {
+            "tools": [tool.model_dump(exclude_none=True) for tool in body.tools] or None,
+            "documents": body.documents or variables.get("documents"),
+            "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
+            "continue_final_message": body.continue_final_message,
+        }
+        return self.tokenizer.render_chat(
+            [_message(message) for message in body.messages],
+            template=self.settings.chat_template,
+            variables=variables,
+        )
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Any length of text, unlike `Engine.prepare`."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("The text has a lone surrogate, which is not Unicode.") from None
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def prepare(
+        self,
+        prompt: str | list[int] | Mapping[str, object],
+        params: SamplingParams,
+        body: SamplingBody,
+        *,
+        add_special_tokens: bool,
+    ) -> Request:
+        context, wanted = self.engine.plan.max_model_len, body.length_limit or 0
+        if (keep := body.truncate_prompt_tokens) is not None:
+            if isinstance(prompt, Mapping):
+                raise ApiError(
+                    400,
+                    "truncate_prompt_tokens cannot cut embeddings or ranges. Leave it out.",
+                    "truncate_prompt_tokens",
+                )
+            if isinstance(prompt, str):
+                prompt = self.encode(prompt, add_special_tokens=add_special_tokens)
+            keep = max(1, context - (wanted or 1)) if keep == -1 else keep
+            prompt = prompt[max(0, len(prompt) - keep) :]
+        request = self.engine.prepare(
+            {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt,
+            params,
+            add_special_tokens=add_special_tokens,
+        )
+        if wanted > (room := context - len(request.token_ids)):
+            raise ApiError(
+                400,
+                f"This model's maximum context length is {context} tokens, and the prompt has "
+                f"{len(request.token_ids)}. Ask for at most {room} more, not {brief(wanted)}.",
+                "max_tokens",
+            )
+        return request
+
+
+def requested_structure(body: SamplingBody) -> StructuredOutputsParams | None:
+    """From `structured_outputs`, its older `guided_` spelling, or `response_format`."""
+    guided = {name: getattr(body, f"guided_{name}") for name in _GUIDED}
+    sources: list[JsonObject] = [guided, body.structured_outputs or {}]
+    if (form := body.response_format) and form.type != "text":
+        if form.type == "json_schema" and form.json_schema is None:
+            raise ApiError(400, "response_format needs its json_schema.", "response_format")
+        schemas = [form.json_schema.content] if form.json_schema else []
+        schemas += [form.content] if form.content else []
+        sources += [{"json": schema} for schema in schemas] or [{"json_object": True}]
+    merged: JsonObject = {}
+    for name, value in (item for source in sources for item in source.items()):
+        if value is not None and value is not False and merged.setdefault(name, value) != value:
+            raise RequestError(f"The structured output's {name} is given twice. Keep one.")
+    return StructuredOutputsParams.from_keywords(merged) if merged else None
+
+
+def _biases(biases: Mapping[str, float] | None) -> dict[int, float] | None:
+    try:
+        return {int(token): bias for token, bias in biases.items()} if biases else None
+    except ValueError:
+        raise ApiError(400, "The keys of logit_bias must be token ids.", "logit_bias") from None
+
+
+def _message(message: ChatMessage) -> Message:
+    """As chat templates expect it, which is not quite as OpenAI's clients send it."""
+    if message.role != "assistant" and "content" not in message.model_fields_set:
+        raise ApiError(400, f"A {brief(message.role)} message needs its content.", "messages")
+    values = message.model_dump(exclude=None if message.tool_calls else {"tool_calls"})
+    if message.role == "developer":
+        values["role"] = "system"
+    if "reasoning" in values:
+        values.setdefault("reasoning_content", values["reasoning"])
+    for call in values.get("tool_calls", ()):
+        if isinstance(arguments := call["function"]["arguments"], str):
+            call["function"]["arguments"] = parse_json(arguments or "{}", "A tool call's arguments")
+    return values

@@ -1,0 +1,107 @@
+"""The contract of the experts op."""
+
+from typing import NamedTuple
+
+import attrs
+import pytest
+import torch
+
+from ...domain import ExpertsSpec, HexinferError
+from ...ports import Expert, Router, StepShape, Weight
+from ..harness.harness import Rig, assert_close
+from ..harness.variants import Axis, over
+from ..oracles import experts as oracle
+from ..oracles.linear import normed
+
+
+class Mixture(NamedTuple):
+    spec: ExpertsSpec
+    rows: int = 5
+    quantize: bool = False
+
+
+_PLAIN = ExpertsSpec(count=5, chosen=2, width=33, inner=19)
+_GROUPED = ExpertsSpec(count=15, chosen=3, width=32, inner=16, groups=5, chosen_groups=2, scale=3.0)
+_BIASED = attrs.evolve(_GROUPED, sigmoid=True, group_leaders=2, normalized=True)
+_MIXTURES = {
+    "softmax": Mixture(_PLAIN),
+    "best_of_group": Mixture(_GROUPED),
+    "sigmoid_biased": Mixture(_BIASED),
+    "crowded": Mixture(ExpertsSpec(count=1, chosen=1, width=48, inner=80), rows=66),
+    "int8": Mixture(ExpertsSpec(count=2, chosen=2, width=24, inner=12), rows=3, quantize=True),
+}
+
+
+def _weights(rig: Rig, spec: ExpertsSpec) -> tuple[Router, list[Expert]]:
+    if not rig.platform.experts:
+        pytest.skip("the adapter does not declare the experts op")
+
+    def layer(outputs: int, inputs: int, dtype: torch.dtype = rig.weights) -> torch.Tensor:
+        return rig.normal(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
+
+    wide, narrow = (spec.inner, spec.width), (spec.width, spec.inner)
+    bias = rig.between(-0.9, -0.5, spec.count) if spec.sigmoid else None
+    experts = [Expert(layer(*wide), layer(*wide), layer(*narrow)) for _ in range(spec.count)]
+    return Router(layer(spec.count, spec.width, torch.float32), bias), experts
+
+
+class ExpertsContract:
+    @over(Axis.LINEAR, _MIXTURES, spread=True)
+    def test_experts_are_routed_weighed_and_added(self, rig: Rig, case: Mixture) -> None:
+        """Binds once, then runs a full step, a single token and an empty step."""
+        spec, op = case.spec, rig.runtime.experts
+        router, experts = _weights(rig, spec)
+        weight = op.pack(spec, router, iter(experts), quantize=case.quantize)
+        if case.quantize:
+            assert weight.nbytes < op.pack(spec, router, experts).nbytes, "They are not int8."
+        x, norm = rig.empty(case.rows + 1, spec.width, strided=True), rig.norm(spec.width)
+        command = op.bind(x, weight, x, norm=norm)
+        for rows in (case.rows, 1):
+            drawn = rig.normal(rows + 8, spec.width)
+            routes = [oracle.routed(row, router, spec) for row in normed(drawn, norm)]
+            given = drawn[[route is not None for route in routes]][:rows]
+            x[:rows] = given
+            rig.run(command, StepShape(rows), [x[:rows]])
+            clear = [route for route in routes if route][:rows]
+            expected = oracle.added(
+                given, given, clear, experts, norm, quantize=case.quantize, eps=rig.eps
+            )
+            assert_close("out", x[:rows], *expected)
+        rig.run(command, StepShape(0))
+
+    @over(Axis.LINEAR, {"softmax": _GROUPED, "sigmoid": _BIASED}, spread=True)
+    def test_experts_keep_a_bad_row_or_an_idle_expert_to_itself(
+        self, rig: Rig, case: ExpertsSpec
+    ) -> None:
+        router, experts = _weights(rig, case)
+        given, before = rig.normal(3, case.width), rig.normal(3, case.width)
+        route = oracle.routed(given[1].double(), router, case)
+        assert route
+        for idle in set(range(case.count)) - set(route):
+            experts[idle].down.fill_(torch.nan)
+        given[0], given[2, 3] = torch.nan, torch.inf
+        op, out = rig.runtime.experts, rig.put(before)
+        command = op.bind(rig.put(given), op.pack(case, router, experts), out)
+        rig.run(command, StepShape(3), [out])
+        expected = oracle.added(
+            given[1:2], before[1:2], [route], experts, None, quantize=False, eps=rig.eps
+        )
+        assert_close("out", out[1:2], *expected)
+
+    def test_experts_refuse_what_does_not_fit(self, rig: Rig) -> None:
+        op, (router, experts) = rig.runtime.experts, _weights(rig, _PLAIN)
+        weight, x = op.pack(_PLAIN, router, experts), rig.put(rig.normal(4, _PLAIN.width))
+        turned = attrs.evolve(experts[0], down=experts[0].gate)
+        linear = rig.runtime.linear.pack([Weight(values=experts[0].gate)])
+        for attempt in (
+            lambda: op.pack(_PLAIN, router, experts[1:]),
+            lambda: op.pack(_PLAIN, router, experts * 2),
+            lambda: op.pack(_PLAIN, router, [*experts[1:], turned]),
+            lambda: op.pack(_PLAIN, Router(router.weight[1:]), experts),
+            lambda: op.bind(x[:, 1:], weight, x),
+            lambda: op.bind(x, weight, x[:, 1:]),
+            lambda: op.bind(x, linear, x),
+            lambda: op.bind(x, weight, x).run(StepShape(5)),
+        ):
+            with pytest.raises(HexinferError):
+                attempt()

@@ -1,0 +1,1 @@
+"""What the contracts run on: an opened adapter, guarded tensors and paged caches."""

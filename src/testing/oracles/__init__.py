@@ -1,0 +1,1 @@
+"""Each op in float64 or exact integers, written apart from every adapter."""

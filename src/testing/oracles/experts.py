@@ -1,0 +1,70 @@
+"""A mixture of experts in float64, a token at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...domain import ExpertsSpec
+from ...ports import Expert, Norm, Router, Weight
+from ..harness.harness import EPS32
+from . import linear as linear_oracle
+from .linear import Expected
+
+# Ranks closer than this may fall either way in float32.
+_MARGIN = 1e-4
+
+
+def routed(x: Tensor, router: Router, spec: ExpertsSpec) -> dict[int, float] | None:
+    """One normed row's experts and their weights, or None if the choice is too close to call."""
+    powers = (router.weight.double() @ x).exp()
+    scores = powers / (1 + powers if spec.sigmoid else powers.sum())
+    ranks = (scores if router.bias is None else scores + router.bias).tolist()
+    groups = [range(at, at + spec.group_size) for at in range(0, spec.count, spec.group_size)]
+    worth = [sum(sorted(ranks[each] for each in group)[-spec.group_leaders :]) for group in groups]
+    kept = _best(dict(enumerate(worth)), spec.chosen_groups)
+    chosen = _best({each: ranks[each] for group in kept for each in groups[group]}, spec.chosen)
+    total = float(scores[chosen].sum()) if spec.normalized else 1
+    return {expert: float(scores[expert]) / total * spec.scale for expert in chosen} or None
+
+
+def added(
+    x: Tensor,
+    residual: Tensor,
+    routes: Sequence[dict[int, float]],
+    experts: Sequence[Expert],
+    norm: Norm | None,
+    *,
+    quantize: bool,
+    eps: float,
+) -> Expected:
+    value = residual.cpu().double().clone()
+    tolerance = torch.zeros_like(value)
+    for index, expert in enumerate(experts):
+        shares = torch.tensor([[route.get(index, 0.0)] for route in routes], dtype=torch.float64)
+        if shares.any():
+            result = _expert(x, expert, norm, quantize, eps)
+            value += shares * result.value
+            tolerance += shares * (result.tolerance + (eps + 64 * EPS32) * result.value.abs())
+    return Expected(value, tolerance + 2 * eps * (value.abs() + residual.cpu().abs()))
+
+
+def _best(ranks: dict[int, float], count: int) -> list[int]:
+    order = sorted(ranks, key=ranks.__getitem__, reverse=True)
+    close = len(order) > count and ranks[order[count - 1]] - ranks[order[count]] < _MARGIN
+    return [] if close else order[:count]
+
+
+def _expert(x: Tensor, expert: Expert, norm: Norm | None, quantize: bool, eps: float) -> Expected:
+    def layer(given: Tensor, values: Tensor, norm: Norm | None = None) -> Expected:
+        return linear_oracle.layer(given, Weight(values=values, quantize=quantize), norm, eps)
+
+    inner = linear_oracle.gated(layer(x, expert.gate, norm), layer(x, expert.up, norm), eps)
+    result, down = layer(inner.value, expert.down), expert.down.double()
+    inherited = (inner.tolerance**2 @ down.T**2).sqrt()
+    if quantize:
+        # An error in the inner row tips a share of its values over to the next int8.
+        step = 4 * inner.value.square().mean(1, keepdim=True).sqrt() / 127
+        error = inner.tolerance.square().mean(1, keepdim=True).sqrt()
+        inherited += 2 * (step * error).sqrt() * down.norm(dim=1) + step * down.abs().amax(1)
+    return Expected(result.value, result.tolerance + inherited)

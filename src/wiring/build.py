@@ -1,0 +1,301 @@
+"""From a model and its options to a plan, and to an engine on one rank or several."""
+
+import contextlib
+import functools
+import logging
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import attrs
+
+from ..adapters.distributed.launcher import (
+    Launch,
+    current_accelerator,
+    end_on_interrupt,
+    find_launch,
+    join_launch,
+    require_accelerators,
+    require_distributed,
+    take_accelerator,
+)
+from ..adapters.grammar import LLGuidanceCompiler
+from ..adapters.io.huggingface import HuggingFaceModel
+from ..adapters.io.progress import no_progress, terminal_progress
+from ..domain import EngineOptions, Fields, HexinferError, Op, Plan, make_plan
+from ..domain.checks import brief, one_of
+from ..engine import Engine
+from ..engine.startup import Connect, Startup, start_engine, start_follower
+from ..models import Architecture, ArchitectureReader
+from ..models.registry import read_architecture
+from ..ports import Adapter, Checkpoint, KernelSettings, ModelSource, Progress, Runtime
+from ..ports.collective import Ranks
+from .discovery import Plugin, installed_plugins, one_line
+from .selection import Selection, select_device, select_profile
+
+if TYPE_CHECKING:
+    from ..adapters.distributed.group import TorchRanks
+
+_log = logging.getLogger("hexinfer")
+_Model = str | os.PathLike[str] | ModelSource
+
+
+def plan_model(
+    model: _Model,
+    options: EngineOptions | None = None,
+    *,
+    profile: str | None = None,
+    adapters: Sequence[Adapter] | None = None,
+    architectures: Mapping[str, ArchitectureReader] | None = None,
+) -> Plan:
+    """What `build_engine` would decide, from `config.json` alone.
+
+    `profile` is a device's name or a file from `hexinfer doctor --json`, in place of this machine.
+    """
+    options = options or EngineOptions()
+    architecture = _architecture(_source(model, options), architectures)
+    plugins = _plugins(adapters)
+    chosen = select_profile(plugins, profile) if profile else select_device(plugins, options.device)
+    return _planner(architecture, chosen, options)()
+
+
+def build_engine(
+    model: _Model,
+    options: EngineOptions | None = None,
+    *,
+    adapters: Sequence[Adapter] | None = None,
+    architectures: Mapping[str, ArchitectureReader] | None = None,
+    progress: Progress = terminal_progress,
+) -> Engine:
+    """An engine for a hub name, a folder, or your own `ModelSource`.
+
+    `adapters` are used in place of the installed plugins. `architectures` adds models, keyed by
+    the class name in `config.json`. With a `tensor_parallel_size`, it starts the other ranks. Under
+    torchrun they are there already: on them it never returns, and exits once rank 0 has closed.
+    """
+    options = options or EngineOptions()
+    follow_if_asked(model, options, adapters=adapters, architectures=architectures)
+    with contextlib.ExitStack() as resources:
+        ranks = None
+        if launch := find_launch(options.tensor_parallel_size):
+            ranks = resources.enter_context(contextlib.closing(_join(launch, options)))
+        choice = _choose(model, options, adapters, architectures, ranks)
+        for note in choice.plan.notes:
+            _log.warning(note)
+        if choice.plan.ranks > 1 and ranks is None:
+            if isinstance(model, ModelSource) or adapters is not None or architectures:
+                raise HexinferError(
+                    "Local workers cannot be handed `adapters`, `architectures` or a ModelSource. "
+                    "Run this script under torchrun, where each rank makes its own."
+                )
+            ranks = resources.enter_context(_local_workers(os.fspath(model), choice))
+        engine = _lead(choice, ranks, progress, resources)
+        resources.pop_all()
+    return engine
+
+
+def follow_if_asked(
+    model: _Model,
+    options: EngineOptions,
+    *,
+    adapters: Sequence[Adapter] | None = None,
+    architectures: Mapping[str, ArchitectureReader] | None = None,
+) -> None:
+    """On a rank above 0 under torchrun, follows rank 0 and then exits. Elsewhere, does nothing."""
+    launch = find_launch(options.tensor_parallel_size)
+    if launch and launch.rank:
+        end_on_interrupt()
+        follow(_join(launch, options), model, options, adapters, architectures)
+        raise SystemExit(0)
+
+
+def follow(
+    ranks: "TorchRanks",
+    model: _Model,
+    options: EngineOptions,
+    adapters: Sequence[Adapter] | None = None,
+    architectures: Mapping[str, ArchitectureReader] | None = None,
+) -> None:
+    """The whole life of a rank above 0. Why it could not start goes to rank 0 too."""
+    with contextlib.closing(ranks), contextlib.ExitStack() as resources, _ordinary_tensors():
+        try:
+            choice = _choose(model, options, adapters, architectures, ranks)
+            run = start_follower(_startup(choice, ranks, no_progress, resources), ranks)
+        except Exception as error:
+            ranks.report(str(error) if isinstance(error, HexinferError) else one_line(error))
+            raise
+        run()
+
+
+def open_runtime(device: str | Adapter = "auto", settings: KernelSettings | None = None) -> Runtime:
+    """A device's ops with no model, to bind to your own tensors."""
+    if isinstance(device, str):
+        chosen = select_device(installed_plugins(), device)
+    else:
+        chosen = select_device([Plugin.of(device)], device.platform.name)
+    settings = settings or KernelSettings(threads=chosen.device.cores)
+    names = [backend.name for backend in chosen.adapter.platform.linear_backends]
+    name = one_of("linear_backend", settings.linear_backend, ("auto", *names))
+    linear_backend = names[0] if name == "auto" else name
+    return _open(chosen.adapter, attrs.evolve(settings, linear_backend=linear_backend))
+
+
+class _Choice(NamedTuple):
+    source: ModelSource
+    architecture: Architecture
+    adapter: Adapter
+    planner: Callable[..., Plan]
+    plan: Plan
+
+
+def _choose(
+    model: _Model,
+    options: EngineOptions,
+    adapters: Sequence[Adapter] | None,
+    architectures: Mapping[str, ArchitectureReader] | None,
+    ranks: Ranks | None,
+) -> _Choice:
+    source = _source(model, options)
+    architecture = _architecture(source, architectures)
+    chosen = select_device(_plugins(adapters), options.device)
+    planner = _planner(architecture, chosen, options)
+    if ranks:
+        planner = functools.partial(planner, rank=ranks.rank, neighbours=ranks.neighbours)
+        if not chosen.adapter.platform.host_memory:
+            require_accelerators(ranks.neighbours)
+    return _Choice(source, architecture, chosen.adapter, planner, planner())
+
+
+def _lead(
+    choice: _Choice, ranks: "TorchRanks | None", progress: Progress, resources: contextlib.ExitStack
+) -> Engine:
+    """The engine takes over what `resources` holds."""
+    owned = resources.pop_all()
+    resources.push(owned)
+    with _ordinary_tensors():
+        engine = start_engine(_startup(choice, ranks, progress, owned), LLGuidanceCompiler)
+    weakref.finalize(engine, owned.close)  # at exit too
+    return engine
+
+
+def _startup(
+    choice: _Choice, ranks: "TorchRanks | None", progress: Progress, resources: contextlib.ExitStack
+) -> Startup:
+    source, plan = choice.source, choice.plan
+    settings = KernelSettings(
+        activation_dtype=plan.activation_dtype,
+        linear_backend=plan.linear_backend,
+        threads=plan.threads,
+        graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
+    )
+    return Startup(
+        architecture=choice.architecture,
+        source=source,
+        runtime=_open(choice.adapter, settings),
+        plan=plan,
+        checkpoint=functools.partial(_checkpoint, source, plan.options),
+        replan=lambda measured: choice.planner(measured=measured),
+        progress=progress,
+        resources=resources,
+        ranks=ranks,
+        connect=_connect(source, plan, ranks) if plan.options.kv_role else None,
+    )
+
+
+def _connect(source: ModelSource, plan: Plan, ranks: "TorchRanks | None") -> Connect:
+    require_distributed()
+    from ..adapters.distributed import kv_transfer
+
+    if plan.rank == 0:
+        kv_transfer.check_address(plan.options)
+    others = kv_transfer.Ranks(ranks.store, ranks.host) if ranks else None
+    return lambda plan, planes, scales: kv_transfer.open_connector(
+        plan, planes, scales, source, others
+    )
+
+
+def _ordinary_tensors() -> contextlib.AbstractContextManager[object]:
+    """Buffers made in a caller's inference mode could not be written outside it."""
+    import torch
+
+    return torch.inference_mode(False)
+
+
+def _join(launch: Launch, options: EngineOptions) -> "TorchRanks":
+    require_distributed()
+    if options.device != "cpu":
+        take_accelerator(launch.local_rank)
+    return join_launch(launch)
+
+
+def _local_workers(model: str, choice: _Choice) -> contextlib.AbstractContextManager["TorchRanks"]:
+    require_distributed()
+    from ..adapters.distributed.workers import local_workers
+
+    plan, first = choice.plan, None
+    threads = plan.threads if plan.platform.host_memory else None
+    if not plan.platform.host_memory:
+        first = current_accelerator()
+        require_accelerators(first + plan.ranks)
+    _checkpoint(choice.source, plan.options)  # so that only one rank downloads it
+    options = attrs.asdict(plan.options) | {"device": plan.decisions["adapter"].value}
+    job = {"model": model, "options": options, "first_accelerator": first}
+    return local_workers("hexinfer.worker", plan.ranks, threads, job)
+
+
+def _source(model: _Model, options: EngineOptions) -> ModelSource:
+    if isinstance(model, str | os.PathLike):
+        return HuggingFaceModel(os.fspath(model), options.revision, options.download_dir)
+    if not isinstance(model, ModelSource):
+        raise HexinferError(f"A model is a hub name or a folder, not {brief(model)}.")
+    return model
+
+
+def _architecture(
+    source: ModelSource, extra: Mapping[str, ArchitectureReader] | None
+) -> Architecture:
+    return read_architecture(Fields(source.config(), "config.json"), extra or {})
+
+
+def _plugins(adapters: Sequence[Adapter] | None) -> list[Plugin]:
+    return installed_plugins() if adapters is None else [Plugin.of(each) for each in adapters]
+
+
+def _planner(
+    architecture: Architecture, chosen: Selection, options: EngineOptions
+) -> Callable[..., Plan]:
+    return functools.partial(
+        make_plan,
+        architecture.spec,
+        chosen.adapter.platform,
+        chosen.device,
+        options,
+        environment=dict(os.environ),
+        adapter=chosen.decision,
+    )
+
+
+def _checkpoint(source: ModelSource, options: EngineOptions) -> Checkpoint:
+    from ..adapters.io.dummy import DummyCheckpoint
+
+    dummy = options.load_format == "dummy"
+    return DummyCheckpoint(options.seed or 0) if dummy else source.checkpoint()
+
+
+def _open(adapter: Adapter, settings: KernelSettings) -> Runtime:
+    from ..adapters.reference.ops import complete
+
+    platform, kernels = adapter.platform, adapter.open(settings)
+    runtime = complete(kernels)
+    missing = [op for op in Op if op in platform.ops and getattr(kernels, op) is None]
+    opened = {*runtime.attention, *runtime.latent_attention}
+    absent = [backend.name for backend in platform.backends if backend.name not in opened]
+    optional = [name for name in ("experts", "int8_sums") if getattr(platform, name)]
+    absent += [name for name in optional if getattr(kernels, name) is None]
+    if missing or absent:
+        raise HexinferError(
+            f"The {platform.name} adapter declares {', '.join([*missing, *absent])}, and its "
+            "open() does not return them."
+        )
+    return runtime

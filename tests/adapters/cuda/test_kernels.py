@@ -1,0 +1,198 @@
+"""Sizes that the contracts are too small to reach."""
+
+import attrs
+import pytest
+import torch
+
+from hexinfer.adapters.cuda import CudaAdapter
+from hexinfer.adapters.cuda.tuning import choose_tuning
+from hexinfer.adapters.shared.torch_device import TorchDevice
+from hexinfer.adapters.shared.triton.ops import triton_kernels
+from hexinfer.domain import AttentionSpec, DType, HexinferError, KVDType, Layout, kv_dtype_refusal
+from hexinfer.ports import Norm, StepShape, Weight
+from hexinfer.testing.contracts.sample import Sampler
+from hexinfer.testing.harness.harness import Rig
+from hexinfer.testing.harness.variants import Variant
+from hexinfer.testing.oracles.sample import Row
+from support.triton_ops import BLOCK, Scene, relative_error
+
+LLAMA = AttentionSpec(32, 8, 128)
+# Rounding the weights and then the output to 16 bits.
+ERROR = {torch.float16: 6e-4, torch.bfloat16: 4e-3}
+
+
+def require(*dtypes):
+    for dtype in dtypes:
+        name = str(dtype).removeprefix("torch.")
+        if refusal := kv_dtype_refusal(KVDType(name), CudaAdapter().probe()):
+            pytest.skip(refusal)
+
+
+def hold_attention(scene):
+    command = scene.bind_attend()
+    command.run(scene.shape)
+    assert scene.worst_error() < ERROR[scene.out.dtype]
+    first = scene.out.clone()
+    for _ in range(20):
+        scene.out.fill_(torch.nan)
+        command.run(scene.shape)
+        assert scene.out.equal(first), "The result depends on which program finishes first."
+
+
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8_e4m3", "fp8_e5m2", "int8_per_token_head"])
+def test_a_ragged_batch_matches_float64(runtime, kv_dtype):
+    require(torch.bfloat16, kv_dtype)
+    spans = [(9000, 1), (700, 700), (1, 1), (2100, 333), *((50 * n + 1, 1) for n in range(30))]
+    hold_attention(Scene(runtime, LLAMA, spans, torch.bfloat16, kv_dtype))
+
+
+@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize("dtype", ERROR)
+@pytest.mark.parametrize("spec", [LLAMA, AttentionSpec(9, 3, 64), AttentionSpec(2, 2, 128)])
+def test_prompts_that_end_anywhere_in_a_tile_ignore_the_unused_slots(runtime, spec, dtype, layout):
+    require(dtype)
+    edges = [(n, n) for n in (2, 31, 33, 127, 128, 129, 257)] + [(128, 2), (129, 2), (3000, 1500)]
+    spans = [span for edge in edges for span in (edge, (7, 1))]
+    scene = Scene(runtime, spec, spans, dtype, str(dtype).removeprefix("torch."), layout)
+    for (length, _), table in zip(spans, scene.batch.block_tables, strict=True):
+        for plane in scene.cache.planes.values():
+            plane[table[(length - 1) // BLOCK], (length - 1) % BLOCK + 1 :] = torch.nan
+    hold_attention(scene)
+
+
+@pytest.mark.parametrize("count", [0, -1, 10_000])
+@pytest.mark.parametrize("spoiled", [{0}, {1}, {2}, {0, 1, 2}], ids=str)
+def test_prompts_that_do_not_fit_the_step_are_skipped(runtime, spoiled, count):
+    spans = [(300, 300), (900, 40), (2000, 700)]
+    scene = Scene(runtime, LLAMA, spans, torch.float16, "float16")
+    command, counts = scene.bind_attend(), scene.batch.query_counts
+    command.run(scene.shape)
+    assert scene.worst_error() < ERROR[torch.float16]
+    right, sizes = scene.out.clone(), counts.tolist()
+
+    counts[list(spoiled)] = count
+    scene.out.zero_()
+    command.run(scene.shape)
+    for index, found in enumerate(scene.out.split(sizes)):
+        assert not found.any() if index in spoiled else found.equal(right.split(sizes)[index])
+
+    counts.copy_(torch.tensor(sizes))
+    command.run(scene.shape)
+    assert scene.out.equal(right)
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_products_that_start_early_wait_for_their_inputs(runtime, quantize):
+    """Each reads what the one before wrote, so a chain must equal its links run one by one."""
+    torch.manual_seed(0)
+    weight = runtime.linear.pack(
+        [Weight(values=torch.randn(4112, 4112).half() / 64, quantize=quantize)]
+    )
+    start = torch.randn(8, 4112, device="cuda").half()
+    a, b, norm = start.clone(), start.clone(), Norm(torch.ones(4112, device="cuda"), 1e-6)
+    links = [runtime.linear.bind(a, weight, b), runtime.linear.bind(b, weight, a, norm=norm)] * 20
+    for shape in (StepShape(1, 1, 1), StepShape(8, 8, 8)):
+        a.copy_(start)
+        for link in links:
+            link.run(shape)
+            torch.cuda.synchronize()
+        expected, graph = a.clone(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for link in links:
+                link.run(shape)
+        a.copy_(start)
+        graph.replay()
+        assert a.equal(expected)
+
+
+@pytest.mark.parametrize("sink", [False, True])
+@pytest.mark.parametrize("kv_dtype", ["fp8_e4m3", "fp8_e5m2"])
+def test_sums_stay_accurate_in_fp8_at_128k_tokens(runtime, kv_dtype, sink):
+    require(kv_dtype)
+    spans = [(1 << 17, 1), (1 << 17, 5)]
+    scene = Scene(runtime, AttentionSpec(8, 2, 128), spans, torch.bfloat16, kv_dtype)
+    keys, values = scene.cache.planes["key"], scene.cache.planes["value"]
+    values.copy_(values.float() + 2)  # a sum that only grows shows what each addition drops
+    if sink:
+        # One key outweighs each other by e^17, and the others still decide the result.
+        scene.queries.fill_(0.5)
+        keys.copy_(keys.float() / 16)
+        for block in scene.batch.block_tables[:, 0].tolist():
+            keys[block, 0], values[block, 0] = 3.0, 0.0
+    hold_attention(scene)
+
+
+def test_queries_beyond_float16_s_range_attend_to_an_fp8_cache(runtime):
+    require("fp8_e4m3")
+    spec = attrs.evolve(LLAMA, scale=LLAMA.scale / 2**20)
+    scene = Scene(runtime, spec, [(500, 1), (60, 60)], torch.bfloat16, "fp8_e4m3")
+    scene.queries *= 2**20
+    hold_attention(scene)
+
+
+@pytest.mark.parametrize("layout", Layout)
+def test_offsets_are_right_past_2_to_the_31_elements(runtime, layout):
+    unused = 2**31 // (BLOCK * LLAMA.kv_heads * LLAMA.head_size) + 1
+    spans = [(600, 1), (40, 40)]
+    scene = Scene(runtime, LLAMA, spans, torch.float16, "int8_per_token_head", layout, unused)
+    qkv = torch.randn(41, 48, 128, device="cuda", dtype=torch.float16)
+    scene.bind_store(qkv.flatten(1)).run(scene.shape)
+    assert relative_error(scene.held("key", 1), qkv[1:, 32:40].double()) < 0.01
+    assert relative_error(scene.held("value", 1), qkv[1:, 40:].double()) < 0.01
+    assert scene.cache.planes["key"][:unused].view(torch.int64).max() == 0
+    hold_attention(scene)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0)])
+def test_each_card_s_tiles_compute_the_same(capability):
+    """Another card's tuning, run on this one."""
+    facts = CudaAdapter().probe()
+    if capability > (facts.cuda_capability or (0, 0)):
+        pytest.skip("its tiles need a newer card")
+    tuning = choose_tuning(capability, {7: 64, 8: 99, 9: 227}[capability[0]] << 10, 40)
+    kernels = triton_kernels(TorchDevice("cuda"), facts, tuning)
+    hold_attention(Scene(kernels, LLAMA, [(3000, 1), (300, 200)], torch.float16, "float16"))
+
+    torch.manual_seed(0)
+    x = torch.randint(-127, 128, (1100, 1024), device="cuda").half()
+    x[:, 0] = 127  # so that each row's scale is 1
+    values = torch.randint(-128, 128, (1000, 1024), dtype=torch.int8)
+    exact = x.double() @ values.cuda().double().T
+    out = torch.empty(exact.shape, device="cuda")
+    for weight in (Weight(values=values, scale=torch.ones(1000)), Weight(values=values.half())):
+        command = kernels.linear.bind(x, kernels.linear.pack([weight]), out)
+        for rows in (1, 16, 17, 64, 65, 129, 300, 1100):
+            out.fill_(torch.nan)
+            command.run(StepShape(rows))
+            assert out[:rows].double().equal(exact[:rows]) and out[rows:].isnan().all()
+
+
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8_e4m3"])
+@pytest.mark.parametrize("size", [64, 80, 96, 256])
+def test_each_head_size_attends_within_a_window(runtime, size, kv_dtype):
+    require(torch.bfloat16, kv_dtype)
+    spec, spans = AttentionSpec(14, 2, size, window=777), [(2000, 1), (1200, 500), (30, 1)]
+    hold_attention(Scene(runtime, spec, spans, torch.bfloat16, kv_dtype, Layout.HND))
+
+
+def test_a_tensor_on_the_host_is_refused(runtime):
+    tokens, out = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 8, device="cuda")
+    with pytest.raises(HexinferError, match="cpu and cuda"):
+        runtime.embed.bind(tokens, torch.ones_like(out), out)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [Row(), Row(top_k=50), Row(top_p=0.9), Row(temperature=0.7, top_k=900, top_p=0.8, min_p=1e-4)],
+)
+def test_sampling_a_full_vocabulary_matches_python_s_floats(row):
+    backend = next(b for b in CudaAdapter.platform.backends if b.name == "triton_attn")
+    variant = Variant(
+        dtype=DType.FLOAT32,
+        linear_backend="native",
+        backend=backend,
+        kv_dtype=KVDType.FLOAT32,
+        layout=Layout.NHD,
+    )
+    rig = Rig(CudaAdapter(), variant, threads=1)
+    Sampler.of(rig, 128_256, 128_000).hold(rig.normal(128_256, scale=4), row)

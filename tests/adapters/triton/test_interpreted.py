@@ -1,0 +1,124 @@
+"""The kernels in Triton's interpreter, which gets bfloat16 sums and casts to fp8 wrong."""
+
+import pytest
+import torch
+
+from hexinfer import LLM, SamplingParams
+from hexinfer.adapters.shared.triton.tuning import Tuning
+from hexinfer.domain import AttentionSpec, EngineOptions, HexinferError, Layout
+from hexinfer.domain.requests.outputs import join_deltas
+from hexinfer.ports import InputQuantization, StepShape, Weight
+from hexinfer.testing import AdapterContract
+from hexinfer.wiring import build_engine, open_runtime
+from support.models import oracle_logprobs, random_prompt
+from support.prefix_lm import assert_follows_oracle
+from support.triton_ops import Scene, host_adapter
+
+
+class OurProducts(Tuning):
+    """Our kernel takes up to 16 rows, and the library the rest."""
+
+    def library_rows(self, job):
+        return 17
+
+
+TUNING = OurProducts(shared_memory=64 << 10, processors=4)
+SPEC = AttentionSpec(6, 2, 32)
+# The interpreter's numpy warns of the NaNs and infinities that a GPU takes in silence.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+class TestInterpreted(AdapterContract):
+    adapter = host_adapter(TUNING)
+    attention_backends = ("triton_attn", "turboquant")
+    dtypes = ("float32", "float16")
+    kv_dtypes = (
+        "float32",
+        "float16",
+        "int8_per_token_head",
+        "turboquant_4bit_nc",
+        "turboquant_k3v4_nc",
+        "turboquant_3bit_nc",
+    )
+
+
+@pytest.fixture
+def runtime():
+    return open_runtime(host_adapter(TUNING))
+
+
+@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8_e4m3", "fp8_e5m2"])
+def test_attention_reads_bfloat16_and_fp8_caches(runtime, kv_dtype, layout):
+    scene = Scene(runtime, SPEC, [(300, 1), (40, 9)], torch.float16, kv_dtype, layout)
+    scene.bind_attend().run(scene.shape)
+    assert scene.worst_error() < 1e-3
+
+
+@pytest.mark.parametrize("window", [None, 500])
+def test_a_long_context_among_short_ones_is_split_and_merged(window):
+    runtime = open_runtime(host_adapter(Tuning(shared_memory=64 << 10, processors=40)))
+    spans = [(3, 1), (1500, 1), (1, 1), (290, 1)]
+    scene = Scene(runtime, AttentionSpec(6, 1, 128, window), spans, torch.float32, "float32")
+    command = scene.bind_attend()
+    for _ in range(2):  # the second run finds the first one's counters
+        scene.out.fill_(torch.nan)
+        command.run(scene.shape)
+        assert scene.worst_error() < 1e-5
+
+
+def test_a_slot_past_the_cache_stores_nothing(runtime):
+    scene = Scene(runtime, SPEC, [(2, 2)], torch.float32, "float32")
+    before = scene.cache.planes["key"].clone()
+    scene.batch.slots.copy_(torch.tensor([16, 2**31 - 1]))
+    scene.bind_store(torch.ones(2, 320)).run(scene.shape)
+    assert scene.cache.planes["key"].equal(before)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kv_dtype", "cure"),
+    [((7, 5), "bfloat16", "float16"), ((8, 6), "fp8_e5m2", "bfloat16")],
+)
+def test_the_cache_write_refuses_what_the_plan_would(capability, kv_dtype, cure):
+    runtime = open_runtime(host_adapter(TUNING, capability))
+    scene = Scene(runtime, SPEC, [(2, 2)], torch.float16, kv_dtype)
+    with pytest.raises(HexinferError, match=f"compute capability .* --kv-cache-dtype {cure}"):
+        scene.bind_store(torch.ones(2, 320, dtype=torch.float16))
+
+
+def test_int8_sums_are_exact_on_a_device_with_no_int8_dot():
+    runtime = open_runtime(
+        host_adapter(Tuning(shared_memory=64 << 10, processors=4, int8_dot=False))
+    )
+    values = torch.full((1, 4098), 127, dtype=torch.int8)
+    values[0, 2049:] = -127
+    values[0, -1] = -126
+    weight = Weight(values=values, scale=torch.ones(1), inputs=InputQuantization(scale=1.0))
+    x, out = torch.full((1, 4098), 127.0), torch.zeros(1, 1)
+    runtime.linear.bind(x, runtime.linear.pack([weight]), out).run(StepShape(1))
+    assert out.item() == 127
+
+
+def test_a_model_follows_transformers_through_prefill_and_decode(tiny_model):
+    options = EngineOptions(max_num_seqs=2, max_num_batched_tokens=16, max_model_len=32)
+    engine = build_engine(tiny_model, options, adapters=[host_adapter(TUNING)])
+    prompt = random_prompt(20)
+    engine.add(engine.prepare(prompt, SamplingParams(temperature=0, max_tokens=3, logprobs=0)))
+    deltas = []
+    while engine.unfinished:
+        deltas += engine.step()
+    answer = join_deltas(deltas, None, prompt["prompt_token_ids"]).outputs[0]
+    expected = oracle_logprobs(tiny_model, [*prompt["prompt_token_ids"], *answer.token_ids])[19:]
+    found = [
+        step[token].logprob for token, step in zip(answer.token_ids, answer.logprobs, strict=True)
+    ]
+    assert found == pytest.approx(expected[range(3), answer.token_ids].tolist(), abs=1e-4)
+
+
+def test_embeddings_with_ranges_follow_transformers_given_that_mask(tiny_model):
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 32}
+    llm = LLM(tiny_model, adapters=[host_adapter(TUNING)], enable_prompt_embeds=True, **options)
+    rows = torch.randn(22, 96, generator=torch.Generator().manual_seed(0)) * 0.15
+    prompt = {"prompt_embeds": rows, "bidirectional_ranges": [(1, 6), (9, 20)]}
+    [result] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, logprobs=3))
+    assert_follows_oracle(tiny_model, prompt, result.outputs[0])

@@ -1,0 +1,88 @@
+"""The collective port over gloo, with threads as the ranks."""
+
+import contextlib
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from hexinfer import HexinferError
+from hexinfer.adapters.distributed.gloo import FOREVER, LOOPBACK, open_gloo
+from hexinfer.adapters.distributed.group import TorchRanks
+from hexinfer.adapters.shared.torch_device import TorchDevice
+
+THREADS = Path("/proc/self/task")
+
+
+def on_each_rank(size, work):
+    store, done = dist.HashStore(), threading.Barrier(size, timeout=30)
+
+    def run(rank):
+        ranks = TorchRanks(store, rank, size, neighbours=size, host=LOOPBACK)
+        with contextlib.closing(ranks):
+            work(ranks, ranks.connect(TorchDevice()))
+            done.wait()
+
+    with ThreadPoolExecutor(size) as pool:
+        list(pool.map(run, range(size)))
+
+
+def all_reduced(terms):
+    totals = terms.clone()
+    on_each_rank(len(terms), lambda ranks, collective: collective.all_reduce(totals[ranks.rank]))
+    return totals
+
+
+@pytest.mark.parametrize("rows", [2, 301], ids=["short", "long"])
+def test_sums_keep_every_integer_and_the_sign_of_zero(rows):
+    torch.manual_seed(0)
+    terms = torch.randint(-(2**29), 2**29, (3, rows, 500), dtype=torch.int32)
+    assert all(total.equal(terms.sum(0).int()) for total in all_reduced(terms))
+    assert all(total.signbit().all() for total in all_reduced(torch.full(terms.shape, -0.0)))
+
+
+def test_rank_0_gives_up_on_a_rank_that_never_sends(monkeypatch):
+    monkeypatch.setattr("hexinfer.adapters.distributed.group.STEP_TIMEOUT", timedelta(seconds=2))
+
+    def gather_alone(ranks, collective):
+        if ranks.rank == 0:
+            with pytest.raises(HexinferError, match="lost touch"):
+                collective.all_gather(torch.zeros(2), torch.zeros(1))
+
+    on_each_rank(2, gather_alone)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("exchange", ["all_reduce", "broadcast"])
+def test_a_rank_that_ends_within_a_message_is_noticed(monkeypatch, exchange, victim):
+    """Nearly all of the time goes on the wire, and an abort closes the sockets as a kill does."""
+    for limit in ("STEP_TIMEOUT", "FOREVER"):
+        monkeypatch.setattr(f"hexinfer.adapters.distributed.group.{limit}", timedelta(seconds=20))
+
+    def exchange_until_the_end(ranks, collective):
+        values = torch.zeros(16 << 20)
+        getattr(collective, exchange)(values)
+        if ranks.rank == victim:
+            threading.Timer(0.01, ranks.abort, ["It has gone."]).start()
+        with pytest.raises(HexinferError, match="has gone"):
+            while True:
+                getattr(collective, exchange)(values)
+
+    start = time.monotonic()
+    on_each_rank(2, exchange_until_the_end)
+    assert time.monotonic() - start < 20, "It waited for the time limit."
+
+
+def test_only_gloos_own_threads_give_up_preempting():
+    before, policy = set(THREADS.iterdir()), os.sched_getscheduler(0)
+    group = open_gloo(dist.HashStore(), 0, 1, LOOPBACK, FOREVER)
+    started = set(THREADS.iterdir()) - before
+    assert {os.sched_getscheduler(int(thread.name)) for thread in started} == {os.SCHED_BATCH}
+    assert os.sched_getscheduler(0) == policy
+    del group

@@ -1,0 +1,140 @@
+"""Graph programs and the start-up check, on a CPU whose graphs are closures."""
+
+import logging
+from types import SimpleNamespace
+
+import attrs
+import pytest
+import torch
+
+from hexinfer import EngineOptions, SamplingParams
+from hexinfer.adapters.reference.attention import ReferenceAttention
+from hexinfer.adapters.shared.torch_device import TorchDevice
+from hexinfer.adapters.shared.triton.graphs import GraphProgram
+from hexinfer.domain import Platform
+from hexinfer.ports import Kernels, StepShape
+from hexinfer.wiring import build_engine
+from support.adapters import FakeAdapter
+from support.models import oracle_logprobs, random_prompt
+
+
+@attrs.define
+class Noting:
+    name: str
+    log: list
+    capturable: bool = True
+
+    def run(self, shape):
+        self.log.append((self.name, shape))
+
+
+@pytest.mark.parametrize(
+    ("shape", "bucket"),
+    [
+        ((3, 3, 3), 4),
+        ((4, 4, 4), 4),
+        ((1, 1, 0), 1),
+        ((1, 1, 2), 4),
+        ((5, 5, 5), None),
+        ((3, 2, 2), None),
+        ((0, 0, 0), None),
+    ],
+)
+def test_only_a_decode_step_rounds_up_to_a_bucket(shape, bucket):
+    log = []
+    GraphProgram([Noting("a", log)], (4, 1), lambda work: work).run(StepShape(*shape))
+    assert log == [("a", (bucket,) * 3 if bucket else shape)]
+
+
+def test_a_host_command_runs_between_two_graphs():
+    log = []
+
+    def capture(work):
+        return lambda: (log.append(("graph",)), work())
+
+    commands = [Noting("a", log), Noting("b", log), Noting("host", log, False), Noting("c", log)]
+    GraphProgram(commands, (1,), capture).run(StepShape(1, 1, 1))
+    assert [entry[0] for entry in log] == ["graph", "a", "b", "host", "graph", "c"]
+
+
+class Graphs(TorchDevice, ReferenceAttention):
+    """Its graphs keep the values that one tensor of the batch had when they were captured."""
+
+    asynchronous = True
+
+    def __init__(self, stale):
+        super().__init__()
+        self.stale, self.replays = stale, 0
+
+    def attend(self, queries, spec, batch, cache, out):
+        self.batch = batch
+        return super().attend(queries, spec, batch, cache, out)
+
+    def compile(self, commands):
+        capturable = [SimpleNamespace(run=each.run, capturable=True) for each in commands]
+        return GraphProgram(capturable, (4, 2, 1), self.capture)
+
+    def capture(self, work):
+        tensor = getattr(self.batch, self.stale) if self.stale else torch.zeros(1)
+        captured = tensor.clone()
+
+        def replay():
+            self.replays += 1
+            current = tensor.clone()
+            tensor.copy_(captured)
+            work()
+            tensor.copy_(current)
+
+        return replay
+
+
+def start(model, stale, **options):
+    device = Graphs(stale)
+    kernels = Kernels(device=device, attention={"reference": device})
+    adapter = FakeAdapter(Platform(name="graphs", graphs_by_default=True), lambda: kernels)
+    engine = build_engine(model, EngineOptions(max_num_seqs=4, **options), adapters=[adapter])
+    device.replays = 0
+    return engine, device
+
+
+def assert_follows_transformers(engine, model):
+    prompts = [random_prompt(14 + n, seed=n)["prompt_token_ids"] for n in range(3)]
+    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+    texts = {engine.add(engine.prepare({"prompt_token_ids": p}, params)): [*p] for p in prompts}
+    while engine.unfinished:
+        for delta in engine.step():
+            texts[delta.request_id] += delta.token_ids
+    for ids in texts.values():
+        real = oracle_logprobs(model, ids)[-7:-1, : engine.tokenizer.vocabulary]
+        assert ids[-6:] == real.argmax(1).tolist()
+
+
+def test_sound_graphs_are_kept_and_used(tiny_model):
+    engine, device = start(tiny_model, stale=None)
+    assert engine.plan.graphs and not engine.plan.notes
+    assert_follows_transformers(engine, tiny_model)
+    assert device.replays == 5
+
+
+def test_drafts_replay_as_decode_rows_on_a_device_that_runs_ahead(tiny_model):
+    params = SamplingParams(temperature=0, max_tokens=50, allowed_token_ids=[5, 6])
+    answers = []
+    for config in (None, {"num_speculative_tokens": 3}):
+        engine, device = start(tiny_model, stale=None, speculative_config=config)
+        engine.add(engine.prepare(random_prompt(9), params))
+        answers.append([])
+        while engine.unfinished:
+            answers[-1] += [token for delta in engine.step() for token in delta.token_ids]
+    accepted = engine.stats().accepted_tokens
+    assert answers[0] == answers[1]
+    assert accepted and device.replays == 49 - accepted
+
+
+@pytest.mark.parametrize("stale", ["block_tables", "slots", "positions", "query_counts"])
+def test_a_graph_that_replays_stale_inputs_is_dropped_with_a_note(tiny_model, stale, caplog):
+    with caplog.at_level(logging.WARNING, "hexinfer"):
+        engine, device = start(tiny_model, stale)
+    assert not engine.plan.graphs
+    assert "Graphs are off" in caplog.text and "differs from running it eagerly" in caplog.text
+    assert_follows_transformers(engine, tiny_model)
+    assert device.replays == 0
