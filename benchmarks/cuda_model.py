@@ -78,7 +78,7 @@ def prefill_operations(plan: "Plan") -> float:
     return 2 * (weights + attention + model.head.inputs * model.head.outputs / PREFILL)
 
 
-def product_rate(products: int) -> float:
+def matmul_rate(products: int) -> float:
     """cuBLAS's operations a second in bfloat16, over so many products on end."""
     import torch
 
@@ -106,7 +106,7 @@ def show_shares(plan: "Plan", ours: Generate, one: float, prefill: float) -> Non
     # The card slows under its power limit, so the long run lasts about as long as the prefill.
     done = prefill * prefill_operations(plan)
     for name, products in (("in a burst", 10), ("sustained", 500)):
-        rate = statistics.median(product_rate(products) for _ in range(3))
+        rate = statistics.median(matmul_rate(products) for _ in range(3))
         print(
             f"prefill does {done / 1e12:.0f} of {rate / 1e12:.0f} TFLOP/s {name}: {done / rate:.0%}"
         )

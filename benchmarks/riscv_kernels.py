@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CACHE = ROOT / ".cache/riscv"
 BUILD = CACHE / f"build-{os.environ.get('RISCV_COMPILER', 'clang')}"
 LLVM = CACHE / "mca/usr/lib/llvm-22/bin"
-PRODUCT, PLUGIN = BUILD / "riscv_matmul", BUILD / "riscv_plugin.so"
+MATMUL, PLUGIN = BUILD / "riscv_matmul", BUILD / "riscv_plugin.so"
 
 # SmolLM2-135M's, as inputs and outputs.
 LAYERS = {
@@ -52,7 +52,7 @@ def build() -> None:
     ggml = CACHE / "ggml/usr/lib/riscv64-linux-gnu"
     system = CACHE / "sysroot/usr/lib/riscv64-linux-gnu"
     run(
-        *(ROOT / "scripts/riscv/c++", "-std=c++20", "-O2", "-o", PRODUCT, f"-I{ROOT}/csrc/cpu"),
+        *(ROOT / "scripts/riscv/c++", "-std=c++20", "-O2", "-o", MATMUL, f"-I{ROOT}/csrc/cpu"),
         *("-idirafter", CACHE / "ggml/usr/include", ROOT / "benchmarks/riscv_matmul.cpp"),
         *(ROOT / "csrc/cpu/onednn/matmul.cpp", BUILD / "csrc/cpu/libcpu_core.a"),
         *(ggml / "ggml/backends0/libggml-cpu-riscv64_v.so", ggml / "libggml-base.so"),
@@ -66,7 +66,7 @@ def emulate(vlen: int, side: str, rows: int, layer: tuple[int, int], options: st
     return run(
         *(CACHE / "counter/usr/bin/qemu-riscv64", "-L", CACHE / "sysroot"),
         *("-cpu", f"rv64,v=true,vext_spec=v1.0,vlen={vlen}", "-E", "OMP_NUM_THREADS=1"),
-        *("-plugin", f"{PLUGIN}{options}", PRODUCT, side, rows, *layer),
+        *("-plugin", f"{PLUGIN}{options}", MATMUL, side, rows, *layer),
     )
 
 

@@ -76,8 +76,8 @@ void run_hexinfer(Problem& p, bool onednn) {
   executor.run({&pack, 1}, {}, nullptr);
   if (onednn) {
     layer.panels.reset();
-    layer.product = std::make_shared<OneDnnProduct>(std::make_shared<OneDnnSession>(1),
-                                                    panels.data(), p.outputs, p.inputs, true);
+    layer.matmul = std::make_shared<OneDnnMatmul>(std::make_shared<OneDnnSession>(1), panels.data(),
+                                                  p.outputs, p.inputs, true);
   }
   const LinearTensors tensors = {
       view(p.x, Type::f32, p.inputs), view(p.out, Type::f32, p.outputs), {}, {}, {}};
@@ -113,5 +113,5 @@ int main(int count, char** arguments) {
   const std::string side = arguments[1];
   Problem problem = {std::stol(arguments[2]), std::stol(arguments[3]), std::stol(arguments[4])};
   side == "ggml" ? run_ggml(problem) : run_hexinfer(problem, side == "onednn");
-  require(problem.relative_error() < 0.02, side, " computed a wrong product.");
+  require(problem.relative_error() < 0.02, side, " computed a wrong matmul.");
 }

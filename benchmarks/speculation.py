@@ -47,19 +47,19 @@ def main() -> None:
     parser.add_argument("--quantization")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    plain, guessing = (
+    plain, drafting = (
         LLM(arguments.model, quantization=arguments.quantization, speculative_config=config)
         for config in (None, "ngram")
     )
     print("| task | tokens | guesses right | off, tokens/s | on, tokens/s | ratio (range) | same |")
     print("|---|---|---|---|---|---|---|")
     for name, task in TASKS.items():
-        before = guessing.engine.stats()
-        answer, expected = (decode(llm, *task)[0] for llm in (guessing, plain))
-        after = guessing.engine.stats()
+        before = drafting.engine.stats()
+        answer, expected = (decode(llm, *task)[0] for llm in (drafting, plain))
+        after = drafting.engine.stats()
         right = after.accepted_tokens - before.accepted_tokens
         pairs = [
-            [decode(llm, *task)[1] for llm in (plain, guessing)] for _ in range(arguments.rounds)
+            [decode(llm, *task)[1] for llm in (plain, drafting)] for _ in range(arguments.rounds)
         ]
         ratios = [on / off for off, on in pairs]
         rates = " | ".join(f"{statistics.median(side):.1f}" for side in zip(*pairs, strict=True))

@@ -65,12 +65,12 @@ std::optional<NormTensor> norm_from(py::handle norm) {
   return NormTensor{tensor_from(norm.attr("weight")), norm.attr("eps").cast<float>()};
 }
 
-std::shared_ptr<const LibraryProduct> product_from(const py::object& capsule) {
+std::shared_ptr<const LibraryMatmul> matmul_from(const py::object& capsule) {
   if (capsule.is_none()) return nullptr;
-  require(PyCapsule_IsValid(capsule.ptr(), kProductCapsule),
-          "A layer's product must be a capsule of ", kProductCapsule, ".");
+  require(PyCapsule_IsValid(capsule.ptr(), kMatmulCapsule),
+          "A layer's product must be a capsule of ", kMatmulCapsule, ".");
   return {keep(capsule),
-          static_cast<const LibraryProduct*>(PyCapsule_GetPointer(capsule.ptr(), kProductCapsule))};
+          static_cast<const LibraryMatmul*>(PyCapsule_GetPointer(capsule.ptr(), kMatmulCapsule))};
 }
 
 Layer layer_from(py::handle layer) {
@@ -79,7 +79,7 @@ Layer layer_from(py::handle layer) {
       .outputs = layer.attr("outputs").cast<Index>(),
       .inputs = layer.attr("inputs").cast<Index>(),
       .panels = optional_tensor(layer.attr("panels")),
-      .product = product_from(layer.attr("product")),
+      .matmul = matmul_from(layer.attr("matmul")),
       .scales = optional_tensor(layer.attr("scales")),
       .sums = optional_tensor(layer.attr("sums")),
       .bias = optional_tensor(layer.attr("bias")),

@@ -12,9 +12,10 @@ import attrs
 import typer
 
 from ..domain import DeviceFacts, HexinferError, UnavailableError
+from ..domain.errors import one_line
 from ..domain.platform.profile_format import read_profile, write_profile
 from ..domain.units import format_bytes
-from ..wiring.discovery import Plugin, installed_plugins, one_line
+from ..wiring.discovery import Plugin, installed_plugins
 from ..wiring.selection import probe
 from .options import JsonFlag
 

@@ -119,8 +119,8 @@ def measure_limits(plan: Plan) -> Limits:
     size = min(GIB, plan.memory.total // 8) // (DType.INT8 if int8 else plan.dtype).size
     read_time, read = seconds(size // inputs, 1, int8=int8)
     rows = min(plan.limits.tokens, 8192)
-    product_time, _ = seconds(inputs, rows, int8=int8)
-    return Limits(read / read_time, rows * inputs * inputs / product_time)
+    matmul_time, _ = seconds(inputs, rows, int8=int8)
+    return Limits(read / read_time, rows * inputs * inputs / matmul_time)
 
 
 def _fastest(action: Callable[[], None]) -> float:

@@ -16,3 +16,7 @@ class UnavailableError(HexinferError):
         """Set `hardware_present` if only software is missing: the user is then warned."""
         super().__init__(reason)
         self.hardware_present = hardware_present
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]

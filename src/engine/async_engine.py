@@ -40,7 +40,7 @@ class AsyncEngine:
         engine._open_runner()
         engine._driver = self._thread
         # An order of any kind has the stats read again, which frees what a transfer has released.
-        engine._handoffs.wake = functools.partial(self._orders.put, lambda: None)
+        engine._transfer_blocks.wake = functools.partial(self._orders.put, lambda: None)
         self._thread.start()
         # Python aborts if it shuts down around a thread that is inside the kernels.
         atexit.register(self.close)

@@ -18,9 +18,9 @@ from ..domain.requests.sampling import SamplingParams
 from ..domain.scheduling.scheduler import Scheduler
 from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
 from ..ports.connector import KVConnector
-from .kv_transfer.blocks import Handoffs
+from .kv_transfer.blocks import TransferBlocks
 from .kv_transfer.transfer import KVTransfer
-from .requests.completion import Answer
+from .requests.completion import Completion
 from .requests.reader import Prompt, Request, RequestReader
 from .runner.model_runner import LaunchedStep, Runner
 from .speculation.drafter import Drafter
@@ -84,15 +84,15 @@ class Engine:
             embed_width=plan.model.hidden_size if embeds else None,
             widest_range=plan.limits.tokens if embeds or plan.model.prefix_lm else None,
         )
-        self._scheduler: Scheduler[Answer] = Scheduler(
+        self._scheduler: Scheduler[Completion] = Scheduler(
             plan.memory.blocks,
             plan.block_size,
             plan.limits,
             prefix_caching=plan.options.enable_prefix_caching,
         )
-        self._handoffs = Handoffs(self._scheduler)
+        self._transfer_blocks = TransferBlocks(self._scheduler)
         self._drafter = Drafter(plan, self._scheduler)
-        self._requests: dict[str, set[Answer]] = {}
+        self._requests: dict[str, set[Completion]] = {}
         self._launched: LaunchedStep | None = None
         self._numbers = itertools.count()
         self._seeds = random.Random(plan.options.seed)
@@ -148,8 +148,8 @@ class Engine:
             seed = (
                 self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
             )
-            answers = [
-                Answer(
+            completions = [
+                Completion(
                     request_id,
                     index,
                     request,
@@ -160,8 +160,8 @@ class Engine:
                 )
                 for index in range(request.params.n)
             ]
-            self._requests[request_id] = set(answers)
-            self._handoffs.enqueue(answers)
+            self._requests[request_id] = set(completions)
+            self._transfer_blocks.enqueue(completions)
             return request_id
 
     def abort(self, request_id: str) -> None:
@@ -171,10 +171,10 @@ class Engine:
             if self._late_aborts is not None:
                 self._late_aborts.append(request_id)
                 return
-            for answer in self._requests.pop(request_id, ()):
-                answer.finished = True
-                self._scheduler.remove(answer)
-                self._handoffs.forget(answer)
+            for completion in self._requests.pop(request_id, ()):
+                completion.finished = True
+                self._scheduler.remove(completion)
+                self._transfer_blocks.forget(completion)
 
     @property
     def unfinished(self) -> int:
@@ -200,11 +200,11 @@ class Engine:
     def stats(self) -> EngineStats:
         with self._lock:
             if self._late_aborts is None:
-                self._handoffs.settle()
+                self._transfer_blocks.settle()
             scheduler, pool = self._scheduler, self._scheduler.pool
             return EngineStats(
                 running=len(scheduler.running),
-                waiting=len(scheduler.waiting) + self._handoffs.waiting,
+                waiting=len(scheduler.waiting) + self._transfer_blocks.waiting,
                 used_blocks=pool.total - pool.free,
                 total_blocks=pool.total,
                 preemptions=scheduler.preemptions,
@@ -240,24 +240,24 @@ class Engine:
         return self._runner
 
     def _drop_everything(self) -> None:
-        for answer in itertools.chain(*self._requests.values()):
-            self._handoffs.forget(answer)
+        for completion in itertools.chain(*self._requests.values()):
+            self._transfer_blocks.forget(completion)
         self._requests.clear()
         self._scheduler.reset()
         self._launched = None
 
     def _step(self, runner: Runner) -> list[OutputDelta]:
         before, self._launched = self._launched, None
-        self._handoffs.settle()
+        self._transfer_blocks.settle()
         chunks, now = self._scheduler.schedule(), time.monotonic()
         for chunk in chunks:
             chunk.sequence.scheduled_at = chunk.sequence.scheduled_at or now
-        guessing = self._drafter.add_drafts(chunks)
-        launched = runner.launch(chunks, before, wait=guessing) if chunks else None
+        drafting = self._drafter.add_drafts(chunks)
+        launched = runner.launch(chunks, before, wait=drafting) if chunks else None
         deltas = self._collect(before) if before else []
-        self._handoffs.start_fetches()
+        self._transfer_blocks.start_fetches()
         if self._requests and not (launched or before):
-            self._handoffs.settle(_PATIENCE)
+            self._transfer_blocks.settle(_PATIENCE)
         if launched and launched.sample_rows is None:
             return deltas + self._collect(launched)
         self._launched = launched
@@ -267,28 +267,28 @@ class Engine:
         deltas = []
         for wait in step.results:
             for row, token, logprobs in wait():
-                answer = row.answer
-                if answer.finished:
+                completion = row.completion
+                if completion.finished:
                     continue
-                if row.guess != NO_TOKEN:
-                    if not answer.confirms(row.guess, row.position):
+                if row.draft_token != NO_TOKEN:
+                    if not completion.confirms(row.draft_token, row.position):
                         continue
                     self._drafter.accepted += 1
                 if row.target == NO_TOKEN or token == NO_TOKEN:
-                    if answer.export is not None and token != NO_TOKEN:
-                        self._handoffs.export(answer)
-                    deltas.append(answer.accept(token, logprobs))
-                    if answer.finished:
-                        deltas[-1].finished = self._retire(answer)
-                elif answer.prompt_logprobs is not None:
-                    answer.prompt_logprobs.append(logprobs)
+                    if completion.export is not None and token != NO_TOKEN:
+                        self._transfer_blocks.export(completion)
+                    deltas.append(completion.accept(token, logprobs))
+                    if completion.finished:
+                        deltas[-1].finished = self._retire(completion)
+                elif completion.prompt_logprobs is not None:
+                    completion.prompt_logprobs.append(logprobs)
         return deltas
 
-    def _retire(self, answer: Answer) -> bool:
+    def _retire(self, completion: Completion) -> bool:
         """Returns whether it was its request's last."""
-        self._scheduler.remove(answer)
-        siblings = self._requests[answer.request_id]
-        siblings.remove(answer)
+        self._scheduler.remove(completion)
+        siblings = self._requests[completion.request_id]
+        siblings.remove(completion)
         if not siblings:
-            del self._requests[answer.request_id]
+            del self._requests[completion.request_id]
         return not siblings

@@ -32,7 +32,7 @@ from ..ports.collective import Ranks
 from ..ports.connector import KVConnector
 from .core import Engine
 from .parallel.agreement import check_same, check_same_plan, with_smallest_cache
-from .parallel.broadcast import Relay
+from .parallel.broadcast import BroadcastDevice
 from .runner.model_runner import BoundModel, EagerProgram, Runner
 from .runner.replay_check import replay_differs
 
@@ -83,14 +83,14 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
     if tokenizer is not None and tokenizer.end_id is not None:
         end_ids += (tokenizer.end_id,)
     default_params = _suggested_params(generation)
-    relay = Relay(startup.runtime.device, ranks) if ranks else None
-    plan, bound, programs, connector = _prepare(startup, tokenizer, relay)
+    broadcast = BroadcastDevice(startup.runtime.device, ranks) if ranks else None
+    plan, bound, programs, connector = _prepare(startup, tokenizer, broadcast)
     for note in plan.notes:
         if note not in startup.plan.notes:
             _log.warning(note)
     return Engine(
         plan,
-        Runner(bound, *(relay.lead(programs) if relay else programs)),
+        Runner(bound, *(broadcast.lead(programs) if broadcast else programs)),
         tokenizer,
         end_ids={token for token in end_ids if token < plan.model.vocab_size},
         default_params=default_params,
@@ -103,10 +103,10 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
 
 def start_follower(startup: Startup, ranks: Ranks) -> Callable[[], None]:
     """Loads a rank above 0. Calling the result follows rank 0 until that closes."""
-    relay = Relay(startup.runtime.device, ranks)
+    broadcast = BroadcastDevice(startup.runtime.device, ranks)
     runtime = attrs.evolve(startup.runtime, sample=_NoSampling())
-    programs = _prepare(attrs.evolve(startup, runtime=runtime), None, relay).programs
-    return lambda: relay.follow(programs)
+    programs = _prepare(attrs.evolve(startup, runtime=runtime), None, broadcast).programs
+    return lambda: broadcast.follow(programs)
 
 
 class _NoSampling:
@@ -114,7 +114,9 @@ class _NoSampling:
         return EagerProgram(())
 
 
-def _prepare(startup: Startup, tokenizer: Tokenizer | None, relay: Relay | None) -> _Ready:
+def _prepare(
+    startup: Startup, tokenizer: Tokenizer | None, broadcast: BroadcastDevice | None
+) -> _Ready:
     import torch
 
     runtime, plan, ranks = startup.runtime, startup.plan, startup.ranks
@@ -135,13 +137,13 @@ def _prepare(startup: Startup, tokenizer: Tokenizer | None, relay: Relay | None)
             )
         plan = startup.replan(measured)
         plan = with_smallest_cache(ranks, plan) if ranks else plan
-        runtime = attrs.evolve(runtime, device=relay or runtime.device)
+        runtime = attrs.evolve(runtime, device=broadcast or runtime.device)
         bound = BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks)
         step, plan = _checked_step(bound, plan)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise _out_of_memory(plan) from error
-    if ranks and relay:
-        check_same(ranks, {"their buffers": relay.mirror_shapes})
+    if ranks and broadcast:
+        check_same(ranks, {"their buffers": broadcast.mirror_shapes})
     connector = None
     if startup.connect:
         connector = startup.connect(plan, bound.cache_planes, kv_scales)

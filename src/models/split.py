@@ -160,13 +160,13 @@ class _SplitLinear:
         own = weight.output_shares[self._rank]
         part, publish = self._exchange.gather(weight.output_shares, out)
         added = None if residual is None else residual[:, own.start : own.stop]
-        product = self._op.bind(x, weight.part, part, norm=norm, residual=added, rows=rows)
+        matmul = self._op.bind(x, weight.part, part, norm=norm, residual=added, rows=rows)
 
         def run(shape: StepShape) -> None:
             if count := shape.tokens if rows is None else shape.samples:
                 if fetch:
                     fetch(count)
-                product.run(shape)
+                matmul.run(shape)
                 publish(count)
 
         return _Command(run)
@@ -210,11 +210,11 @@ class _SplitLinear:
     ) -> Command:
         """Rank 0 alone adds the residual, as it alone has the bias."""
         _check_dense(out)
-        product = self._op.bind(x, weight, out, residual=None if self._rank else residual)
+        matmul = self._op.bind(x, weight, out, residual=None if self._rank else residual)
 
         def run(shape: StepShape) -> None:
             if shape.tokens:
-                product.run(shape)
+                matmul.run(shape)
                 self._collective.all_reduce(out[: shape.tokens])
 
         return _Command(run)

@@ -11,7 +11,7 @@ from ..engine import AsyncEngine
 from .http.errors import ApiError
 from .http.pacing import Pacer
 from .job import Job
-from .metrics import AnswerTimes, Metrics
+from .metrics import CompletionTimes, Metrics
 from .openai.schema import JsonObject
 from .settings import ServerSettings
 
@@ -58,7 +58,7 @@ class Generation:
 
     def __init__(self, job: Job, dispatcher: Dispatcher, arrived: float) -> None:
         self._job, self._dispatcher, self._metrics = job, dispatcher, dispatcher.metrics
-        self._times = [AnswerTimes(arrived) for _ in job.writers]
+        self._times = [CompletionTimes(arrived) for _ in job.writers]
         self._cached = [0] * len(job.requests)
         self._deltas: list[tuple[int, OutputDelta]] = []
         self._aborts: list[Callable[[], None]] = []
@@ -106,7 +106,7 @@ class Generation:
 
     def usage(self) -> JsonObject:
         prompt = sum(len(request.token_ids) for request in self._job.requests)
-        answers = sum(times.tokens for times in self._times) if self._job.counts_answers else 0
+        answers = sum(times.tokens for times in self._times) if self._job.counts_completions else 0
         return usage(prompt, answers) | {
             "prompt_tokens_details": {"cached_tokens": sum(self._cached)}
         }

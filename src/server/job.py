@@ -30,7 +30,7 @@ class Job:
     """The fields that stand beside `choices`."""
     describe_prompt: Callable[[OutputDelta], JsonObject] = lambda first: {}
     """More such fields, sent once."""
-    counts_answers: bool = True
+    counts_completions: bool = True
     """False if only the prompt was asked for, though the engine always samples a token."""
     abandon: Callable[[], None] = lambda: None
     """Called if it is stopped before its end."""

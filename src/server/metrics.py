@@ -22,7 +22,7 @@ _COUNTS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 @attrs.define
-class AnswerTimes:
+class CompletionTimes:
     """By `time.monotonic`."""
 
     arrived: float
@@ -62,7 +62,7 @@ class Metrics:
             "request_max_num_generation_tokens", "A request's longest answer.", _COUNTS
         )
 
-    def note_token(self, times: AnswerTimes, now: float) -> None:
+    def note_token(self, times: CompletionTimes, now: float) -> None:
         if times.tokens:
             self._gaps.observe(now - times.latest)
         else:
@@ -72,7 +72,9 @@ class Metrics:
         times.tokens += 1
         self.generation_tokens.inc()
 
-    def note_end(self, times: AnswerTimes, reason: str, scheduled_at: float, prompt: int) -> None:
+    def note_end(
+        self, times: CompletionTimes, reason: str, scheduled_at: float, prompt: int
+    ) -> None:
         self.ended[reason].inc()
         self._whole.observe(times.latest - times.arrived)
         self._queue.observe(scheduled_at - times.arrived)
@@ -84,8 +86,8 @@ class Metrics:
         self._prompts.observe(prompt)
         self._answers.observe(times.tokens)
 
-    def note_request(self, longest_answer: int) -> None:
-        self._longest.observe(longest_answer)
+    def note_request(self, longest_completion: int) -> None:
+        self._longest.observe(longest_completion)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(_WithOlderNames(self._registry))

@@ -19,7 +19,7 @@ from .contracts.linear import EmbedContract, LinearContract
 from .contracts.refusals import RefusalContract
 from .contracts.sample import SampleContract
 from .contracts.turboquant import TurboQuantContract
-from .harness.harness import Rig
+from .harness.harness import Harness
 from .harness.variants import Axis, Coverage, Variant, share
 
 _KINDS = {
@@ -58,17 +58,17 @@ class AdapterContract(
     threads: ClassVar[int] = 2
 
     @pytest.fixture
-    def rig(self, request: pytest.FixtureRequest) -> Rig:
+    def harness(self, request: pytest.FixtureRequest) -> Harness:
         variant: Variant = request.param
-        rig = Rig(self.adapter, variant, self.threads)
+        harness = Harness(self.adapter, variant, self.threads)
         facts = self.adapter.probe()
         for dtype in (KVDType(variant.dtype.value), variant.kv_dtype):
             if refusal := kv_dtype_refusal(dtype, facts):
                 pytest.skip(refusal)
-        return rig
+        return harness
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if "rig" not in metafunc.fixturenames:
+        if "harness" not in metafunc.fixturenames:
             return
         coverage: Coverage = getattr(metafunc.function, "coverage", Coverage())
         variants, runs = self._variants(coverage.axis), []
@@ -78,7 +78,9 @@ class AdapterContract(
                 values = (variant, case) if coverage.cases else (variant,)
                 label = f"{variant.label(coverage.axis)}-{name}".rstrip("-")
                 runs.append(pytest.param(*values, id=label))
-        metafunc.parametrize(["rig", "case"] if coverage.cases else ["rig"], runs, indirect=["rig"])
+        metafunc.parametrize(
+            ["harness", "case"] if coverage.cases else ["harness"], runs, indirect=["harness"]
+        )
 
     def _variants(self, axis: Axis) -> list[Variant]:
         platform = self.adapter.platform

@@ -25,13 +25,14 @@ from ..adapters.io.huggingface import HuggingFaceModel
 from ..adapters.io.progress import no_progress, terminal_progress
 from ..domain import EngineOptions, Fields, HexinferError, Op, Plan, make_plan
 from ..domain.checks import brief, one_of
+from ..domain.errors import one_line
 from ..engine import Engine
 from ..engine.startup import Connect, Startup, start_engine, start_follower
 from ..models import Architecture, ArchitectureReader
 from ..models.registry import read_architecture
 from ..ports import Adapter, Checkpoint, KernelSettings, ModelSource, Progress, Runtime
 from ..ports.collective import Ranks
-from .discovery import Plugin, installed_plugins, one_line
+from .discovery import Plugin, installed_plugins
 from .selection import Selection, select_device, select_profile
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ import attrs
 import pluggy
 
 from ..domain.checks import brief
+from ..domain.errors import one_line
 from ..domain.platform.declaration import Platform
 from ..ports import PORTS_VERSION, Adapter
 from ..ports.adapter import AdapterHooks
@@ -104,10 +105,6 @@ def _checked(adapter: object) -> Adapter | str:
     if not (platform.backends and platform.linear_backends and isinstance(platform.priority, int)):
         return "its Platform needs an attention backend, a linear backend and a whole priority"
     return adapter
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
 def _loader(point: importlib.metadata.EntryPoint) -> Callable[[], object]:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from ..domain.checks import brief, one_of
 from ..domain.decision import Decision
-from ..domain.errors import HexinferError, UnavailableError
+from ..domain.errors import HexinferError, UnavailableError, one_line
 from ..domain.platform.declaration import DeviceFacts, Profile
 from ..domain.platform.profile_format import read_profile
 from ..ports import Adapter
-from .discovery import Plugin, load_all, one_line
+from .discovery import Plugin, load_all
 
 _ANY, _ANY_CPU = "auto", "cpu"
 

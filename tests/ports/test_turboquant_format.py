@@ -66,9 +66,9 @@ def nothing_but_outliers(keys, channels):
 @pytest.mark.parametrize("preset", ["turboquant_4bit_nc", "turboquant_3bit_nc"])
 @pytest.mark.parametrize("shape", [gaussian, loud_channels, offset_channels, nothing_but_outliers])
 def test_keys_stay_within_15_percent_of_lloyd_maxs_error(shape, preset, size):
-    rig = packed_rig(cpu_portable.hexinfer_adapter(), preset)
+    harness = packed_rig(cpu_portable.hexinfer_adapter(), preset)
     for outliers in (1, 2, 4):
-        channels = rig.between(0, 1, 300, size).argsort(1)[:, :outliers]
-        ratio = key_error(rig, shape(rig.normal(300, size), channels))
+        channels = harness.between(0, 1, 300, size).argsort(1)[:, :outliers]
+        ratio = key_error(harness, shape(harness.normal(300, size), channels))
         print(f"{shape.__name__}, {preset}, size {size}, {outliers} channels: {ratio:.3f}")
         assert ratio <= 1.15

@@ -5,8 +5,7 @@ import contextlib
 from hexinfer import EngineOptions
 from hexinfer.wiring import build_engine
 
-from . import kv_transfer as handover
-from . import rank_pool
+from . import kv_transfer, rank_pool
 from .models import oracle_logprobs, random_prompt
 from .rank_pool import RemoteEngine
 
@@ -18,7 +17,7 @@ _TOKENIZER_IDS = 258
 def check_prefill_to_cpu_decode(model, device, processes, **options):
     """Prefill runs here, and decode in another process. Returns each prompt with its answer."""
     options, answers = _SMALL | {"threads": 1} | options, []
-    with handover.KVRecorder() as recorder, contextlib.ExitStack() as stack:
+    with kv_transfer.KVRecorder() as recorder, contextlib.ExitStack() as stack:
         own = EngineOptions(device=device, kv_role="prefill", kv_port=0, **options)
         prefill = stack.enter_context(build_engine(model, own))
         options |= {"kv_role": "decode", "kv_peers": prefill.kv_transfer.address, "block_size": 8}
@@ -27,8 +26,8 @@ def check_prefill_to_cpu_decode(model, device, processes, **options):
         decode.call(rank_pool.wait_for_peers)
         for length in (17, 100):
             prompt = random_prompt(length, seed=length)
-            params = handover.prefill(prefill, prompt)
-            output = decode.call(handover.decode, prompt, handover.greedy(8), params)
+            params = kv_transfer.prefill(prefill, prompt)
+            output = decode.call(kv_transfer.decode, prompt, kv_transfer.greedy(8), params)
             assert output.num_cached_tokens == length - 1
             assert decode.last_kv("decode") == [recorder.take("prefill")]
             answers.append((prompt["prompt_token_ids"], output.outputs[0].token_ids))
@@ -45,8 +44,10 @@ def check_cpu_prefill_to_busy_decode(model, device):
             decode.kv_transfer.wait_for_peers()
             for number in range(6):
                 prompt = random_prompt(20 + 13 * number, seed=number)
-                request = decode.prepare(prompt, handover.greedy(24))
-                [request] = decode.kv_transfer.fetch([request], handover.prefill(prefill, prompt))
+                request = decode.prepare(prompt, kv_transfer.greedy(24))
+                [request] = decode.kv_transfer.fetch(
+                    [request], kv_transfer.prefill(prefill, prompt)
+                )
                 prompts[decode.add(request)] = prompt["prompt_token_ids"]
                 deltas += [delta for _ in range(5) for delta in decode.step()]
             while decode.unfinished:

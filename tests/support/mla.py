@@ -13,7 +13,7 @@ V32 = attrs.evolve(V2_LITE, heads=128, indexer=IndexerSpec(64, 128, 2048))
 V2_LITE_EXPERTS = ExpertsSpec(count=64, chosen=6, width=2048, inner=1408)
 
 
-class LatentScene:
+class LatentWorkload:
     """Sequences of (length, queries), in shuffled blocks that follow `unused` others."""
 
     def __init__(self, runtime, spec, spans, dtype, kv_dtype, unused=0):

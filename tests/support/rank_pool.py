@@ -13,7 +13,7 @@ from hexinfer.adapters.distributed.group import TorchRanks
 from hexinfer.adapters.distributed.launcher import Launch
 from hexinfer.wiring import build as wiring
 
-from . import kv_transfer as handover
+from . import kv_transfer
 from .server import PATIENCE
 
 
@@ -66,7 +66,7 @@ def wait_for_peers(engine):
 # The rest runs in the processes.
 _place = threading.local()
 _engines = {}
-_recorder = handover.KVRecorder()
+_recorder = kv_transfer.KVRecorder()
 
 
 def _set_up():

@@ -31,7 +31,7 @@ def relative_error(found, expected):
     return float((found.double() - expected).norm() / expected.norm())
 
 
-class Scene:
+class Workload:
     """Sequences of (length, queries), in shuffled blocks that follow `unused` others."""
 
     def __init__(self, runtime, spec, spans, dtype, kv_dtype, layout=Layout.NHD, unused=0):

@@ -7,7 +7,7 @@ import torch
 from hexinfer import SamplingParams
 from hexinfer.domain import DType, KVDType, Layout
 from hexinfer.domain.cache.turboquant import TURBOQUANT_BACKEND
-from hexinfer.testing.harness.harness import Rig
+from hexinfer.testing.harness.harness import Harness
 from hexinfer.testing.harness.variants import Variant
 from hexinfer.testing.oracles import turboquant as oracle
 from support.models import save_tiny_model
@@ -24,7 +24,7 @@ def packed_rig(adapter, preset, dtype="float32"):
         kv_dtype=KVDType(preset),
         layout=Layout.NHD,
     )
-    return Rig(adapter, variant, threads=1)
+    return Harness(adapter, variant, threads=1)
 
 
 def save_deep_model(folder, **settings):

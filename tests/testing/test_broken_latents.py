@@ -10,7 +10,7 @@ from hexinfer.domain import REFERENCE_SPARSE_MLA, DType, KVDType, Layout
 from hexinfer.testing import AdapterContract
 from hexinfer.testing.contracts.experts import _MIXTURES
 from hexinfer.testing.contracts.latent import _CONTEXTS
-from hexinfer.testing.harness.harness import Rig
+from hexinfer.testing.harness.harness import Harness
 from hexinfer.testing.harness.variants import Variant
 
 SUITE = AdapterContract()
@@ -67,7 +67,7 @@ def test_the_suite_catches(fault, monkeypatch):
         kv_dtype=KVDType.FP8_E4M3,
         layout=Layout.NHD,
     )
-    contract(Rig(reference.hexinfer_adapter(), variant, 1), *case)
+    contract(Harness(reference.hexinfer_adapter(), variant, 1), *case)
     monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
     with pytest.raises(AssertionError, match=r"should be|Row \d+"):
-        contract(Rig(reference.hexinfer_adapter(), variant, 1), *case)
+        contract(Harness(reference.hexinfer_adapter(), variant, 1), *case)

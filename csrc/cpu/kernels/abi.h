@@ -138,7 +138,7 @@ struct SampleArgs {
 };
 
 // Each takes one panel through some rows.
-struct Products {
+struct Matmuls {
   void (*linear)(const LinearArgs&, Index panel, Index first_row, Index end_row);
   // For `main` alone, and int8: `out` gets the bits of the int32 sums, less the input's offset.
   void (*sums)(const LinearArgs&, Index panel, Index first_row, Index end_row);
@@ -150,7 +150,7 @@ struct MatrixUnit {
   Index least_rows;
   Index tile_rows;
   Index block_bytes;  // of prepared rows, for one call
-  Products products;
+  Matmuls matmuls;
 };
 
 // `work` is private scratch space of the size noted.
@@ -165,7 +165,7 @@ struct Kernels {
   // work: padded inputs
   void (*prepare)(const float* x, Index inputs, const Norm&, const InputScheme&, float* work,
                   std::byte* out, RowScale*);
-  Products products;
+  Matmuls matmuls;
   const MatrixUnit* matrix_unit;  // or null
 
   // work: padded inputs

@@ -201,14 +201,14 @@ inline void attend_rows(const Attention& layer, const AttendTile& tile, Index se
       tile.partials ? tile.partials + ((segment - tile.first_segment) * group + first_row) * record
                     : work + places.partials;
   for (Index first = span.first / kPanel * kPanel; first < span.end; first += kPanel)
-    float_product(rows, work + places.queries + first_row * width, width,
-                  work + places.keys + first * width, layer.size, scores + first, kSegment);
+    float_matmul(rows, work + places.queries + first_row * width, width,
+                 work + places.keys + first * width, layer.size, scores + first, kSegment);
   for (Index i = 0; i < rows; ++i)
     soften(scores + i * kSegment, seen[i], span, partials + i * record + width);
   for (Index d = 0; d < width; d += kPanel)
-    float_product(rows, scores + span.first, kSegment,
-                  work + places.values + d * kSegment + span.first * kPanel, span.end - span.first,
-                  partials + d, record);
+    float_matmul(rows, scores + span.first, kSegment,
+                 work + places.values + d * kSegment + span.first * kPanel, span.end - span.first,
+                 partials + d, record);
   for (Index i = 0; i < rows && !tile.partials; ++i)
     if (seen[i].first < seen[i].end)
       merge_partial(work + places.totals + (first_row + i) * record, partials + i * record, width);

@@ -41,8 +41,8 @@ void float_tile(const float* rows, Index stride, const W* panel, Index inputs, f
 }
 
 template <typename W>
-void float_product(Index count, const float* rows, Index stride, const W* panel, Index inputs,
-                   float* out, Index out_stride, Prefetcher ahead = {}) {
+void float_matmul(Index count, const float* rows, Index stride, const W* panel, Index inputs,
+                  float* out, Index out_stride, Prefetcher ahead = {}) {
   with_count<kTileRows>(count, [&](auto height) {
     float_tile<height.value>(rows, stride, panel, inputs, out, out_stride, ahead);
   });

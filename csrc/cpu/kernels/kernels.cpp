@@ -18,7 +18,7 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
     .pack = pack,
     .widen = widen,
     .prepare = prepare,
-    .products = {linear, linear_sums},
+    .matmuls = {linear, linear_sums},
 #ifdef HEXINFER_MATRIX_UNIT
     .matrix_unit = &kMatrixUnit,
 #else

@@ -153,8 +153,8 @@ inline void float_values(const Factor& factor, Index inputs, const Tile& tile, f
     const auto* rows =
         reinterpret_cast<const float*>(factor.rows + tile.first_row * factor.row_stride);
     const auto* panel = reinterpret_cast<const W*>(panels.values + tile.panel * panels.stride);
-    float_product(tile.rows, rows, factor.row_stride / Index{sizeof(float)}, panel, inputs, values,
-                  kPanel, prefetcher(panels, inputs, sizeof(W), tile));
+    float_matmul(tile.rows, rows, factor.row_stride / Index{sizeof(float)}, panel, inputs, values,
+                 kPanel, prefetcher(panels, inputs, sizeof(W), tile));
   });
 }
 

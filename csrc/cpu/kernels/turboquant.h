@@ -16,8 +16,8 @@ constexpr float kLargestHalf = 65504;
 inline void rotate_heads(const Attention& layer, Index count, const float* rows, Index stride,
                          float* out, Index out_stride) {
   for (Index d = 0; d < layer.size; d += kPanel)
-    float_product(count, rows, stride, layer.rotation + d * layer.size, layer.size, out + d,
-                  out_stride);
+    float_matmul(count, rows, stride, layer.rotation + d * layer.size, layer.size, out + d,
+                 out_stride);
 }
 
 // It keeps a NaN.

@@ -46,15 +46,15 @@ memory::desc sums_of(const memory::desc& weights, std::int64_t rows) {
           memory::format_tag::ab};
 }
 
-const char* multiply_with_onednn(const LibraryProduct* base, const void* values, std::int64_t rows,
+const char* multiply_with_onednn(const LibraryMatmul* base, const void* values, std::int64_t rows,
                                  void* sums) {
-  const auto* product = static_cast<const OneDnnProduct*>(base);
+  const auto* matmul = static_cast<const OneDnnMatmul*>(base);
   try {
-    product->session->multiply(product->weights, values, rows, product->inputs, sums);
+    matmul->session->multiply(matmul->weights, values, rows, matmul->inputs, sums);
     return nullptr;
   } catch (const std::exception& failure) {
-    product->error = failure.what();
-    return product->error.c_str();
+    matmul->error = failure.what();
+    return matmul->error.c_str();
   }
 }
 
@@ -163,13 +163,13 @@ bool OneDnnSession::probe_inexactness() {
   return false;
 }
 
-OneDnnProduct::OneDnnProduct(std::shared_ptr<OneDnnSession> owner, const void* values,
-                             std::int64_t rows, std::int64_t columns, bool is_int8)
-    : LibraryProduct{columns, rows, is_int8, multiply_with_onednn},
+OneDnnMatmul::OneDnnMatmul(std::shared_ptr<OneDnnSession> owner, const void* values,
+                           std::int64_t rows, std::int64_t columns, bool is_int8)
+    : LibraryMatmul{columns, rows, is_int8, multiply_with_onednn},
       session(std::move(owner)),
       weights(session->pack(values, rows, columns, is_int8)) {}
 
-std::size_t OneDnnProduct::bytes() const {
+std::size_t OneDnnMatmul::bytes() const {
   std::size_t total = 0;
   for (const memory& slice : weights) total += slice.get_desc().get_size();
   return total;

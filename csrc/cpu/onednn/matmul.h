@@ -58,9 +58,9 @@ class OneDnnSession {
   bool inexact_ = false;
 };
 
-struct OneDnnProduct : LibraryProduct {
-  OneDnnProduct(std::shared_ptr<OneDnnSession> owner, const void* values, std::int64_t rows,
-                std::int64_t columns, bool is_int8);
+struct OneDnnMatmul : LibraryMatmul {
+  OneDnnMatmul(std::shared_ptr<OneDnnSession> owner, const void* values, std::int64_t rows,
+               std::int64_t columns, bool is_int8);
 
   std::size_t bytes() const;
 

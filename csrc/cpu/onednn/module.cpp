@@ -14,13 +14,13 @@ py::tuple pack(const std::shared_ptr<OneDnnSession>& session, const py::buffer& 
   if (view.ndim != 2 || view.size == 0 || !(int8 || view.item_type_is_equivalent_to<float>()) ||
       view.strides[1] != view.itemsize || view.strides[0] != view.shape[1] * view.itemsize)
     throw py::value_error("oneDNN takes a dense [outputs, inputs] of int8 or float32.");
-  auto product =
-      std::make_unique<OneDnnProduct>(session, view.ptr, view.shape[0], view.shape[1], int8);
+  auto matmul =
+      std::make_unique<OneDnnMatmul>(session, view.ptr, view.shape[0], view.shape[1], int8);
   const py::capsule capsule(
-      static_cast<LibraryProduct*>(product.get()), kProductCapsule, [](void* pointer) {
-        delete static_cast<OneDnnProduct*>(static_cast<LibraryProduct*>(pointer));
+      static_cast<LibraryMatmul*>(matmul.get()), kMatmulCapsule, [](void* pointer) {
+        delete static_cast<OneDnnMatmul*>(static_cast<LibraryMatmul*>(pointer));
       });
-  return py::make_tuple(capsule, product.release()->bytes());
+  return py::make_tuple(capsule, matmul.release()->bytes());
 }
 
 }  // namespace

@@ -5,14 +5,14 @@
 
 namespace hexinfer {
 
-constexpr const char* kProductCapsule = "hexinfer.product.1";
+constexpr const char* kMatmulCapsule = "hexinfer.matmul.1";
 
-struct LibraryProduct {
+struct LibraryMatmul {
   std::int64_t inputs, outputs;
   bool int8;  // uint8 rows and int32 sums; else float32 for both
 
   // sums[rows][outputs] = values[rows][inputs] x weights, both dense. Returns null, or an error.
-  const char* (*multiply)(const LibraryProduct*, const void* values, std::int64_t rows, void* sums);
+  const char* (*multiply)(const LibraryMatmul*, const void* values, std::int64_t rows, void* sums);
 };
 
 }  // namespace hexinfer

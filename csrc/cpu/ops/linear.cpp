@@ -30,10 +30,10 @@ class Linear final : public Op {
     for (Layer& layer : layers) {
       require(layer.inputs == x_.columns, "Layers that share an input must have its width.");
       const Panels panels = layer.checked_panels();
-      const std::size_t input = input_for(layer.input_scheme(panels.type), bool(layer.product));
+      const std::size_t input = input_for(layer.input_scheme(panels.type), bool(layer.matmul));
       const bool is_up = gated && !parts_.empty();
       parts_.push_back({layer, panels, input, columns, panel_count_, 0});
-      library_ |= bool(layer.product);
+      library_ |= bool(layer.matmul);
       if (is_up) continue;
       columns += layer.outputs;
       panel_count_ += layer.panel_count();
@@ -133,7 +133,7 @@ class Linear final : public Op {
       input.scales_at = take(rows_ * Index{sizeof(RowScale)});
     }
     for (Part& part : parts_)
-      if (part.layer.product) part.products_at = take(rows_ * part.layer.product->outputs * kFloat);
+      if (part.layer.matmul) part.products_at = take(rows_ * part.layer.matmul->outputs * kFloat);
     return end;
   }
 
@@ -157,22 +157,22 @@ class Linear final : public Op {
   }
 
   void call_library(const Part& part, std::byte* scratch) const {
-    const LibraryProduct* product = part.layer.product.get();
-    if (!product) return;
-    const char* error = product->multiply(product, scratch + inputs_[part.input].rows_at, rows_,
-                                          scratch + part.products_at);
+    const LibraryMatmul* matmul = part.layer.matmul.get();
+    if (!matmul) return;
+    const char* error = matmul->multiply(matmul, scratch + inputs_[part.input].rows_at, rows_,
+                                         scratch + part.products_at);
     if (error) refuse("The linear backend failed: ", error, ". Run with --linear-backend native.");
   }
 
   Factor factor(const Part& part, const std::byte* scratch) const {
     const Input& input = inputs_[part.input];
-    const LibraryProduct* product = part.layer.product.get();
+    const LibraryMatmul* matmul = part.layer.matmul.get();
     return {part.panels,
             scratch + input.rows_at,
             input.stride,
             reinterpret_cast<const RowScale*>(scratch + input.scales_at),
-            product ? scratch + part.products_at : nullptr,
-            product ? product->outputs : 0};
+            matmul ? scratch + part.products_at : nullptr,
+            matmul ? matmul->outputs : 0};
   }
 
   void multiply(Index panel, Index first_row, const std::byte* scratch) const {
@@ -191,9 +191,9 @@ class Linear final : public Op {
     };
     const MatrixUnit* unit = matrix_unit_for(inputs_[part->input]);
     if (gated_ && !matrix_unit_for(inputs_[parts_[1].input])) unit = nullptr;
-    const Products& products = unit ? unit->products : kernels.products;
-    const auto product = extremes_ ? products.sums : products.linear;
-    product(args, panel - part->first_panel, first_row, std::min(rows_, first_row + block_rows_));
+    const Matmuls& matmuls = unit ? unit->matmuls : kernels.matmuls;
+    const auto matmul = extremes_ ? matmuls.sums : matmuls.linear;
+    matmul(args, panel - part->first_panel, first_row, std::min(rows_, first_row + block_rows_));
   }
 
   const bool gated_;

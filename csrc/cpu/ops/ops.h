@@ -17,11 +17,11 @@ inline const Tensor& named(const NamedTensors& tensors, const char* name) {
   return found->second;
 }
 
-// One packed layer. Its values are `panels` or, once a library has taken them, `product`.
+// One packed layer. Its values are `panels` or, once a library has taken them, `matmul`.
 struct Layer {
   Index outputs, inputs;
   std::optional<Tensor> panels;  // [panels, padded inputs * kPanel]
-  std::shared_ptr<const LibraryProduct> product;
+  std::shared_ptr<const LibraryMatmul> matmul;
   std::optional<Tensor> scales, sums, bias;  // [padded outputs]
   Index rotation;
   std::optional<float> input_scale;

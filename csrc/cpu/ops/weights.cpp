@@ -76,7 +76,7 @@ class Embed final : public Op {
 Panels Layer::checked_panels() const {
   require(outputs > 0 && inputs > 0 && outputs < kMostChannels && inputs < kMostChannels,
           "A layer cannot have ", outputs, " outputs and ", inputs, " inputs.");
-  require(panels.has_value() != bool(product), "A layer has either panels or a library's product.");
+  require(panels.has_value() != bool(matmul), "A layer has either panels or a library's product.");
   const Index channels = panel_count() * kPanel;
   Panels checked = {};
   if (panels) {
@@ -84,9 +84,9 @@ Panels Layer::checked_panels() const {
                    {Type::f32, Type::f16, Type::bf16, Type::i8});
     checked = {panels->data, panels->byte_stride(0), panels->type, nullptr, nullptr, nullptr};
   } else {
-    require(product->inputs == padded_inputs() && product->outputs == channels,
+    require(matmul->inputs == padded_inputs() && matmul->outputs == channels,
             "The library's product has another shape than its layer.");
-    checked.type = product->int8 ? Type::i8 : Type::f32;
+    checked.type = matmul->int8 ? Type::i8 : Type::f32;
   }
   if (bias) checked.bias = Vector<float>("The bias", *bias, channels).data;
   if (checked.type != Type::i8) return checked;
@@ -106,7 +106,7 @@ Panels Layer::checked_panels() const {
 
 InputScheme Layer::input_scheme(Type weights) const {
   if (weights != Type::i8) return {RowFormat::floats, 0, false, false, 0, 0};
-  const RowFormat format = product ? RowFormat::biased_bytes : RowFormat::int8;
+  const RowFormat format = matmul ? RowFormat::biased_bytes : RowFormat::int8;
   return {format, rotation, !input_scale, symmetric, input_scale.value_or(0), zero_point};
 }
 

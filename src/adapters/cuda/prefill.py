@@ -25,7 +25,7 @@ def bind_hopper_prefill(target: Target, heads: Heads, shared: Mapping[str, Any])
 
     taken = {name: shared[name] for name in prefill.arg_names if name in shared}
     tickets = target.scratch("prefill tickets", (1,), torch.int32)
-    launch = Launch(prefill, warps=4, H=heads, tickets=tickets, EARLY=target.tuning.early, **taken)
+    launch = Launch(prefill, warps=4, H=heads, tickets=tickets, PDL=target.tuning.pdl, **taken)
 
     def queue(tokens: int, sequences: int) -> None:
         tiles = pieces(tokens * heads.group, ROWS.value) + sequences - 1

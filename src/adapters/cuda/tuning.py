@@ -7,9 +7,9 @@ from ..shared.triton.launch import power_of_two
 from ..shared.triton.tuning import (
     AttentionJob,
     AttentionTiles,
-    ProductJob,
-    ProductTiles,
-    RowTiles,
+    GemvTiles,
+    MatmulJob,
+    MatmulTiles,
     Tuning,
 )
 from .latent_tuning import TensorCoreLatentTuning, WideningLatentTuning
@@ -42,34 +42,34 @@ class TensorCoreTuning(Tuning):
             return self.fit_attention(job, AttentionTiles(256, 64, warps=8, stages=5))
         return self.fit_attention(job, AttentionTiles(128, 32, warps=4, stages=5))
 
-    def products(self, job: ProductJob) -> dict[int, ProductTiles]:
+    def matmuls(self, job: MatmulJob) -> dict[int, MatmulTiles]:
         if job.operand_bytes == 4:
             # A router has few outputs, and wider tiles would leave most processors idle.
-            narrow = {1: ProductTiles(16, 16, 256, warps=4, stages=3)}
-            return narrow if job.outputs <= 256 else super().products(job)
-        square = ProductTiles(128, 128, 128, warps=4, stages=3)
+            narrow = {1: MatmulTiles(16, 16, 256, warps=4, stages=3)}
+            return narrow if job.outputs <= 256 else super().matmuls(job)
+        square = MatmulTiles(128, 128, 128, warps=4, stages=3)
         # With few rows, the widest tile that still gives most processors a program.
         if self._fills(job, 128):
-            few, some = ProductTiles(16, 128, 256, 4, 3), ProductTiles(64, 128, 128, 4, 5)
+            few, some = MatmulTiles(16, 128, 256, 4, 3), MatmulTiles(64, 128, 128, 4, 5)
             return {1: few, 17: some, 65: square}
         if self._fills(job, 64):
-            few, some = ProductTiles(16, 64, 512, 4, 4), ProductTiles(64, 64, 256, 4, 6)
+            few, some = MatmulTiles(16, 64, 512, 4, 4), MatmulTiles(64, 64, 256, 4, 6)
         else:
-            few, some = ProductTiles(16, 32, 1024, 4, 4), ProductTiles(64, 32, 512, 4, 4)
-        return {1: few, 17: some, 65: ProductTiles(64, 64, 128, 4, 6), 257: square}
+            few, some = MatmulTiles(16, 32, 1024, 4, 4), MatmulTiles(64, 32, 512, 4, 4)
+        return {1: few, 17: some, 65: MatmulTiles(64, 64, 128, 4, 6), 257: square}
 
-    def row_product(self, job: ProductJob) -> RowTiles | None:
+    def gemv(self, job: MatmulJob) -> GemvTiles | None:
         if not self.hopper or job.inputs % 16:
             return None
         outputs, deepest = (8, 2048) if job.operand_bytes == 1 else (4, 4096)
         depth = min(max(power_of_two(job.inputs * job.operand_bytes), _WARP_BYTES), deepest)
-        return RowTiles(outputs, depth, warps=min(4, depth // _WARP_BYTES))
+        return GemvTiles(outputs, depth, warps=min(4, depth // _WARP_BYTES))
 
-    def library_rows(self, job: ProductJob) -> int:
+    def library_rows(self, job: MatmulJob) -> int:
         """cuBLAS wins, but for few rows of a layer as wide as a large model's gate and up."""
         return 65 if self.hopper and job.operand_bytes == 2 and self._fills(job, 256) else 1
 
-    def _fills(self, job: ProductJob, outputs: int) -> bool:
+    def _fills(self, job: MatmulJob, outputs: int) -> bool:
         return job.outputs / outputs >= 0.7 * self.processors
 
 
@@ -93,5 +93,5 @@ def choose_tuning(
     if capability < _AMPERE:
         return attrs.evolve(portable, latent=WideningLatentTuning())
     hopper = is_hopper(capability)
-    tuned = attrs.evolve(portable, latent=TensorCoreLatentTuning(hopper), early=hopper)
+    tuned = attrs.evolve(portable, latent=TensorCoreLatentTuning(hopper), pdl=hopper)
     return TensorCoreTuning(**attrs.asdict(tuned, recurse=False), hopper=hopper)

@@ -16,10 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...domain.errors import HexinferError
+from ...domain.errors import HexinferError, one_line
 from ...ports import Device
 from ...ports.collective import Collective
-from ...wiring.discovery import one_line
 from .collectives import GlooCollective, TorchCollective
 from .gloo import FOREVER, LOOPBACK, open_gloo, sever
 

@@ -9,8 +9,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...domain.errors import HexinferError
-from ...wiring.discovery import one_line
+from ...domain.errors import HexinferError, one_line
 
 if TYPE_CHECKING:
     from torch.distributed import Store

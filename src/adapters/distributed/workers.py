@@ -15,8 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...domain.errors import HexinferError
-from ...wiring.discovery import one_line
+from ...domain.errors import HexinferError, one_line
 from .gloo import LOOPBACK
 from .group import MEETING_TIMEOUT, TorchRanks
 

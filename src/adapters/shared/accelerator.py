@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import attrs
 
+from ...domain.errors import one_line
 from ...domain.platform.declaration import DeviceFacts
-from ...wiring.discovery import one_line
 
 
 def with_free_memory(facts: DeviceFacts, query: Callable[[], int]) -> DeviceFacts:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...domain.dtypes import DType
-from ...domain.errors import HexinferError
+from ...domain.errors import HexinferError, one_line
 from ...ports import Command, Mirror, Program
-from ...wiring.discovery import one_line
 from ..shared.torch_device import Loop, PinnedMirror, TorchDevice, memory_errors
 from ..shared.triton.graphs import GraphProgram, ScopedProgram, Work
 

@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from ...wiring.discovery import one_line
+from ...domain.errors import one_line
 
 _RECORD = "_sycl_build.json"
 _RECORD_VERSION = 1

@@ -77,13 +77,13 @@ def join_deltas(
         request_id=first.request_id,
         prompt=prompt,
         prompt_token_ids=list(prompt_token_ids),
-        outputs=[_join_answer(answers[index]) for index in sorted(answers)],
+        outputs=[_join_completion(answers[index]) for index in sorted(answers)],
         prompt_logprobs=first.prompt_logprobs,
         num_cached_tokens=first.num_cached_tokens,
     )
 
 
-def _join_answer(deltas: list[OutputDelta]) -> CompletionOutput:
+def _join_completion(deltas: list[OutputDelta]) -> CompletionOutput:
     scored = deltas[0].logprobs is not None
     return CompletionOutput(
         index=deltas[0].index,

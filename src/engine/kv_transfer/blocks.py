@@ -7,27 +7,27 @@ from contextlib import suppress
 from functools import partial
 
 from ...domain.scheduling.scheduler import Scheduler
-from ..requests.completion import Answer
+from ..requests.completion import Completion
 
 
-class Handoffs:
+class TransferBlocks:
     """Other threads only post what happened. `settle` applies it, under the engine's lock."""
 
-    def __init__(self, scheduler: Scheduler[Answer]) -> None:
+    def __init__(self, scheduler: Scheduler[Completion]) -> None:
         self.wake: Callable[[], None] = lambda: None
         """Called, on any thread, when there is something to settle."""
         self._scheduler = scheduler
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._siblings: dict[Answer, Sequence[Answer]] = {}
+        self._siblings: dict[Completion, Sequence[Completion]] = {}
 
     @property
     def waiting(self) -> int:
         """Answers that wait for a fetch: their own, or a sibling's."""
         return len(self._scheduler.parked) + sum(map(len, self._siblings.values()))
 
-    def enqueue(self, answers: Sequence[Answer]) -> None:
+    def enqueue(self, completions: Sequence[Completion]) -> None:
         """While a request's first answer fetches, the others wait to share its blocks."""
-        first, *others = answers
+        first, *others = completions
         self._scheduler.add(first)
         if first.fetch is None:
             self._add(others)
@@ -37,35 +37,37 @@ class Handoffs:
     def start_fetches(self) -> None:
         """Call it once no earlier step is under way: one may still write to reused blocks."""
         arrivals, self._scheduler.arrivals = self._scheduler.arrivals, []
-        for answer, first, end in arrivals:
-            fetch, answer.fetch = answer.fetch, None
+        for completion, first, end in arrivals:
+            fetch, completion.fetch = completion.fetch, None
             if fetch is None:  # aborted since
                 continue
             if first >= end:
                 fetch.decline()
-                self._add(self._siblings.pop(answer, ()))
+                self._add(self._siblings.pop(completion, ()))
                 continue
-            blocks = tuple(answer.blocks)
+            blocks = tuple(completion.blocks)
             hold = self._scheduler.hold(blocks)
             try:
                 done = fetch.start(blocks, first, end)
             except Exception:
-                self._arrive(answer, hold, None)
+                self._arrive(completion, hold, None)
             else:
-                done.add_done_callback(partial(self._fetched, answer, hold, end))
+                done.add_done_callback(partial(self._fetched, completion, hold, end))
 
-    def export(self, answer: Answer) -> None:
+    def export(self, completion: Completion) -> None:
         """Call it once the answer's prompt is in the cache."""
-        export, answer.export = answer.export, None
+        export, completion.export = completion.export, None
         if export is not None:
-            blocks = tuple(answer.blocks[: self._scheduler.blocks_for(answer.prompt_length)])
-            if answer.computed >= answer.prompt_length:  # else it was preempted meanwhile
+            blocks = tuple(
+                completion.blocks[: self._scheduler.blocks_for(completion.prompt_length)]
+            )
+            if completion.computed >= completion.prompt_length:  # else it was preempted meanwhile
                 release = partial(self._scheduler.drop_hold, self._scheduler.hold(blocks))
                 export(blocks, partial(self._post, release))
 
-    def forget(self, answer: Answer) -> None:
-        self._siblings.pop(answer, None)
-        fetch, answer.fetch = answer.fetch, None
+    def forget(self, completion: Completion) -> None:
+        self._siblings.pop(completion, None)
+        fetch, completion.fetch = completion.fetch, None
         if fetch is not None:
             fetch.decline()
 
@@ -81,15 +83,15 @@ class Handoffs:
         self._events.put(event)
         self.wake()
 
-    def _fetched(self, answer: Answer, hold: int, end: int, done: Future[None]) -> None:
+    def _fetched(self, completion: Completion, hold: int, end: int, done: Future[None]) -> None:
         failed = done.cancelled() or done.exception() is not None
-        self._post(partial(self._arrive, answer, hold, None if failed else end))
+        self._post(partial(self._arrive, completion, hold, None if failed else end))
 
-    def _arrive(self, answer: Answer, hold: int, end: int | None) -> None:
+    def _arrive(self, completion: Completion, hold: int, end: int | None) -> None:
         self._scheduler.drop_hold(hold)
-        self._scheduler.resume(answer, end)
-        self._add(self._siblings.pop(answer, ()))
+        self._scheduler.resume(completion, end)
+        self._add(self._siblings.pop(completion, ()))
 
-    def _add(self, answers: Sequence[Answer]) -> None:
-        for answer in answers:
-            self._scheduler.add(answer)
+    def _add(self, completions: Sequence[Completion]) -> None:
+        for completion in completions:
+            self._scheduler.add(completion)

@@ -28,7 +28,7 @@ ORDERS_VERSION = 1
 _SHAPE = len(StepShape._fields)
 
 
-class Relay:
+class BroadcastDevice:
     """A device that remembers its mirrors. Every rank must make the same ones, in one order."""
 
     def __init__(self, device: Device, ranks: Ranks) -> None:

@@ -19,7 +19,7 @@ _RULED_OUT = (
 )
 
 
-class Answer(TokenSequence):
+class Completion(TokenSequence):
     def __init__(
         self,
         request_id: str,
@@ -65,9 +65,9 @@ class Answer(TokenSequence):
         """Whether the host must see each token before the next can be sampled."""
         return self.params.has_penalties or bool(self.filter and self.filter.follows_tokens)
 
-    def confirms(self, guess: int, position: int) -> bool:
-        """Whether a draft was right up to `guess`. If so, the token after it is now in flight."""
-        if len(self.tokens) != position or self.tokens[-1] != guess:
+    def confirms(self, draft_token: int, position: int) -> bool:
+        """Whether a draft was right up to It. If so, the token after it is now in flight."""
+        if len(self.tokens) != position or self.tokens[-1] != draft_token:
             return False
         self.computed += 1
         self.in_flight += 1

@@ -30,7 +30,7 @@ class LogitEdits:
             self._counts[token] += 1
             self.penalties[self._update(token)] = self._params.repetition_penalty
 
-    def allow_ending(self) -> None:
+    def allow_eos(self) -> None:
         banned, self._banned = self._banned, ()
         for token in banned:
             self._update(token)

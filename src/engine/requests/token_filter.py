@@ -22,10 +22,10 @@ class TokenFilter:
     def copy(self) -> "TokenFilter":
         return attrs.evolve(self, matcher=self.matcher and self.matcher.copy())
 
-    def mask(self, tokens: Sequence[int], answer_start: int) -> int:
+    def mask(self, tokens: Sequence[int], completion_start: int) -> int:
         mask = self.allowed if self.matcher is None else self.allowed & self.matcher.allowed
         for *beginning, last in self.bad_words:
-            if list(tokens[max(answer_start, len(tokens) - len(beginning)) :]) == beginning:
+            if list(tokens[max(completion_start, len(tokens) - len(beginning)) :]) == beginning:
                 mask &= ~(1 << last)
         return mask
 

@@ -8,7 +8,7 @@ from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk
 from ...models import Binding, Model
 from ...ports import NO_TOKEN, Command, Program, Runtime, StepShape, Tokenizer, allocate_planes
-from ..requests.completion import Answer
+from ..requests.completion import Completion
 from .sampler import Sampled, Sampler, SampleRow
 from .step_inputs import StepInputs
 
@@ -16,7 +16,7 @@ from .step_inputs import StepInputs
 @attrs.frozen
 class LaunchedStep:
     results: list[Callable[[], list[Sampled]]]
-    sample_rows: dict[Answer, int] | None
+    sample_rows: dict[Completion, int] | None
     """Where each new token will be on the device. None if the next step must wait for the host."""
 
 
@@ -73,7 +73,11 @@ class Runner:
         self._head = head
 
     def launch(
-        self, chunks: Sequence[Chunk[Answer]], before: LaunchedStep | None, *, wait: bool = False
+        self,
+        chunks: Sequence[Chunk[Completion]],
+        before: LaunchedStep | None,
+        *,
+        wait: bool = False,
     ) -> LaunchedStep:
         """`before` is a step not yet collected. With `wait`, no step will run ahead of this one."""
         sampler = self._sampler
@@ -89,43 +93,47 @@ class Runner:
             (self._head if results else self._step).run(shape)
             results.append(sampler.read(group))
         ahead = self._asynchronous and len(results) == 1 and not wait
-        if ahead and not any(row.answer.needs_host for row in rows):
-            return LaunchedStep(results, {row.answer: index for index, row in enumerate(rows)})
+        if ahead and not any(row.completion.needs_host for row in rows):
+            return LaunchedStep(results, {row.completion: index for index, row in enumerate(rows)})
         return LaunchedStep(results, None)
 
 
-def _as_decodes(chunks: Sequence[Chunk[Answer]]) -> Sequence[Chunk[Answer]]:
+def _as_decodes(chunks: Sequence[Chunk[Completion]]) -> Sequence[Chunk[Completion]]:
     """Each draft token as a sequence of its own on the same blocks, so that a graph can run it."""
     if not all(c.samples and c.end - c.start == 1 + len(c.draft) for c in chunks):
         return chunks
     singles = []
-    for answer, start, _, _, draft in chunks:
-        singles.append(Chunk(answer, start, start + 1, True))
-        singles += [Chunk(answer, at, at + 1, True, (g,)) for at, g in enumerate(draft, start + 1)]
+    for completion, start, _, _, draft in chunks:
+        singles.append(Chunk(completion, start, start + 1, True))
+        singles += [
+            Chunk(completion, at, at + 1, True, (g,)) for at, g in enumerate(draft, start + 1)
+        ]
     return singles
 
 
-def _sample_rows(chunks: Sequence[Chunk[Answer]]) -> list[SampleRow]:
+def _sample_rows(chunks: Sequence[Chunk[Completion]]) -> list[SampleRow]:
     rows, first_row = [], 0
-    for answer, start, end, samples, draft in chunks:
-        params = answer.params
-        if answer.reusable is not None:
-            last = min(end, answer.prompt_length - 1)
+    for completion, start, end, samples, draft in chunks:
+        params = completion.params
+        if completion.reusable is not None:
+            last = min(end, completion.prompt_length - 1)
             rows += [
                 SampleRow(
-                    answer,
+                    completion,
                     first_row + at - start,
                     at + 1,
                     params.prompt_logprobs,
-                    answer.tokens[at + 1],
+                    completion.tokens[at + 1],
                 )
-                for at in range(max(start, answer.reusable), last)
+                for at in range(max(start, completion.reusable), last)
             ]
-            scored = max(answer.reusable, last)
-            answer.reusable = None if scored == answer.prompt_length - 1 else scored
+            scored = max(completion.reusable, last)
+            completion.reusable = None if scored == completion.prompt_length - 1 else scored
         first_row += end - start
         if samples:
-            for back, guess in enumerate((NO_TOKEN, *draft), -len(draft)):
+            for back, draft_token in enumerate((NO_TOKEN, *draft), -len(draft)):
                 row = first_row - 1 + back
-                rows.append(SampleRow(answer, row, end + back, params.logprobs, guess=guess))
+                rows.append(
+                    SampleRow(completion, row, end + back, params.logprobs, draft_token=draft_token)
+                )
     return rows

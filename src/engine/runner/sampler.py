@@ -8,7 +8,7 @@ from ...domain.planning.plan import Plan
 from ...domain.requests.outputs import Logprob, TokenLogprobs
 from ...domain.requests.sampling import MAX_LOGPROBS, uniform
 from ...ports import NO_TOKEN, Device, HostArray, SampleResults, SampleSettings, Tokenizer
-from ..requests.completion import Answer
+from ..requests.completion import Completion
 
 # Below this, dividing by the temperature overflows float32, and the choice is all but greedy.
 _COLDEST = 1e-6
@@ -19,17 +19,17 @@ _IDLE = (0, 0, -1, NO_TOKEN, False, 0, 0)
 class SampleRow(NamedTuple):
     """A row of the step that needs logits, to sample from or to score a prompt's `target`."""
 
-    answer: Answer
+    completion: Completion
     row: int
     position: int
     logprobs: int | None
     target: int = NO_TOKEN
-    guess: int = NO_TOKEN
+    draft_token: int = NO_TOKEN
     """The draft token that it follows. Its result counts only if that was right."""
 
     @property
     def edits(self) -> int:
-        return len(self.answer.edits.tokens) if self.target == NO_TOKEN else 0
+        return len(self.completion.edits.tokens) if self.target == NO_TOKEN else 0
 
 
 class Sampled(NamedTuple):
@@ -99,17 +99,17 @@ class Sampler:
             return
         floats, integers, edits, mask_rows = [], [], 0, 0
         for index, row in enumerate(rows):
-            answer, params, count = row.answer, row.answer.params, row.edits
+            completion, params, count = row.completion, row.completion.params, row.edits
             if count:
                 self._write_edits(row, edits)
             if params.temperature < _COLDEST:
                 floats.append(_GREEDY)
             else:
-                draw = uniform(answer.seed, answer.index, row.position)
+                draw = uniform(completion.seed, completion.index, row.position)
                 floats.append((params.temperature, params.top_p, params.min_p, draw))
             top_k = params.top_k if 0 < params.top_k < self.vocabulary else 0
             logprobs = -1 if row.logprobs is None else min(row.logprobs, self.vocabulary)
-            masked = answer.filter is not None and self._write_mask(row, index)
+            masked = completion.filter is not None and self._write_mask(row, index)
             mask_rows = index + 1 if masked else mask_rows
             integers.append((row.row, top_k, logprobs, row.target, masked, edits, count))
             edits += count
@@ -143,19 +143,19 @@ class Sampler:
         return wait
 
     def _write_edits(self, row: SampleRow, start: int) -> None:
-        answer, edits = row.answer, row.answer.edits
-        if row.position - answer.prompt_length >= answer.params.min_tokens:
-            edits.allow_ending()
+        completion, edits = row.completion, row.completion.edits
+        if row.position - completion.prompt_length >= completion.params.min_tokens:
+            edits.allow_eos()
         place = slice(start, start + len(edits.tokens))
         self._edit_tokens.host[0, place] = edits.tokens
         self._edit_values.host[0, place] = edits.penalties
         self._edit_values.host[1, place] = edits.biases
 
     def _write_mask(self, row: SampleRow, index: int) -> bool:
-        answer, words = row.answer, self._masks.host[index]
-        if answer.filter is None or row.target != NO_TOKEN:
+        completion, words = row.completion, self._masks.host[index]
+        if completion.filter is None or row.target != NO_TOKEN:
             return False
-        mask = answer.filter.mask(answer.tokens, answer.prompt_length)
+        mask = completion.filter.mask(completion.tokens, completion.prompt_length)
         words[:] = memoryview(mask.to_bytes(words.nbytes, "little")).cast("i")
         return True
 

@@ -11,7 +11,7 @@ from ...domain.dtypes import DType
 from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk, S
 from ...ports import AttentionBatch, Device, EmbedOp
-from ..requests.completion import Answer
+from ..requests.completion import Completion
 from ..requests.prompt_embeds import EmbedOrGiven
 
 if TYPE_CHECKING:
@@ -35,9 +35,9 @@ class StepInputs:
         self._by_token[:] = _PADDING
         self._tokens.upload()
         self._used = (0, 0)
-        both_ways = plan.model.prefix_lm or plan.options.enable_prompt_embeds
+        bidirectional = plan.model.prefix_lm or plan.options.enable_prompt_embeds
         # Each token's horizon, and whether its embedding is given.
-        self._extras = device.mirror(2, limits.tokens, DType.INT32) if both_ways else None
+        self._extras = device.mirror(2, limits.tokens, DType.INT32) if bidirectional else None
         self._embeds = None
         if plan.options.enable_prompt_embeds:
             self._embeds = device.mirror(limits.tokens, plan.model.hidden_size, DType.FLOAT32)
@@ -66,13 +66,13 @@ class StepInputs:
         size, row = self._block_size, 0
         ranges = []
         for chunk in chunks:
-            answer, start, end, _, draft = chunk
+            completion, start, end, _, draft = chunk
             if end - start > 1:
                 self._write_run(row, chunk)
             else:
-                known = draft or answer.tokens[start:end]
-                slot = answer.blocks[start // size] * size + start % size
-                token, source = (known[0], _KNOWN) if known else (0, in_flight[answer])
+                known = draft or completion.tokens[start:end]
+                slot = completion.blocks[start // size] * size + start % size
+                token, source = (known[0], _KNOWN) if known else (0, in_flight[completion])
                 self._by_token[row] = (token, start, slot, source)
             ranges.append((row, end - start, end))
             row += end - start
@@ -93,13 +93,15 @@ class StepInputs:
         return row
 
     def _write_run(self, row: int, chunk: Chunk[S]) -> None:
-        (answer, start, end, _, draft), size = chunk, self._block_size
+        (completion, start, end, _, draft), size = chunk, self._block_size
         positions = np.arange(start, end)
         blocks, offsets = np.divmod(positions - start // size * size, size)
         run = self._tokens.host[:, row : row + end - start]
-        run[0] = [*answer.tokens[start:end], *draft]
+        run[0] = [*completion.tokens[start:end], *draft]
         run[1] = positions
-        run[2] = np.array(answer.blocks[start // size : -(-end // size)])[blocks] * size + offsets
+        run[2] = (
+            np.array(completion.blocks[start // size : -(-end // size)])[blocks] * size + offsets
+        )
         run[3] = _KNOWN
 
     def _write_extras(self, chunks: Sequence[Chunk[S]]) -> None:
@@ -108,11 +110,11 @@ class StepInputs:
         (horizons, given), row = self._extras.host, 0
         horizons[:], given[:] = self._tokens.host[1], 0
         embedded_rows = 0
-        for answer, start, end, *_ in chunks:
-            for first, last in answer.ranges if end - start > 1 else ():
+        for completion, start, end, *_ in chunks:
+            for first, last in completion.ranges if end - start > 1 else ():
                 if first < end and start < last:
                     horizons[row + max(first - start, 0) : row + last - start] = last - 1
-            embeds = answer.embeds if isinstance(answer, Answer) else None
+            embeds = completion.embeds if isinstance(completion, Completion) else None
             if self._embeds and embeds and start < len(embeds.rows):
                 embedded_rows = row + min(end, len(embeds.rows)) - start
                 self._embeds.host[row:embedded_rows] = embeds.rows[start:end]

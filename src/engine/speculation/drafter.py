@@ -7,7 +7,7 @@ counts only if it is that very token. So drafts change the speed, and never the 
 from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk, Scheduler
 from ...domain.scheduling.speculation import PromptLookup, worthwhile_chance
-from ..requests.completion import Answer
+from ..requests.completion import Completion
 
 # About how many rows of arithmetic take as long as reading the weights.
 _FREE_ROWS_ON_CPUS = 3
@@ -15,7 +15,7 @@ _FREE_ROWS_ELSEWHERE = 64
 
 
 class Drafter:
-    def __init__(self, plan: Plan, scheduler: Scheduler[Answer]) -> None:
+    def __init__(self, plan: Plan, scheduler: Scheduler[Completion]) -> None:
         self.drafted = 0
         self.accepted = 0
         self._config = plan.options.speculative_config
@@ -24,7 +24,7 @@ class Drafter:
         self._rows = plan.limits.samples
         self._free_rows = _FREE_ROWS_ON_CPUS if plan.platform.host_memory else _FREE_ROWS_ELSEWHERE
 
-    def add_drafts(self, chunks: list[Chunk[Answer]]) -> bool:
+    def add_drafts(self, chunks: list[Chunk[Completion]]) -> bool:
         """Lengthens chunks in place. Returns whether the host should see this step's tokens first.
 
         A draft follows from the last token, so a device that runs ahead has to wait for one.
@@ -35,22 +35,24 @@ class Drafter:
         room, least_chance = self._rows - busy, worthwhile_chance(busy, self._free_rows)
         promising = False
         for index, chunk in enumerate(chunks):
-            answer = chunk.sequence
-            if room <= 0 or chunk.start < answer.prompt_length or not chunk.samples:
+            completion = chunk.sequence
+            if room <= 0 or chunk.start < completion.prompt_length or not chunk.samples:
                 continue
-            if answer.needs_host:  # its edits and masks depend on the tokens before
+            if completion.needs_host:  # its edits and masks depend on the tokens before
                 continue
-            answer.lookup = answer.lookup or PromptLookup(answer.tokens, self._config)
-            draft = answer.lookup.draft(min(room, _most_guesses(answer, chunk.end)), least_chance)
+            completion.lookup = completion.lookup or PromptLookup(completion.tokens, self._config)
+            draft = completion.lookup.draft(
+                min(room, _max_draft_tokens(completion, chunk.end)), least_chance
+            )
             promising = promising or bool(draft)
-            if draft and chunk.end == len(answer.tokens):
+            if draft and chunk.end == len(completion.tokens):
                 chunks[index] = self._scheduler.with_draft(chunk, draft)
                 self.drafted += len(chunks[index].draft)
                 room -= len(chunks[index].draft)
         return promising
 
 
-def _most_guesses(answer: Answer, position: int) -> int:
+def _max_draft_tokens(completion: Completion, position: int) -> int:
     """A step samples nothing past the answer's end, nor on both sides of `min_tokens`."""
-    may_end = answer.prompt_length + answer.params.min_tokens
-    return (may_end if position < may_end else answer.max_length) - position - 1
+    may_end = completion.prompt_length + completion.params.min_tokens
+    return (may_end if position < may_end else completion.max_length) - position - 1

@@ -10,7 +10,7 @@ from ...domain.requests.outputs import TokenLogprobs
 from ...engine import Request
 from ..http.errors import ApiError
 from ..job import Job, envelope
-from ..settings import MAX_ANSWERS
+from ..settings import MAX_COMPLETIONS
 from .embeds import decode_embeds
 from .logprobs import LogprobWriter, prompt_logprobs
 from .offsets import TextOffsets, echo_offsets
@@ -51,7 +51,7 @@ def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
         requests=requests,
         writers=writers,
         envelope=envelope("cmpl", "text_completion", reader.settings.names[0]),
-        counts_answers=not prompt_only,
+        counts_completions=not prompt_only,
     )
 
 
@@ -61,9 +61,9 @@ def _prompts(body: CompletionBody) -> Sequence[str | list[int] | Mapping[str, ob
         raise ApiError(400, "prompt: Field required.", "prompt")
     several = isinstance(given, list) and given and not isinstance(given[0], int)
     prompts = cast(Sequence[str | list[int]], given if several else [given])
-    if len(prompts) * body.n > MAX_ANSWERS:
+    if len(prompts) * body.n > MAX_COMPLETIONS:
         raise ApiError(
-            400, f"The prompts times n come to over {MAX_ANSWERS}. Split them up.", "prompt"
+            400, f"The prompts times n come to over {MAX_COMPLETIONS}. Split them up.", "prompt"
         )
     if ranges and len(prompts) > 1:
         raise ApiError(400, "bidirectional_ranges fit one prompt. Send each apart.", "prompt")

@@ -71,7 +71,7 @@ class GenerationResponse(Response):
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
-        ending = ""
+        last_events = ""
         try:
             while deltas := await self._generation.take():
                 heavy = _is_heavy(deltas)
@@ -79,16 +79,18 @@ class GenerationResponse(Response):
                 if body := (self._events(deltas) if text is None else text).encode():
                     await send({"type": "http.response.body", "body": body, "more_body": True})
             if self._job.body.stream_options.include_usage:
-                ending = self._event("", {"usage": self._generation.usage()})
+                last_events = self._event("", {"usage": self._generation.usage()})
         except ApiError as error:
-            ending = f"data: {_encode(error.body)}\n\n"
-        await send({"type": "http.response.body", "body": f"{ending}data: [DONE]\n\n".encode()})
+            last_events = f"data: {_encode(error.body)}\n\n"
+        await send(
+            {"type": "http.response.body", "body": f"{last_events}data: [DONE]\n\n".encode()}
+        )
 
     def _events(self, deltas: _Deltas) -> str:
         job, events = self._job, []
         options = job.body.stream_options
         for index, delta in deltas:
-            self._sent[index] += job.counts_answers
+            self._sent[index] += job.counts_completions
             if (choice := job.writers[index].write(delta)) is None:
                 continue
             fields: JsonObject = {} if self._described else job.describe_prompt(delta)

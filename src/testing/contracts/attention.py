@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...domain import AttentionSpec, HexinferError, KVDType
 from ...ports import Norm, StepShape
-from ..harness.harness import EPS32, Rig, assert_close, bits
+from ..harness.harness import EPS32, Harness, assert_close, bits
 from ..harness.paged import Paged, Span, has_dense_planes
 from ..harness.variants import Axis, over
 from ..oracles import attention as oracle
@@ -21,85 +21,99 @@ _MIXED = (Span(19, 19), Span(33, 1), Span(37, 6), Span(5, 0), Span(1, 1))
 _SHORT = (Span(18, 3), Span(21, 1))
 
 
-class Scene(NamedTuple):
+class Workload(NamedTuple):
     spec: AttentionSpec
     spans: Sequence[Span] = _SHORT
     block_size: int = 16
 
 
 _HEADS = {
-    "size2": Scene(AttentionSpec(3, 3, 2)),
-    "size6": Scene(AttentionSpec(6, 2, 6), block_size=1),
-    "size34": Scene(AttentionSpec(7, 1, 34), block_size=5),
-    "size64": Scene(AttentionSpec(9, 3, 64)),
-    "size80": Scene(AttentionSpec(2, 2, 80), block_size=32),
-    "size96": Scene(AttentionSpec(4, 2, 96, scale=0.05)),
-    "size128": Scene(AttentionSpec(8, 2, 128)),
-    "size256": Scene(AttentionSpec(2, 1, 256)),
-    "group20": Scene(AttentionSpec(20, 1, 16)),
+    "size2": Workload(AttentionSpec(3, 3, 2)),
+    "size6": Workload(AttentionSpec(6, 2, 6), block_size=1),
+    "size34": Workload(AttentionSpec(7, 1, 34), block_size=5),
+    "size64": Workload(AttentionSpec(9, 3, 64)),
+    "size80": Workload(AttentionSpec(2, 2, 80), block_size=32),
+    "size96": Workload(AttentionSpec(4, 2, 96, scale=0.05)),
+    "size128": Workload(AttentionSpec(8, 2, 128)),
+    "size256": Workload(AttentionSpec(2, 1, 256)),
+    "group20": Workload(AttentionSpec(20, 1, 16)),
 }
 _CONTEXTS = {
-    "long_decode": Scene(AttentionSpec(4, 2, 32), (Span(701, 1), Span(256, 1), Span(2, 1))),
-    "long_chunk": Scene(AttentionSpec(2, 1, 32), (Span(330, 70), Span(257, 1)), 48),
-    "wide_mixed": Scene(AttentionSpec(8, 2, 128), _MIXED),
-    "long_prompt": Scene(AttentionSpec(2, 2, 16), (Span(150, 150),)),
-    "window1": Scene(AttentionSpec(2, 2, 16, window=1)),
-    "window7": Scene(AttentionSpec(4, 2, 16, window=7), _MIXED),
-    "window100": Scene(AttentionSpec(2, 1, 32, window=100), (Span(400, 1), Span(130, 40))),
+    "long_decode": Workload(AttentionSpec(4, 2, 32), (Span(701, 1), Span(256, 1), Span(2, 1))),
+    "long_chunk": Workload(AttentionSpec(2, 1, 32), (Span(330, 70), Span(257, 1)), 48),
+    "wide_mixed": Workload(AttentionSpec(8, 2, 128), _MIXED),
+    "long_prompt": Workload(AttentionSpec(2, 2, 16), (Span(150, 150),)),
+    "window1": Workload(AttentionSpec(2, 2, 16, window=1)),
+    "window7": Workload(AttentionSpec(4, 2, 16, window=7), _MIXED),
+    "window100": Workload(AttentionSpec(2, 1, 32, window=100), (Span(400, 1), Span(130, 40))),
 }
-_BOTH_WAYS = {
-    "mixed": Scene(AttentionSpec(4, 2, 32), _MIXED),
-    "long": Scene(AttentionSpec(2, 1, 16), (Span(200, 150), Span(40, 1))),
-    "window": Scene(AttentionSpec(2, 2, 16, window=7), (Span(50, 30),)),
-    "few": Scene(AttentionSpec(2, 1, 16), (Span(9, 3), Span(4, 0), Span(4, 0))),
+_BIDIRECTIONAL = {
+    "mixed": Workload(AttentionSpec(4, 2, 32), _MIXED),
+    "long": Workload(AttentionSpec(2, 1, 16), (Span(200, 150), Span(40, 1))),
+    "window": Workload(AttentionSpec(2, 2, 16, window=7), (Span(50, 30),)),
+    "few": Workload(AttentionSpec(2, 1, 16), (Span(9, 3), Span(4, 0), Span(4, 0))),
 }
 
 
-def rope_table(rig: Rig, positions: int, head_size: int) -> Tensor:
-    angles = rig.between(0, 6.28, positions, head_size // 2)
+def rope_table(harness: Harness, positions: int, head_size: int) -> Tensor:
+    angles = harness.between(0, 6.28, positions, head_size // 2)
     return torch.cat((angles.cos(), angles.sin()), 1)
 
 
-def _paged(rig: Rig, scene: Scene, scales: tuple[float, float] = (0.37, 2.5)) -> Paged:
-    if not has_dense_planes(rig, rig.variant.kv_dtype):
+def _paged(
+    harness: Harness, workload: Workload, scales: tuple[float, float] = (0.37, 2.5)
+) -> Paged:
+    if not has_dense_planes(harness, harness.variant.kv_dtype):
         pytest.skip("the backend has a cache format of its own")
-    if scene.spec.head_size > (rig.variant.backend.max_head_size or scene.spec.head_size):
+    if workload.spec.head_size > (harness.variant.backend.max_head_size or workload.spec.head_size):
         pytest.skip("the backend declares a smaller head size")
-    return Paged(rig, scene.spec, [span.length for span in scene.spans], scene.block_size, scales)
+    return Paged(
+        harness,
+        workload.spec,
+        [span.length for span in workload.spans],
+        workload.block_size,
+        scales,
+    )
 
 
-def _attention_eps(rig: Rig) -> float:
+def _attention_eps(harness: Harness) -> float:
     """A 16-bit kernel may multiply in the cache's dtype."""
-    coarser = rig.activations.itemsize == 2 and rig.variant.kv_dtype is KVDType.BFLOAT16
-    return torch.finfo(torch.bfloat16).eps if coarser else rig.eps
+    coarser = harness.activations.itemsize == 2 and harness.variant.kv_dtype is KVDType.BFLOAT16
+    return torch.finfo(torch.bfloat16).eps if coarser else harness.eps
 
 
 def _hold_store(
     paged: Paged, spans: Sequence[Span], norms: tuple[Norm | None, Norm | None] = (None, None)
 ) -> None:
     """Binds once, then stores two different steps and an empty one."""
-    rig, spec, cache = paged.rig, paged.spec, paged.cache
-    rope = rope_table(rig, max(span.length for span in spans), spec.head_size)
-    qkv = rig.empty(paged.rows, paged.qkv_width, strided=True)
+    harness, spec, cache = paged.harness, paged.spec, paged.cache
+    rope = rope_table(harness, max(span.length for span in spans), spec.head_size)
+    qkv = harness.empty(paged.rows, paged.qkv_width, strided=True)
     command = paged.backend.store(
-        qkv, spec, paged.batch, cache, rope=rig.put(rope), query_norm=norms[0], key_norm=norms[1]
+        qkv,
+        spec,
+        paged.batch,
+        cache,
+        rope=harness.put(rope),
+        query_norm=norms[0],
+        key_norm=norms[1],
     )
     for step in (spans, [Span(span.length, 1) for span in spans]):
         paged.shuffle()
-        shape, given = paged.step(step), rig.normal(*qkv.shape)
+        shape, given = paged.step(step), harness.normal(*qkv.shape)
         given[0, -spec.head_size :] = 0  # a head of zeros has no int8 scale to divide by
         paged.batch.slots[1] = -1
         qkv.copy_(given)
-        rig.run(command, shape, [qkv[: shape.tokens], *cache.planes.values()])
+        harness.run(command, shape, [qkv[: shape.tokens], *cache.planes.values()])
 
         heads = given[: shape.tokens].unflatten(1, (-1, spec.head_size))
         q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         angles = rope[paged.batch.positions[: shape.tokens].cpu()]
         found = qkv[: shape.tokens, : paged.query_width].reshape(q.shape)
-        assert_close("q", found, *oracle.rotated(normed(q, norms[0]), angles, rig.eps))
-        keys = oracle.rotated(normed(k, norms[1]), angles, rig.eps)
+        assert_close("q", found, *oracle.rotated(normed(q, norms[0]), angles, harness.eps))
+        keys = oracle.rotated(normed(k, norms[1]), angles, harness.eps)
         _hold_cache(paged, shape, keys, Expected(v.double(), torch.zeros(v.shape)))
-    rig.run(command, StepShape(0))
+    harness.run(command, StepShape(0))
 
 
 def _hold_cache(paged: Paged, shape: StepShape, keys: Expected, values: Expected) -> None:
@@ -123,21 +137,21 @@ def _hold_attend(
     paged: Paged, spans: Sequence[Span], sharpness: float = 2, horizons: Tensor | None = None
 ) -> None:
     """Binds once, then attends in two steps with different tables, and in an empty one."""
-    rig, spec, cache = paged.rig, paged.spec, paged.cache
-    q, out = (rig.empty(paged.rows, paged.query_width, strided=True) for _ in range(2))
+    harness, spec, cache = paged.harness, paged.spec, paged.cache
+    q, out = (harness.empty(paged.rows, paged.query_width, strided=True) for _ in range(2))
     batch = attrs.evolve(paged.batch, horizons=horizons)
     command = paged.backend.attend(q, spec, batch, cache, out)
     for step in (spans, [Span(max(1, spans[0].length - 2), 1)]):
         paged.shuffle()
         shape = paged.step(step)
         held = [_fill(paged, sequence, span.length) for sequence, span in enumerate(step)]
-        q.copy_(rig.normal(*q.shape, scale=sharpness))
+        q.copy_(harness.normal(*q.shape, scale=sharpness))
         if horizons is not None:
             horizons[: shape.tokens] = torch.cat([_horizons(span) for span in step])
         # One sequence more than there are is padding, as when a program rounds a shape up.
-        rig.run(command, StepShape(shape.tokens, shape.sequences + 1), [out[: shape.tokens]])
+        harness.run(command, StepShape(shape.tokens, shape.sequences + 1), [out[: shape.tokens]])
         _hold_outputs(paged, step, q, held, out, horizons)
-    rig.run(command, StepShape(0))
+    harness.run(command, StepShape(0))
 
 
 def _horizons(span: Span) -> Tensor:
@@ -152,7 +166,9 @@ def _fill(paged: Paged, sequence: int, length: int) -> tuple[Tensor, Tensor]:
     slots, held = paged.slots(sequence, torch.arange(length)), []
     for name in ("key", "value"):
         shape = (length, paged.spec.kv_heads, paged.spec.head_size)
-        planes = oracle.encoded(paged.cache, name, paged.rig.normal(*shape, dtype=torch.float32))
+        planes = oracle.encoded(
+            paged.cache, name, paged.harness.normal(*shape, dtype=torch.float32)
+        )
         for plane, values in planes.items():
             paged.write(plane, slots, values)
         held.append(oracle.decoded(paged.cache, name, planes))
@@ -167,7 +183,7 @@ def _hold_outputs(
     out: Tensor,
     horizons: Tensor | None = None,
 ) -> None:
-    start, eps = 0, _attention_eps(paged.rig)
+    start, eps = 0, _attention_eps(paged.harness)
     for sequence, ((length, queries), (keys, values)) in enumerate(zip(spans, held, strict=True)):
         rows = slice(start, start := start + queries)
         if queries:
@@ -179,21 +195,24 @@ def _hold_outputs(
 
 class AttentionContract:
     @over(Axis.CACHES)
-    def test_store_rotates_and_caches_each_token_in_its_slot(self, rig: Rig) -> None:
-        _hold_store(_paged(rig, Scene(AttentionSpec(4, 2, 32), _MIXED)), _MIXED)
+    def test_store_rotates_and_caches_each_token_in_its_slot(self, harness: Harness) -> None:
+        _hold_store(_paged(harness, Workload(AttentionSpec(4, 2, 32), _MIXED)), _MIXED)
 
     @over(Axis.CACHES, _HEADS, spread=True)
-    def test_store_norms_heads_of_any_size(self, rig: Rig, case: Scene) -> None:
+    def test_store_norms_heads_of_any_size(self, harness: Harness, case: Workload) -> None:
         size = case.spec.head_size
-        _hold_store(_paged(rig, case), case.spans, (rig.norm(size), rig.norm(size)))
+        _hold_store(_paged(harness, case), case.spans, (harness.norm(size), harness.norm(size)))
 
     @over(Axis.FP8_CACHES)
-    def test_fp8_stores_value_over_scale_and_saturates(self, rig: Rig) -> None:
-        paged = _paged(rig, Scene(AttentionSpec(1, 1, 4), [Span(1, 1)]), scales=(4.0, 0.5))
+    def test_fp8_stores_value_over_scale_and_saturates(self, harness: Harness) -> None:
+        paged = _paged(harness, Workload(AttentionSpec(1, 1, 4), [Span(1, 1)]), scales=(4.0, 0.5))
         given = torch.tensor([[0, 0, 0, 0, 1024, -1024, 4, 0, 49152, -49152, 1, 0]])
-        qkv, rope = rig.put(given.to(rig.activations)), rig.put(torch.tensor([[1.0, 1, 0, 0]]))
+        qkv, rope = (
+            harness.put(given.to(harness.activations)),
+            harness.put(torch.tensor([[1.0, 1, 0, 0]])),
+        )
         command = paged.backend.store(qkv, paged.spec, paged.batch, paged.cache, rope=rope)
-        rig.run(command, paged.step([Span(1, 1)]), [qkv, *paged.cache.planes.values()])
+        harness.run(command, paged.step([Span(1, 1)]), [qkv, *paged.cache.planes.values()])
         slot, planes = int(paged.batch.slots[0]), paged.read()
         largest = torch.finfo(planes["value"].dtype).max
         assert_close("key", planes["key"][slot].float(), torch.tensor([256, -256, 1, 0]))
@@ -202,40 +221,45 @@ class AttentionContract:
         )
 
     @over(Axis.CACHES)
-    def test_attend_matches_float64_on_a_mixed_batch(self, rig: Rig) -> None:
-        _hold_attend(_paged(rig, Scene(AttentionSpec(4, 2, 32), _MIXED)), _MIXED)
+    def test_attend_matches_float64_on_a_mixed_batch(self, harness: Harness) -> None:
+        _hold_attend(_paged(harness, Workload(AttentionSpec(4, 2, 32), _MIXED)), _MIXED)
 
     @over(Axis.CACHES, _HEADS | _CONTEXTS, spread=True)
-    def test_attend_matches_float64_at_any_shape(self, rig: Rig, case: Scene) -> None:
-        _hold_attend(_paged(rig, case), case.spans)
+    def test_attend_matches_float64_at_any_shape(self, harness: Harness, case: Workload) -> None:
+        _hold_attend(_paged(harness, case), case.spans)
 
-    @over(Axis.CACHES, _BOTH_WAYS, spread=True)
-    def test_attend_sees_up_to_each_horizon_or_refuses_them(self, rig: Rig, case: Scene) -> None:
-        paged = _paged(rig, case)
-        horizons = rig.ints([0] * paged.rows)
-        if rig.variant.backend.prefix_lm:
+    @over(Axis.CACHES, _BIDIRECTIONAL, spread=True)
+    def test_attend_sees_up_to_each_horizon_or_refuses_them(
+        self, harness: Harness, case: Workload
+    ) -> None:
+        paged = _paged(harness, case)
+        horizons = harness.ints([0] * paged.rows)
+        if harness.variant.backend.prefix_lm:
             _hold_attend(paged, case.spans, horizons=horizons)
             return
-        q, out = (rig.empty(paged.rows, paged.query_width) for _ in range(2))
+        q, out = (harness.empty(paged.rows, paged.query_width) for _ in range(2))
         batch = attrs.evolve(paged.batch, horizons=horizons)
         with pytest.raises(HexinferError):
             paged.backend.attend(q, paged.spec, batch, paged.cache, out)
 
     @over(Axis.BACKENDS)
-    def test_attend_takes_scores_too_large_to_exponentiate(self, rig: Rig) -> None:
-        scene = Scene(AttentionSpec(2, 1, 16), (Span(150, 2), Span(1, 1)))
-        _hold_attend(_paged(rig, scene), scene.spans, sharpness=200)
+    def test_attend_takes_scores_too_large_to_exponentiate(self, harness: Harness) -> None:
+        workload = Workload(AttentionSpec(2, 1, 16), (Span(150, 2), Span(1, 1)))
+        _hold_attend(_paged(harness, workload), workload.spans, sharpness=200)
 
     @over(Axis.CACHES)
-    def test_attend_reads_what_earlier_steps_stored(self, rig: Rig) -> None:
+    def test_attend_reads_what_earlier_steps_stored(self, harness: Harness) -> None:
         """It looks at no plane. Keys and values are 0 or 1 in size, which every format holds."""
         spec, lengths = AttentionSpec(4, 2, 16), (21, 7)
-        paged = Paged(rig, spec, lengths, scales=(0.5, 4.0))
-        given = [rig.integers(-1, 2, length, paged.qkv_width).double() for length in lengths]
+        paged = Paged(harness, spec, lengths, scales=(0.5, 4.0))
+        given = [harness.integers(-1, 2, length, paged.qkv_width).double() for length in lengths]
         heads = [each.view(len(each), -1, spec.head_size) for each in given]
         held = [(each[:, 4:6], each[:, 6:]) for each in heads]
-        qkv, out = rig.empty(paged.rows, paged.qkv_width), rig.empty(paged.rows, paged.query_width)
-        no_turn = rig.put(torch.tensor([1.0, 0.0]).repeat_interleave(8).repeat(21, 1))
+        qkv, out = (
+            harness.empty(paged.rows, paged.qkv_width),
+            harness.empty(paged.rows, paged.query_width),
+        )
+        no_turn = harness.put(torch.tensor([1.0, 0.0]).repeat_interleave(8).repeat(21, 1))
         q = qkv[:, : paged.query_width]
         store = paged.backend.store(qkv, spec, paged.batch, paged.cache, rope=no_turn)
         attend = paged.backend.attend(q, spec, paged.batch, paged.cache, out)
@@ -243,6 +267,6 @@ class AttentionContract:
             shape = paged.step(spans)
             rows = [x[n - count : n] for x, (n, count) in zip(given, spans, strict=True)]
             qkv[: shape.tokens] = torch.cat(rows)
-            rig.run(store, shape, [qkv[: shape.tokens], *paged.cache.planes.values()])
-            rig.run(attend, shape, [out[: shape.tokens]])
+            harness.run(store, shape, [qkv[: shape.tokens], *paged.cache.planes.values()])
+            harness.run(attend, shape, [out[: shape.tokens]])
             _hold_outputs(paged, spans, q, held, out)

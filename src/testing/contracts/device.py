@@ -10,7 +10,7 @@ from torch import Tensor
 from ...domain import AttentionSpec, DType
 from ...ports import Command, GraphMeter, StepShape
 from ...ports.tensors import torch_dtype
-from ..harness.harness import Rig, assert_close, bits
+from ..harness.harness import Harness, assert_close, bits
 from ..harness.paged import Paged, Span
 from ..harness.variants import Axis, over
 from .attention import rope_table
@@ -44,22 +44,22 @@ class _Doubling:
 class _Model:
     """One decoder layer, with every op."""
 
-    def __init__(self, rig: Rig) -> None:
-        self.rig, runtime = rig, rig.runtime
-        self.paged = paged = Paged(rig, AttentionSpec(4, 2, 16), _LENGTHS)
-        self.tokens, self.selected = rig.ints([0] * paged.rows), rig.ints([0] * 5)
+    def __init__(self, harness: Harness) -> None:
+        self.harness, runtime = harness, harness.runtime
+        self.paged = paged = Paged(harness, AttentionSpec(4, 2, 16), _LENGTHS)
+        self.tokens, self.selected = harness.ints([0] * paged.rows), harness.ints([0] * 5)
         widths = (_HIDDEN, paged.qkv_width, paged.query_width, 40)
-        self.buffers = [rig.put(rig.normal(paged.rows, width)) for width in widths]
-        self.logits = rig.put(torch.zeros(5, _VOCABULARY))
-        self._table = rig.put(rig.normal(_VOCABULARY, _HIDDEN, dtype=rig.weights))
-        self._rope, self._norm = rig.put(rope_table(rig, 20, 16)), rig.norm(_HIDDEN)
+        self.buffers = [harness.put(harness.normal(paged.rows, width)) for width in widths]
+        self.logits = harness.put(torch.zeros(5, _VOCABULARY))
+        self._table = harness.put(harness.normal(_VOCABULARY, _HIDDEN, dtype=harness.weights))
+        self._rope, self._norm = harness.put(rope_table(harness, 20, 16)), harness.norm(_HIDDEN)
         sizes = (widths[1], _HIDDEN), (_HIDDEN, widths[2]), (_HIDDEN, 40), (_VOCABULARY, _HIDDEN)
-        self._linears = [runtime.linear.pack([float_weight(rig, *size)]) for size in sizes]
-        gate, up = (float_weight(rig, 40, _HIDDEN) for _ in range(2))
+        self._linears = [runtime.linear.pack([float_weight(harness, *size)]) for size in sizes]
+        gate, up = (float_weight(harness, 40, _HIDDEN) for _ in range(2))
         self._gated = runtime.gated_linear.pack(gate, up)
 
     def bind(self) -> list[Command]:
-        runtime, paged, norm = self.rig.runtime, self.paged, self._norm
+        runtime, paged, norm = self.harness.runtime, self.paged, self._norm
         (x, qkv, attended, inner), linear = self.buffers, runtime.linear
         project, merge, down, head = self._linears
         where = (paged.spec, paged.batch, paged.cache)
@@ -75,23 +75,23 @@ class _Model:
         ]
 
     def step(self, spans: Sequence[Span]) -> StepShape:
-        self.tokens.copy_(self.rig.integers(0, _VOCABULARY, len(self.tokens)))
+        self.tokens.copy_(self.harness.integers(0, _VOCABULARY, len(self.tokens)))
         ends = torch.tensor([span.queries for span in spans]).cumsum(0) - 1
         self.selected.zero_()[: len(spans)] = ends
         return self.paged.step(spans)._replace(samples=len(spans))
 
 
 class DeviceContract:
-    def test_the_probed_facts_agree_with_the_device(self, rig: Rig) -> None:
-        facts, device = rig.adapter.probe(), rig.runtime.device
+    def test_the_probed_facts_agree_with_the_device(self, harness: Harness) -> None:
+        facts, device = harness.adapter.probe(), harness.runtime.device
         assert facts.name and facts.total_memory > 0 and facts.cores > 0, f"It probed {facts}."
         assert isinstance(device, GraphMeter) or not facts.measures_graph_memory, (
             "The facts say measures_graph_memory, and the device has no measure_graphs."
         )
-        assert device.torch_device.type == "cpu" or not rig.platform.host_memory
+        assert device.torch_device.type == "cpu" or not harness.platform.host_memory
 
-    def test_zeros_are_dense_zeroed_and_on_the_device(self, rig: Rig) -> None:
-        device = rig.runtime.device
+    def test_zeros_are_dense_zeroed_and_on_the_device(self, harness: Harness) -> None:
+        device = harness.runtime.device
         for dtype in DType:
             for shape in ((3, 5), (3, 150, 151)):
                 tensor = device.zeros(shape, dtype)
@@ -99,13 +99,13 @@ class DeviceContract:
                 assert tensor.device.type == device.torch_device.type and tensor.is_contiguous()
                 assert not bits(tensor).any(), f"A new {dtype} tensor is not zero."
 
-    def test_running_out_of_memory_raises_memory_error(self, rig: Rig) -> None:
+    def test_running_out_of_memory_raises_memory_error(self, harness: Harness) -> None:
         with pytest.raises(MemoryError):
-            rig.runtime.device.zeros((1 << 30, 1 << 28), DType.UINT8)
+            harness.runtime.device.zeros((1 << 30, 1 << 28), DType.UINT8)
 
     @over(Axis.ONCE, {"int32": DType.INT32, "float32": DType.FLOAT32})
-    def test_a_mirror_carries_values_both_ways(self, rig: Rig, case: DType) -> None:
-        mirror, values = rig.runtime.device.mirror(3, 4, case), torch.arange(12).view(3, 4)
+    def test_a_mirror_carries_values_both_ways(self, harness: Harness, case: DType) -> None:
+        mirror, values = harness.runtime.device.mirror(3, 4, case), torch.arange(12).view(3, 4)
         assert not mirror.host.any() and not mirror.download()().any(), "It starts with values."
         mirror.host[:] = values.numpy()
         mirror.upload()
@@ -119,39 +119,42 @@ class DeviceContract:
         assert_close("The tensor", mirror.tensor, values)
 
     @over(Axis.CACHES, spread=True)
-    def test_replay_with_changed_inputs_equals_a_fresh_bind(self, rig: Rig) -> None:
-        model = _Model(rig)
-        sampler, planes = Sampler(rig, model.logits, _VOCABULARY), model.paged.cache.planes.values()
-        program = rig.runtime.device.compile([*model.bind(), sampler.command])
+    def test_replay_with_changed_inputs_equals_a_fresh_bind(self, harness: Harness) -> None:
+        model = _Model(harness)
+        sampler, planes = (
+            Sampler(harness, model.logits, _VOCABULARY),
+            model.paged.cache.planes.values(),
+        )
+        program = harness.runtime.device.compile([*model.bind(), sampler.command])
         # A program may round the shape up, and so write any row and choose other kernels.
         writes = [*model.buffers, model.logits, *planes]
         writes += attrs.astuple(sampler.results, recurse=False)
-        tolerance = 0 if rig.platform.host_memory else 16 * rig.eps + 1e-5
+        tolerance = 0 if harness.platform.host_memory else 16 * harness.eps + 1e-5
         for steps in (_STEPS, _STEPS[:2]):
             model.paged.shuffle()
             for spans in steps:
                 shape = model.step(spans)
-                rig.run(program, shape, writes)
+                harness.run(program, shape, writes)
                 replayed = model.logits[: shape.samples].to("cpu", copy=True)
                 assert_close("tokens", sampler.results.tokens[: shape.samples], replayed.argmax(1))
                 for command in model.bind():
                     command.run(shape)
-                rig.wait()
+                harness.wait()
                 assert_close("logits", replayed, model.logits[: shape.samples].cpu(), tolerance)
-        rig.run(program, model.step(()))
+        harness.run(program, model.step(()))
 
-    def test_a_program_runs_any_adapters_commands_in_order(self, rig: Rig) -> None:
-        table, tokens = rig.normal(9, 16, dtype=rig.weights), rig.ints([0] * 4)
-        first, second = rig.put(rig.normal(4, 16)), rig.put(rig.normal(4, 16))
-        doubling, embed = _Doubling(first), rig.runtime.embed
+    def test_a_program_runs_any_adapters_commands_in_order(self, harness: Harness) -> None:
+        table, tokens = harness.normal(9, 16, dtype=harness.weights), harness.ints([0] * 4)
+        first, second = harness.put(harness.normal(4, 16)), harness.put(harness.normal(4, 16))
+        doubling, embed = _Doubling(first), harness.runtime.embed
         commands = [
-            embed.bind(tokens, rig.put(table), first),
+            embed.bind(tokens, harness.put(table), first),
             doubling,
-            embed.bind(rig.ints([1, 0, 0, 0]), first, second),
+            embed.bind(harness.ints([1, 0, 0, 0]), first, second),
         ]
-        program = rig.runtime.device.compile(commands)
+        program = harness.runtime.device.compile(commands)
         for ids in ([3, 8], [5, 1]):
             tokens[:2], runs = torch.tensor(ids), doubling.runs
-            rig.run(program, StepShape(2, 2, 2), [first, second])
+            harness.run(program, StepShape(2, 2, 2), [first, second])
             assert_close("out", second[:2], 2 * table[ids[::-1]])
             assert doubling.runs > runs, "The program did not run the other adapter's command."

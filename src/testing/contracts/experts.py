@@ -8,7 +8,7 @@ import torch
 
 from ...domain import ExpertsSpec, HexinferError
 from ...ports import Expert, Router, StepShape, Weight
-from ..harness.harness import Rig, assert_close
+from ..harness.harness import Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import experts as oracle
 from ..oracles.linear import normed
@@ -32,67 +32,67 @@ _MIXTURES = {
 }
 
 
-def _weights(rig: Rig, spec: ExpertsSpec) -> tuple[Router, list[Expert]]:
-    if not rig.platform.experts:
+def _weights(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Expert]]:
+    if not harness.platform.experts:
         pytest.skip("the adapter does not declare the experts op")
 
-    def layer(outputs: int, inputs: int, dtype: torch.dtype = rig.weights) -> torch.Tensor:
-        return rig.normal(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
+    def layer(outputs: int, inputs: int, dtype: torch.dtype = harness.weights) -> torch.Tensor:
+        return harness.normal(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
 
     wide, narrow = (spec.inner, spec.width), (spec.width, spec.inner)
-    bias = rig.between(-0.9, -0.5, spec.count) if spec.sigmoid else None
+    bias = harness.between(-0.9, -0.5, spec.count) if spec.sigmoid else None
     experts = [Expert(layer(*wide), layer(*wide), layer(*narrow)) for _ in range(spec.count)]
     return Router(layer(spec.count, spec.width, torch.float32), bias), experts
 
 
 class ExpertsContract:
     @over(Axis.LINEAR, _MIXTURES, spread=True)
-    def test_experts_are_routed_weighed_and_added(self, rig: Rig, case: Mixture) -> None:
+    def test_experts_are_routed_weighed_and_added(self, harness: Harness, case: Mixture) -> None:
         """Binds once, then runs a full step, a single token and an empty step."""
-        spec, op = case.spec, rig.runtime.experts
-        router, experts = _weights(rig, spec)
+        spec, op = case.spec, harness.runtime.experts
+        router, experts = _weights(harness, spec)
         weight = op.pack(spec, router, iter(experts), quantize=case.quantize)
         if case.quantize:
             assert weight.nbytes < op.pack(spec, router, experts).nbytes, "They are not int8."
-        x, norm = rig.empty(case.rows + 1, spec.width, strided=True), rig.norm(spec.width)
+        x, norm = harness.empty(case.rows + 1, spec.width, strided=True), harness.norm(spec.width)
         command = op.bind(x, weight, x, norm=norm)
         for rows in (case.rows, 1):
-            drawn = rig.normal(rows + 8, spec.width)
+            drawn = harness.normal(rows + 8, spec.width)
             routes = [oracle.routed(row, router, spec) for row in normed(drawn, norm)]
             given = drawn[[route is not None for route in routes]][:rows]
             x[:rows] = given
-            rig.run(command, StepShape(rows), [x[:rows]])
+            harness.run(command, StepShape(rows), [x[:rows]])
             clear = [route for route in routes if route][:rows]
             expected = oracle.added(
-                given, given, clear, experts, norm, quantize=case.quantize, eps=rig.eps
+                given, given, clear, experts, norm, quantize=case.quantize, eps=harness.eps
             )
             assert_close("out", x[:rows], *expected)
-        rig.run(command, StepShape(0))
+        harness.run(command, StepShape(0))
 
     @over(Axis.LINEAR, {"softmax": _GROUPED, "sigmoid": _BIASED}, spread=True)
     def test_experts_keep_a_bad_row_or_an_idle_expert_to_itself(
-        self, rig: Rig, case: ExpertsSpec
+        self, harness: Harness, case: ExpertsSpec
     ) -> None:
-        router, experts = _weights(rig, case)
-        given, before = rig.normal(3, case.width), rig.normal(3, case.width)
+        router, experts = _weights(harness, case)
+        given, before = harness.normal(3, case.width), harness.normal(3, case.width)
         route = oracle.routed(given[1].double(), router, case)
         assert route
         for idle in set(range(case.count)) - set(route):
             experts[idle].down.fill_(torch.nan)
         given[0], given[2, 3] = torch.nan, torch.inf
-        op, out = rig.runtime.experts, rig.put(before)
-        command = op.bind(rig.put(given), op.pack(case, router, experts), out)
-        rig.run(command, StepShape(3), [out])
+        op, out = harness.runtime.experts, harness.put(before)
+        command = op.bind(harness.put(given), op.pack(case, router, experts), out)
+        harness.run(command, StepShape(3), [out])
         expected = oracle.added(
-            given[1:2], before[1:2], [route], experts, None, quantize=False, eps=rig.eps
+            given[1:2], before[1:2], [route], experts, None, quantize=False, eps=harness.eps
         )
         assert_close("out", out[1:2], *expected)
 
-    def test_experts_refuse_what_does_not_fit(self, rig: Rig) -> None:
-        op, (router, experts) = rig.runtime.experts, _weights(rig, _PLAIN)
-        weight, x = op.pack(_PLAIN, router, experts), rig.put(rig.normal(4, _PLAIN.width))
+    def test_experts_refuse_what_does_not_fit(self, harness: Harness) -> None:
+        op, (router, experts) = harness.runtime.experts, _weights(harness, _PLAIN)
+        weight, x = op.pack(_PLAIN, router, experts), harness.put(harness.normal(4, _PLAIN.width))
         turned = attrs.evolve(experts[0], down=experts[0].gate)
-        linear = rig.runtime.linear.pack([Weight(values=experts[0].gate)])
+        linear = harness.runtime.linear.pack([Weight(values=experts[0].gate)])
         for attempt in (
             lambda: op.pack(_PLAIN, router, experts[1:]),
             lambda: op.pack(_PLAIN, router, experts * 2),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...domain.model.quantization import MAX_INT8_INPUTS
 from ...ports import Command, InputQuantization, StepShape, Weight
-from ..harness.harness import Rig, assert_close, bits
+from ..harness.harness import Harness, assert_close, bits
 from ..harness.variants import Axis, over
 from ..oracles import linear as oracle
 from .int8 import SCHEMES
@@ -29,16 +29,16 @@ _ROTATED: dict[str, _Shape] = {
 class _Ranks:
     """Binds every share once. `run` does the exchanges in between."""
 
-    def __init__(self, rig: Rig, whole: Weight, edges: Sequence[int], rows: int) -> None:
-        _needs_sums(rig)
-        op, outputs, count = rig.runtime.int8_sums, len(whole.values), len(edges) - 1
-        self._rig = rig
+    def __init__(self, harness: Harness, whole: Weight, edges: Sequence[int], rows: int) -> None:
+        _needs_sums(harness)
+        op, outputs, count = harness.runtime.int8_sums, len(whole.values), len(edges) - 1
+        self._rig = harness
         self._steps: list[tuple[Command, Tensor]] = []
-        self.x = rig.empty(rows, edges[-1], strided=True)
-        self.out = rig.empty(rows, outputs, strided=True)
-        self.total = rig.empty(rows, outputs, dtype=torch.int32, strided=True)
-        extremes = rig.empty(rows, 2 * count, dtype=torch.float32, strided=True)
-        self._sums = [rig.empty(rows, outputs, dtype=torch.int32) for _ in range(count)]
+        self.x = harness.empty(rows, edges[-1], strided=True)
+        self.out = harness.empty(rows, outputs, strided=True)
+        self.total = harness.empty(rows, outputs, dtype=torch.int32, strided=True)
+        extremes = harness.empty(rows, 2 * count, dtype=torch.float32, strided=True)
+        self._sums = [harness.empty(rows, outputs, dtype=torch.int32) for _ in range(count)]
         for rank, (start, stop) in enumerate(itertools.pairwise(edges)):
             share, x = op.pack(whole, range(start, stop)), self.x[:, start:stop]
             own, sums = extremes[:, 2 * rank : 2 * rank + 2], self._sums[rank]
@@ -56,70 +56,82 @@ class _Ranks:
         return self.out[:rows]
 
 
-def _needs_sums(rig: Rig) -> None:
-    if not rig.platform.int8_sums:
+def _needs_sums(harness: Harness) -> None:
+    if not harness.platform.int8_sums:
         pytest.skip("the adapter does not declare the int8 sums op")
 
 
-def _hold_shares(rig: Rig, whole: Weight, shape: _Shape) -> None:
+def _hold_shares(harness: Harness, whole: Weight, shape: _Shape) -> None:
     """Runs a full step, one row and none."""
     rows, outputs, edges = shape
-    ranks, linear = _Ranks(rig, whole, edges, rows + 1), rig.runtime.linear
+    ranks, linear = _Ranks(harness, whole, edges, rows + 1), harness.runtime.linear
     packed = linear.pack([whole])
     for count in (rows, 1):
-        x, residual = rig.normal(count, edges[-1]), rig.normal(count, outputs)
+        x, residual = harness.normal(count, edges[-1]), harness.normal(count, outputs)
         x[0, 0], x[-1, -1] = 9, -7  # so that no share has a row's range
         x[1:2] = 0
         found = ranks.run(x, residual)
-        expected = oracle.added(oracle.layer(x, whole, None, rig.eps), residual, rig.eps)
+        expected = oracle.added(oracle.layer(x, whole, None, harness.eps), residual, harness.eps)
         assert_close("out", found, *expected)
-        alone = rig.put(residual)
-        rig.run(linear.bind(rig.put(x), packed, alone, residual=alone), StepShape(count), [alone])
+        alone = harness.put(residual)
+        harness.run(
+            linear.bind(harness.put(x), packed, alone, residual=alone), StepShape(count), [alone]
+        )
         assert bits(found).equal(bits(alone)), "The shares differ from the whole layer's bits."
     ranks.run(x[:0], residual[:0])
 
 
 class Int8SumsContract:
     @over(Axis.INT8, SCHEMES)
-    def test_int8_shares_add_up_to_the_whole_layer(self, rig: Rig, case: InputQuantization) -> None:
+    def test_int8_shares_add_up_to_the_whole_layer(
+        self, harness: Harness, case: InputQuantization
+    ) -> None:
         _, outputs, edges = _RAGGED
-        _hold_shares(rig, int8_weight(rig, outputs, edges[-1], case), _RAGGED)
+        _hold_shares(harness, int8_weight(harness, outputs, edges[-1], case), _RAGGED)
 
     @over(Axis.LINEAR, _ROTATED, spread=True)
-    def test_int8_shares_are_rotated_and_scaled_as_whole_rows(self, rig: Rig, case: _Shape) -> None:
+    def test_int8_shares_are_rotated_and_scaled_as_whole_rows(
+        self, harness: Harness, case: _Shape
+    ) -> None:
         _, outputs, edges = case
-        whole = attrs.evolve(float_weight(rig, outputs, edges[-1], bias=True), quantize=True)
-        _hold_shares(rig, whole, case)
+        whole = attrs.evolve(float_weight(harness, outputs, edges[-1], bias=True), quantize=True)
+        _hold_shares(harness, whole, case)
 
     @over(Axis.INT8)
-    def test_int8_shares_give_sums_that_float32_cannot_hold(self, rig: Rig) -> None:
+    def test_int8_shares_give_sums_that_float32_cannot_hold(self, harness: Harness) -> None:
         inputs = MAX_INT8_INPUTS
-        x, values = rig.integers(200, 256, 2, inputs), rig.integers(100, 128, 3, inputs)
+        x, values = harness.integers(200, 256, 2, inputs), harness.integers(100, 128, 3, inputs)
         scheme = InputQuantization(scale=1.0, zero_point=-128, symmetric=False)
         whole = Weight(values=values.to(torch.int8), scale=torch.full((3,), 1e-6), inputs=scheme)
-        ranks = _Ranks(rig, whole, (0, inputs // 2 + 1, inputs), 2)
+        ranks = _Ranks(harness, whole, (0, inputs // 2 + 1, inputs), 2)
         ranks.run(x, torch.zeros(2, 3))
         assert_close("The total", ranks.total, x.long() @ values.long().T)
 
     @over(Axis.INT8, {name: SCHEMES[name] for name in ("dynamic", "static")})
     def test_an_int8_share_that_is_not_finite_spoils_its_row(
-        self, rig: Rig, case: InputQuantization
+        self, harness: Harness, case: InputQuantization
     ) -> None:
-        ranks, x = _Ranks(rig, int8_weight(rig, 5, 40, case), (0, 20, 40), 4), rig.normal(4, 40)
+        ranks, x = (
+            _Ranks(harness, int8_weight(harness, 5, 40, case), (0, 20, 40), 4),
+            harness.normal(4, 40),
+        )
         x[0, 3], x[1, 39], x[2, 20] = torch.nan, torch.inf, -torch.inf
         found = ranks.run(x, torch.zeros(4, 5))
         assert found[:3].isnan().all() and found[3].isfinite().all()
 
     @over(Axis.INT8)
-    def test_int8_shares_refuse_what_does_not_fit(self, rig: Rig) -> None:
-        _needs_sums(rig)
-        op, linear = rig.runtime.int8_sums, rig.runtime.linear
-        whole, floats = int8_weight(rig, 8, 32, InputQuantization()), float_weight(rig, 8, 32)
+    def test_int8_shares_refuse_what_does_not_fit(self, harness: Harness) -> None:
+        _needs_sums(harness)
+        op, linear = harness.runtime.int8_sums, harness.runtime.linear
+        whole, floats = (
+            int8_weight(harness, 8, 32, InputQuantization()),
+            float_weight(harness, 8, 32),
+        )
         share, rotated = op.pack(whole, range(16)), attrs.evolve(floats, quantize=True)
-        other = linear.pack([int8_weight(rig, 8, 16, InputQuantization())])
-        x, out = rig.put(rig.normal(4, 16)), rig.empty(4, 8)
-        pair, seen = (rig.put(torch.ones(4, width)) for width in (2, 4))
-        sums, four = rig.put(rig.integers(0, 9, 4, 8)), StepShape(4)
+        other = linear.pack([int8_weight(harness, 8, 16, InputQuantization())])
+        x, out = harness.put(harness.normal(4, 16)), harness.empty(4, 8)
+        pair, seen = (harness.put(torch.ones(4, width)) for width in (2, 4))
+        sums, four = harness.put(harness.integers(0, 9, 4, 8)), StepShape(4)
         refuses(
             {
                 "a float layer": lambda: op.pack(floats, range(16)),

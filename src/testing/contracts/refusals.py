@@ -13,7 +13,7 @@ from ...domain.dtypes import MODEL_DTYPES
 from ...domain.model.quantization import MAX_INT8_INPUTS
 from ...ports import Command, InputQuantization, Norm, StepShape, Weight
 from ...ports.tensors import torch_dtype
-from ..harness.harness import Rig
+from ..harness.harness import Harness
 from ..harness.paged import Paged, Span
 from ..harness.variants import Axis, over
 from ..oracles.sample import Row
@@ -34,20 +34,22 @@ def refuses(attempts: Mapping[str, Callable[[], object]]) -> None:
         pytest.fail(f"It accepted {what}.")
 
 
-def _refuses_entry(rig: Rig, command: Command, shape: StepShape, tensor: Tensor, bad: int) -> None:
+def _refuses_entry(
+    harness: Harness, command: Command, shape: StepShape, tensor: Tensor, bad: int
+) -> None:
     first = (0,) * tensor.dim()
     good, tensor[first] = int(tensor[first]), bad
     with pytest.raises(HexinferError):
         command.run(shape)
-        rig.wait()
+        harness.wait()
     tensor[first] = good
 
 
 def _bind_attention(paged: Paged, dtype: torch.dtype | None = None) -> list[Callable[[], Command]]:
-    rig, where = paged.rig, (paged.spec, paged.batch, paged.cache)
-    qkv = rig.put(rig.normal(paged.rows, paged.qkv_width, dtype=dtype))
-    out = rig.empty(paged.rows, paged.query_width, dtype=dtype)
-    rope = rig.put(rope_table(rig, 20, paged.spec.head_size))
+    harness, where = paged.harness, (paged.spec, paged.batch, paged.cache)
+    qkv = harness.put(harness.normal(paged.rows, paged.qkv_width, dtype=dtype))
+    out = harness.empty(paged.rows, paged.query_width, dtype=dtype)
+    rope = harness.put(rope_table(harness, 20, paged.spec.head_size))
     return [
         lambda: paged.backend.store(qkv, *where, rope=rope),
         lambda: paged.backend.attend(qkv[:, : paged.query_width], *where, out),
@@ -59,23 +61,23 @@ def _refuses_attention(what: str, paged: Paged, dtype: torch.dtype | None = None
     refuses({f"{what} in store": store, f"{what} in attend": attend})
 
 
-def _needs_host(rig: Rig) -> None:
-    if not rig.platform.host_memory:
+def _needs_host(harness: Harness) -> None:
+    if not harness.platform.host_memory:
         pytest.skip("a kernel on an accelerator cannot raise")
 
 
 class RefusalContract:
     @over(Axis.INT8)
-    def test_bad_weights_are_refused(self, rig: Rig) -> None:
-        pack, good = rig.runtime.linear.pack, float_weight(rig, 8, 16)
-        int8 = int8_weight(rig, 8, 16, InputQuantization())
+    def test_bad_weights_are_refused(self, harness: Harness) -> None:
+        pack, good = harness.runtime.linear.pack, float_weight(harness, 8, 16)
+        int8 = int8_weight(harness, 8, 16, InputQuantization())
         zero_scale = attrs.evolve(int8, inputs=InputQuantization(scale=0.0))
-        too_wide = int8_weight(rig, 1, MAX_INT8_INPUTS + 1, InputQuantization())
-        gated, taller = rig.runtime.gated_linear, float_weight(rig, 9, 16)
+        too_wide = int8_weight(harness, 1, MAX_INT8_INPUTS + 1, InputQuantization())
+        gated, taller = harness.runtime.gated_linear, float_weight(harness, 9, 16)
         refuses(
             {
                 "no weights": lambda: pack([]),
-                "parts of two widths": lambda: pack([good, float_weight(rig, 8, 17)]),
+                "parts of two widths": lambda: pack([good, float_weight(harness, 8, 17)]),
                 "a short bias": lambda: pack([attrs.evolve(good, bias=torch.zeros(7))]),
                 "int8 with no scale": lambda: pack([Weight(values=int8.values)]),
                 "an input scale of 0": lambda: pack([zero_scale]),
@@ -85,12 +87,20 @@ class RefusalContract:
         )
 
     @over(Axis.INT8)
-    def test_tensors_that_do_not_fit_the_weights_are_refused(self, rig: Rig) -> None:
-        linear, gated, embed = rig.runtime.linear, rig.runtime.gated_linear, rig.runtime.embed
-        part = float_weight(rig, 16, 16)
+    def test_tensors_that_do_not_fit_the_weights_are_refused(self, harness: Harness) -> None:
+        linear, gated, embed = (
+            harness.runtime.linear,
+            harness.runtime.gated_linear,
+            harness.runtime.embed,
+        )
+        part = float_weight(harness, 16, 16)
         weight, pair = linear.pack([part]), gated.pack(part, part)
-        x, out, narrow = rig.put(rig.normal(4, 16)), rig.empty(4, 16), rig.empty(4, 15)
-        tokens, short_norm = rig.ints([0] * 4), Norm(rig.put(torch.ones(15)), 1e-5)
+        x, out, narrow = (
+            harness.put(harness.normal(4, 16)),
+            harness.empty(4, 16),
+            harness.empty(4, 15),
+        )
+        tokens, short_norm = harness.ints([0] * 4), Norm(harness.put(torch.ones(15)), 1e-5)
         refuses(
             {
                 "a narrow x": lambda: linear.bind(narrow, weight, out),
@@ -98,7 +108,7 @@ class RefusalContract:
                 "a narrow residual": lambda: linear.bind(x, weight, out, residual=narrow),
                 "a short norm": lambda: linear.bind(x, weight, out, norm=short_norm),
                 "x as out": lambda: linear.bind(x, weight, x),
-                "a transposed x": lambda: linear.bind(rig.empty(16, 4).T, weight, out),
+                "a transposed x": lambda: linear.bind(harness.empty(16, 4).T, weight, out),
                 "an int32 x": lambda: linear.bind(x.int(), weight, out),
                 "int64 rows": lambda: linear.bind(x, weight, out, rows=tokens.long()),
                 "another op's weight": lambda: linear.bind(x, pair, out),
@@ -112,8 +122,8 @@ class RefusalContract:
             }
         )
 
-    def test_sample_refuses_tensors_that_do_not_fit(self, rig: Rig) -> None:
-        sampler, bind = Sampler.of(rig, 40), rig.runtime.sample.bind
+    def test_sample_refuses_tensors_that_do_not_fit(self, harness: Harness) -> None:
+        sampler, bind = Sampler.of(harness, 40), harness.runtime.sample.bind
         logits, settings, results = sampler.logits, sampler.settings, sampler.results
         short_mask = attrs.evolve(settings, masks=settings.masks[:, :1])
         refuses(
@@ -126,8 +136,8 @@ class RefusalContract:
         )
 
     @over(Axis.BACKENDS)
-    def test_attention_refuses_a_cache_that_does_not_fit(self, rig: Rig) -> None:
-        paged = Paged(rig, _SPEC, [20])
+    def test_attention_refuses_a_cache_that_does_not_fit(self, harness: Harness) -> None:
+        paged = Paged(harness, _SPEC, [20])
         first, *others = paged.cache.planes.items()
         misfits = {"a missing plane": [], "a narrow plane": [(first[0], first[1][..., :-1])]}
         for what, planes in misfits.items():
@@ -139,47 +149,55 @@ class RefusalContract:
                 bind().run(StepShape(paged.rows + 1, 1))
 
     @over(Axis.BACKENDS)
-    def test_attention_refuses_whatever_it_does_not_declare(self, rig: Rig) -> None:
-        declared, variant = rig.variant.backend, rig.variant
+    def test_attention_refuses_whatever_it_does_not_declare(self, harness: Harness) -> None:
+        declared, variant = harness.variant.backend, harness.variant
         for dtype in KVDType:
             if dtype not in declared.kv_dtypes:
                 # A dense backend's `cache_spec` has no planes for TurboQuant, so any will do.
-                rig.variant = (
+                harness.variant = (
                     variant if dtype.is_turboquant else attrs.evolve(variant, kv_dtype=dtype)
                 )
-                paged = Paged(rig, _SPEC, [20])
+                paged = Paged(harness, _SPEC, [20])
                 paged.cache = attrs.evolve(paged.cache, dtype=dtype)
                 _refuses_attention(f"a {dtype} cache", paged)
         for layout in Layout:
             if layout not in declared.layouts:
-                rig.variant = attrs.evolve(variant, layout=layout)
-                _refuses_attention(f"the {layout} layout", Paged(rig, _SPEC, [20]))
-        rig.variant = variant
+                harness.variant = attrs.evolve(variant, layout=layout)
+                _refuses_attention(f"the {layout} layout", Paged(harness, _SPEC, [20]))
+        harness.variant = variant
         if declared.max_head_size is not None:
             wide = AttentionSpec(1, 1, declared.max_head_size + 2)
-            _refuses_attention(f"head size {wide.head_size}", Paged(rig, wide, [20]))
-        for each in () if rig.platform.float32_activations else MODEL_DTYPES:
+            _refuses_attention(f"head size {wide.head_size}", Paged(harness, wide, [20]))
+        for each in () if harness.platform.float32_activations else MODEL_DTYPES:
             if each not in declared.dtypes:
-                _refuses_attention(f"{each} queries", Paged(rig, _SPEC, [20]), torch_dtype(each))
+                _refuses_attention(
+                    f"{each} queries", Paged(harness, _SPEC, [20]), torch_dtype(each)
+                )
 
-    def test_a_host_refuses_a_token_or_row_out_of_range(self, rig: Rig) -> None:
-        _needs_host(rig)
-        x, out, ids = rig.put(rig.normal(4, 16)), rig.empty(4, 16), rig.ints([0] * 4)
-        linear, shape = rig.runtime.linear, StepShape(4, 1, 1)
-        head = linear.bind(x, linear.pack([float_weight(rig, 16, 16)]), out, rows=ids)
-        sampler = Sampler.of(rig, 40)
+    def test_a_host_refuses_a_token_or_row_out_of_range(self, harness: Harness) -> None:
+        _needs_host(harness)
+        x, out, ids = (
+            harness.put(harness.normal(4, 16)),
+            harness.empty(4, 16),
+            harness.ints([0] * 4),
+        )
+        linear, shape = harness.runtime.linear, StepShape(4, 1, 1)
+        head = linear.bind(x, linear.pack([float_weight(harness, 16, 16)]), out, rows=ids)
+        sampler = Sampler.of(harness, 40)
         sampler.set([Row(edits={3: (2.0, 0.0)})])
         for bad in (-2, 4, 2**31 - 1):
-            _refuses_entry(rig, rig.runtime.embed.bind(ids, x, out), shape, ids, bad)
-            _refuses_entry(rig, head, shape, ids, bad)
+            _refuses_entry(harness, harness.runtime.embed.bind(ids, x, out), shape, ids, bad)
+            _refuses_entry(harness, head, shape, ids, bad)
         for name in ("target", "logprobs", "edit_tokens", "edit_starts", "edit_counts"):
             for bad in (-2, 65, 2**31 - 1):
-                _refuses_entry(rig, sampler.command, shape, getattr(sampler.settings, name), bad)
+                _refuses_entry(
+                    harness, sampler.command, shape, getattr(sampler.settings, name), bad
+                )
 
     @over(Axis.BACKENDS)
-    def test_a_host_refuses_a_slot_block_or_length_out_of_range(self, rig: Rig) -> None:
-        _needs_host(rig)
-        paged = Paged(rig, _SPEC, [20])
+    def test_a_host_refuses_a_slot_block_or_length_out_of_range(self, harness: Harness) -> None:
+        _needs_host(harness)
+        paged = Paged(harness, _SPEC, [20])
         shape, batch = paged.step([Span(20, 20)]), paged.batch
         store, attend = (bind() for bind in _bind_attention(paged))
         for command, tensor, too_large in (
@@ -191,4 +209,4 @@ class RefusalContract:
             (attend, batch.query_counts, 21),
         ):
             for bad in (-2, too_large, 2**31 - 1):
-                _refuses_entry(rig, command, shape, tensor, bad)
+                _refuses_entry(harness, command, shape, tensor, bad)

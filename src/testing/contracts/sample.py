@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ports import NO_TOKEN, SampleResults, SampleSettings, StepShape
-from ..harness.harness import EPS32, Rig, assert_close
+from ..harness.harness import EPS32, Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import sample as oracle
 from ..oracles.sample import Row
@@ -43,26 +43,26 @@ _SETTINGS = {
 class Sampler:
     """The op, bound once to buffers with a row to spare."""
 
-    def __init__(self, rig: Rig, logits: Tensor, vocabulary: int) -> None:
-        self.rig, self.logits, self.vocabulary = rig, logits, vocabulary
+    def __init__(self, harness: Harness, logits: Tensor, vocabulary: int) -> None:
+        self.harness, self.logits, self.vocabulary = harness, logits, vocabulary
         rows = len(logits)
         self.settings = SampleSettings(
-            **{name: rig.put(values) for name, values in self._columns([]).items()}
+            **{name: harness.put(values) for name, values in self._columns([]).items()}
         )
         self.results = SampleResults(
-            tokens=rig.empty(rows, dtype=torch.int32),
-            logprobs=rig.empty(rows, dtype=torch.float32),
-            ranks=rig.empty(rows, dtype=torch.int32),
-            top_tokens=rig.empty(rows, _LISTED, dtype=torch.int32),
-            top_logprobs=rig.empty(rows, _LISTED, dtype=torch.float32),
+            tokens=harness.empty(rows, dtype=torch.int32),
+            logprobs=harness.empty(rows, dtype=torch.float32),
+            ranks=harness.empty(rows, dtype=torch.int32),
+            top_tokens=harness.empty(rows, _LISTED, dtype=torch.int32),
+            top_logprobs=harness.empty(rows, _LISTED, dtype=torch.float32),
         )
-        self.command = rig.runtime.sample.bind(
+        self.command = harness.runtime.sample.bind(
             logits, self.settings, self.results, vocabulary=vocabulary
         )
 
     @classmethod
-    def of(cls, rig: Rig, width: int, vocabulary: int | None = None) -> "Sampler":
-        return cls(rig, rig.put(torch.zeros(8, width)), vocabulary or width)
+    def of(cls, harness: Harness, width: int, vocabulary: int | None = None) -> "Sampler":
+        return cls(harness, harness.put(torch.zeros(8, width)), vocabulary or width)
 
     def set(self, rows: Sequence[Row]) -> None:
         for name, values in self._columns(rows).items():
@@ -74,7 +74,7 @@ class Sampler:
         self.logits[:count] = logits
         self.set(rows)
         written = [tensor[:count] for tensor in attrs.astuple(self.results, recurse=False)]
-        self.rig.run(self.command, StepShape(count, count, count), written)
+        self.harness.run(self.command, StepShape(count, count, count), written)
         return self.results.tokens[:count].tolist()
 
     def hold(self, logits: Tensor, row: Row) -> None:
@@ -112,52 +112,54 @@ class Sampler:
         }
 
 
-def _logits(rig: Rig, *shape: int) -> Tensor:
-    return rig.normal(*shape, dtype=torch.float32, scale=2)
+def _logits(harness: Harness, *shape: int) -> Tensor:
+    return harness.normal(*shape, dtype=torch.float32, scale=2)
 
 
 class SampleContract:
     @over(Axis.ONCE, _SETTINGS)
-    def test_sample_draws_the_token_that_its_settings_define(self, rig: Rig, case: Row) -> None:
-        Sampler.of(rig, 97).hold(_logits(rig, 97), case)
+    def test_sample_draws_the_token_that_its_settings_define(
+        self, harness: Harness, case: Row
+    ) -> None:
+        Sampler.of(harness, 97).hold(_logits(harness, 97), case)
 
     @over(Axis.ONCE, {"1": 1, "33": 33, "9001": 9001})
-    def test_sample_takes_any_vocabulary(self, rig: Rig, case: int) -> None:
-        sampler = Sampler.of(rig, case)
+    def test_sample_takes_any_vocabulary(self, harness: Harness, case: int) -> None:
+        sampler = Sampler.of(harness, case)
         for row in (Row(temperature=0), Row(temperature=0.7), Row(top_k=300, top_p=0.9)):
-            sampler.hold(_logits(rig, case) + 100, row)
+            sampler.hold(_logits(harness, case) + 100, row)
 
-    def test_each_row_has_its_own_logits_and_settings(self, rig: Rig) -> None:
+    def test_each_row_has_its_own_logits_and_settings(self, harness: Harness) -> None:
         names = ("biases", "greedy", "mask", "penalties", "top_p", "greedy_edited_and_masked")
-        rows, logits = [_SETTINGS[name] for name in names], _logits(rig, len(names), 97)
-        sampler = Sampler.of(rig, 97)
+        rows, logits = [_SETTINGS[name] for name in names], _logits(harness, len(names), 97)
+        sampler = Sampler.of(harness, 97)
         for row, values, token in zip(rows, logits, sampler.run(logits, rows), strict=True):
             assert token in oracle.acceptable(values.tolist(), row), f"{token} with {row}"
-        rig.run(sampler.command, StepShape(3, 3, 0))
+        harness.run(sampler.command, StepShape(3, 3, 0))
 
-    def test_ties_at_a_cut_are_kept_and_greedy_takes_the_first(self, rig: Rig) -> None:
-        logits, sampler = torch.zeros(70), Sampler.of(rig, 70)
+    def test_ties_at_a_cut_are_kept_and_greedy_takes_the_first(self, harness: Harness) -> None:
+        logits, sampler = torch.zeros(70), Sampler.of(harness, 70)
         logits[[9, 41]], logits[[3, 35, 69]] = 5, 4
         for row in (Row(temperature=0), Row(top_k=1), Row(top_k=3), Row(top_p=0.6), Row(min_p=1)):
             sampler.hold(logits, row)
 
-    def test_a_padding_id_is_never_sampled(self, rig: Rig) -> None:
-        logits, sampler = _logits(rig, 80), Sampler.of(rig, 80, vocabulary=61)
+    def test_a_padding_id_is_never_sampled(self, harness: Harness) -> None:
+        logits, sampler = _logits(harness, 80), Sampler.of(harness, 80, vocabulary=61)
         logits[61:] = 30
         for row in (Row(temperature=0), Row(), Row(top_k=3), Row(allowed=range(50, 80))):
             sampler.hold(logits, row)
 
-    def test_no_token_comes_of_a_bad_logit_or_an_empty_mask(self, rig: Rig) -> None:
-        logits = _logits(rig, 7, 45)
+    def test_no_token_comes_of_a_bad_logit_or_an_empty_mask(self, harness: Harness) -> None:
+        logits = _logits(harness, 7, 45)
         logits[0, 44], logits[1, 0], logits[2, 20] = math.nan, math.inf, -math.inf
         banned = Row(allowed=[4], edits={4: (1.0, -math.inf)})
         rows = [Row(), Row(temperature=0), Row(), Row(allowed=[]), banned]
         rows += [Row(temperature=0, allowed=[]), Row(allowed=[44])]
-        tokens = Sampler.of(rig, 45).run(logits, rows)
+        tokens = Sampler.of(harness, 45).run(logits, rows)
         assert tokens == [NO_TOKEN] * 6 + [44], f"It sampled {tokens}."
 
-    def test_logprobs_and_ranks_are_those_of_the_unedited_logits(self, rig: Rig) -> None:
-        logits, sampler = _logits(rig, 5, 140), Sampler.of(rig, 140, vocabulary=131)
+    def test_logprobs_and_ranks_are_those_of_the_unedited_logits(self, harness: Harness) -> None:
+        logits, sampler = _logits(harness, 5, 140), Sampler.of(harness, 140, vocabulary=131)
         logits[:, 135] = 9  # padding counts towards the total, and is neither ranked nor listed
         logits[1, [100, 7, 64]] = 8
         rows = [

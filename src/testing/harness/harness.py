@@ -40,7 +40,7 @@ def assert_close(
         )
 
 
-class Rig:
+class Harness:
     def __init__(self, adapter: Adapter, variant: Variant, threads: int) -> None:
         self.adapter, self.platform, self.variant = adapter, adapter.platform, variant
         activations = DType.FLOAT32 if self.platform.float32_activations else variant.dtype

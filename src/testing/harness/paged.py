@@ -10,7 +10,7 @@ from ...domain import AttentionSpec, DType, KVDType, Layout, LinearSpec, ModelSp
 from ...domain.cache.turboquant import turboquant_cache
 from ...ports import AttentionBackend, AttentionBatch, LayerCache, StepShape
 from ...ports.tensors import torch_dtype
-from .harness import Rig, bits
+from .harness import Harness, bits
 
 _PADDING = 2
 # Of a model of five: the one that TurboQuant packs.
@@ -27,7 +27,7 @@ class Span(NamedTuple):
 class Paged:
     def __init__(
         self,
-        rig: Rig,
+        harness: Harness,
         spec: AttentionSpec,
         lengths: Sequence[int],
         block_size: int = 16,
@@ -35,27 +35,29 @@ class Paged:
         layer: int = MIDDLE_LAYER,
     ) -> None:
         """Room for sequences of up to these lengths. `scales` apply to fp8 alone."""
-        self.rig, self.spec, self.block_size = rig, spec, block_size
-        self._backend_name = rig.variant.backend.name
+        self.harness, self.spec, self.block_size = harness, spec, block_size
+        self._backend_name = harness.variant.backend.name
         self._needs = [-(-length // block_size) for length in lengths]
         self.blocks = sum(self._needs) + 2
         self.rows, sequences = sum(lengths) + _PADDING, len(lengths) + _PADDING
-        dtype = rig.variant.kv_dtype
+        dtype = harness.variant.kv_dtype
         key_scale, value_scale = scales if dtype.uses_fp8 else (1.0, 1.0)
         self.cache = LayerCache(dtype, self._planes(layer), key_scale, value_scale)
         self.batch = AttentionBatch(
-            positions=rig.ints([0] * self.rows),
-            slots=rig.ints([-1] * self.rows),
-            query_starts=rig.ints([0] * sequences),
-            query_counts=rig.ints([0] * sequences),
-            lengths=rig.ints([0] * sequences),
-            block_tables=rig.put(torch.zeros(sequences, max(self._needs) + 1, dtype=torch.int32)),
+            positions=harness.ints([0] * self.rows),
+            slots=harness.ints([-1] * self.rows),
+            query_starts=harness.ints([0] * sequences),
+            query_counts=harness.ints([0] * sequences),
+            lengths=harness.ints([0] * sequences),
+            block_tables=harness.put(
+                torch.zeros(sequences, max(self._needs) + 1, dtype=torch.int32)
+            ),
         )
         self.shuffle()
 
     @property
     def backend(self) -> AttentionBackend:
-        return self.rig.runtime.attention[self._backend_name]
+        return self.harness.runtime.attention[self._backend_name]
 
     @property
     def qkv_width(self) -> int:
@@ -67,7 +69,7 @@ class Paged:
 
     def shuffle(self) -> None:
         """Empties the cache and deals the blocks again."""
-        self.tables: Sequence[Tensor] = self.rig.shuffled(self.blocks)[2:].split(self._needs)
+        self.tables: Sequence[Tensor] = self.harness.shuffled(self.blocks)[2:].split(self._needs)
         for plane in self.cache.planes.values():
             bits(plane).fill_(0xFF if plane.element_size() == 1 else -1)
 
@@ -110,28 +112,28 @@ class Paged:
         plane[slots // self.block_size, slots % self.block_size] = bits(values).to(plane.device)
 
     def _planes(self, layer: int) -> dict[str, Tensor]:
-        variant, planes = self.rig.variant, {}
+        variant, planes = self.harness.variant, {}
         spec = variant.backend.cache_spec(_model(self.spec, variant.dtype), layer, variant.kv_dtype)
         for plane in spec.planes:
             dtype = torch_dtype(plane.dtype)
             if variant.layout is Layout.NHD:
                 shape = (self.blocks, self.block_size, plane.heads, plane.width)
-                planes[plane.name] = self.rig.empty(*shape, dtype=dtype)
+                planes[plane.name] = self.harness.empty(*shape, dtype=dtype)
             else:
                 shape = (self.blocks, plane.heads, self.block_size, plane.width)
-                planes[plane.name] = self.rig.empty(*shape, dtype=dtype).transpose(1, 2)
+                planes[plane.name] = self.harness.empty(*shape, dtype=dtype).transpose(1, 2)
         return planes
 
 
-def has_dense_planes(rig: Rig, dtype: KVDType) -> bool:
+def has_dense_planes(harness: Harness, dtype: KVDType) -> bool:
     """Whether the ports define the backend's format, so that a test can read and write it."""
     layer = (_model(AttentionSpec(4, 2, 16)), MIDDLE_LAYER, dtype)
-    return rig.variant.backend.cache_spec(*layer) == dense_cache(*layer)
+    return harness.variant.backend.cache_spec(*layer) == dense_cache(*layer)
 
 
-def has_packed_planes(rig: Rig, dtype: KVDType) -> bool:
+def has_packed_planes(harness: Harness, dtype: KVDType) -> bool:
     layer = (_model(AttentionSpec(4, 2, 16)), MIDDLE_LAYER, dtype)
-    return rig.variant.backend.cache_spec(*layer) == turboquant_cache(*layer)
+    return harness.variant.backend.cache_spec(*layer) == turboquant_cache(*layer)
 
 
 def _model(attention: AttentionSpec, dtype: DType = DType.FLOAT32) -> ModelSpec:

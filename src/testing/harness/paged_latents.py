@@ -13,7 +13,7 @@ from ...ports import LayerCache, SparseLatentBackend, StepShape
 from ..oracles import attention as attention_oracle
 from ..oracles import latent as latent_oracle
 from ..oracles.linear import Expected
-from .harness import Rig, assert_close, bits
+from .harness import Harness, assert_close, bits
 from .paged import Paged, Span
 
 SMALL = LatentSpec(heads=4, latent_size=32, rotary_size=16, key_size=24, value_size=20)
@@ -21,7 +21,7 @@ SMALL = LatentSpec(heads=4, latent_size=32, rotary_size=16, key_size=24, value_s
 MIXED = (Span(19, 19), Span(33, 1), Span(37, 6), Span(5, 0), Span(1, 1))
 
 
-class Scene(NamedTuple):
+class Workload(NamedTuple):
     spec: LatentSpec = SMALL
     spans: Sequence[Span] = (Span(18, 3), Span(21, 1))
     block_size: int = 16
@@ -32,17 +32,20 @@ class Scene(NamedTuple):
 class PagedLatents(Paged):
     spec: LatentSpec
 
-    def __init__(self, rig: Rig, scene: Scene, scale: float = 0.37) -> None:
-        declared = rig.variant.backend
-        if scene.spec.head_size > (declared.max_head_size or scene.spec.head_size):
+    def __init__(self, harness: Harness, workload: Workload, scale: float = 0.37) -> None:
+        declared = harness.variant.backend
+        if workload.spec.head_size > (declared.max_head_size or workload.spec.head_size):
             pytest.skip("the backend declares a smaller head size")
         sparse = declared.kind is AttentionKind.SPARSE_MLA
-        spec = attrs.evolve(scene.spec, indexer=scene.indexer if sparse else None)
-        lengths = [span.length for span in scene.spans]
-        super().__init__(rig, spec, lengths, scene.block_size, (scale, 1.0))
-        self.latent, self.indexer = rig.runtime.latent_attention[declared.name], scene.indexer
+        spec = attrs.evolve(workload.spec, indexer=workload.indexer if sparse else None)
+        lengths = [span.length for span in workload.spans]
+        super().__init__(harness, spec, lengths, workload.block_size, (scale, 1.0))
+        self.latent, self.indexer = (
+            harness.runtime.latent_attention[declared.name],
+            workload.indexer,
+        )
         self.where = (spec, self.batch, self.cache)
-        self.rows = sum(max(1, span.queries) for span in scene.spans) + 2
+        self.rows = sum(max(1, span.queries) for span in workload.spans) + 2
 
     @property
     def sparse(self) -> SparseLatentBackend:
@@ -50,22 +53,26 @@ class PagedLatents(Paged):
         return self.latent
 
     def buffer(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.rig.empty(self.rows, width, dtype=dtype, strided=True)
+        return self.harness.empty(self.rows, width, dtype=dtype, strided=True)
 
     def attention_tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, output and expansion."""
-        rig, spec = self.rig, self.spec
-        expansion = rig.normal(
-            *spec.expansion_shape, dtype=rig.weights, scale=spec.latent_size**-0.5
+        harness, spec = self.harness, self.spec
+        expansion = harness.normal(
+            *spec.expansion_shape, dtype=harness.weights, scale=spec.latent_size**-0.5
         )
         q, out = (self.buffer(spec.heads * size) for size in (spec.query_size, spec.value_size))
-        return q, out, rig.put(expansion)
+        return q, out, harness.put(expansion)
 
     def fill(self, name: str, sequence: int, length: int, *, whole: bool = False) -> Tensor:
         """Writes random values without the backend, and returns them as stored."""
-        rig, plane = self.rig, self.cache.planes[name]
+        harness, plane = self.harness, self.cache.planes[name]
         shape = (length, 1, plane.shape[-1])
-        values = rig.integers(-1, 2, *shape) if whole else rig.normal(*shape, dtype=torch.float32)
+        values = (
+            harness.integers(-1, 2, *shape)
+            if whole
+            else harness.normal(*shape, dtype=torch.float32)
+        )
         stored = (values / self.cache.key_scale).to(plane.dtype)
         self.write(name, self.slots(sequence, torch.arange(length)), stored)
         return stored[:, 0].float().double() * self.cache.key_scale
@@ -89,7 +96,7 @@ class PagedLatents(Paged):
         latents, rotaries = (
             self.fill(name, sequence, visible.shape[1]) for name in ("latent", "rotary")
         )
-        eps = self.rig.eps
+        eps = self.harness.eps
         return latent_oracle.attended(q, latents, rotaries, visible, expansion, self.spec, eps)
 
 

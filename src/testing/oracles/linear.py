@@ -40,7 +40,7 @@ def layer(x: Tensor, weight: Weight, norm: Norm | None, eps: float) -> Expected:
         error = 2 * eps * (x**2 @ values.T**2).sqrt() + 8 * EPS32 * (x.abs() @ values.abs().T)
     else:
         rounded_early = norm is not None or weight.quantize
-        product, error = _int8_product(x, weight, eps if rounded_early else 0)
+        product, error = _int8_matmul(x, weight, eps if rounded_early else 0)
     value = product + bias
     error += 4 * EPS32 * (product.abs() + bias.abs())
     return Expected(value, error + _ulp(value.abs() + error, eps))
@@ -63,7 +63,7 @@ def _ulp(value: Tensor, eps: float) -> Tensor:
     return eps * (value.abs() + torch.finfo(torch.float16).tiny)
 
 
-def _int8_product(x: Tensor, weight: Weight, input_eps: float) -> tuple[Tensor, Tensor]:
+def _int8_matmul(x: Tensor, weight: Weight, input_eps: float) -> tuple[Tensor, Tensor]:
     values = weight.values.double()
     if weight.scale is None:
         x, w = _rotated(x), _quantized(_rotated(values), InputQuantization(), 0)

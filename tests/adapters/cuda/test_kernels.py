@@ -11,10 +11,10 @@ from hexinfer.adapters.shared.triton.ops import triton_kernels
 from hexinfer.domain import AttentionSpec, DType, HexinferError, KVDType, Layout, kv_dtype_refusal
 from hexinfer.ports import Norm, StepShape, Weight
 from hexinfer.testing.contracts.sample import Sampler
-from hexinfer.testing.harness.harness import Rig
+from hexinfer.testing.harness.harness import Harness
 from hexinfer.testing.harness.variants import Variant
 from hexinfer.testing.oracles.sample import Row
-from support.triton_ops import BLOCK, Scene, relative_error
+from support.triton_ops import BLOCK, Workload, relative_error
 
 LLAMA = AttentionSpec(32, 8, 128)
 # Rounding the weights and then the output to 16 bits.
@@ -28,22 +28,22 @@ def require(*dtypes):
             pytest.skip(refusal)
 
 
-def hold_attention(scene):
-    command = scene.bind_attend()
-    command.run(scene.shape)
-    assert scene.worst_error() < ERROR[scene.out.dtype]
-    first = scene.out.clone()
+def hold_attention(workload):
+    command = workload.bind_attend()
+    command.run(workload.shape)
+    assert workload.worst_error() < ERROR[workload.out.dtype]
+    first = workload.out.clone()
     for _ in range(20):
-        scene.out.fill_(torch.nan)
-        command.run(scene.shape)
-        assert scene.out.equal(first), "The result depends on which program finishes first."
+        workload.out.fill_(torch.nan)
+        command.run(workload.shape)
+        assert workload.out.equal(first), "The result depends on which program finishes first."
 
 
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8_e4m3", "fp8_e5m2", "int8_per_token_head"])
 def test_a_ragged_batch_matches_float64(runtime, kv_dtype):
     require(torch.bfloat16, kv_dtype)
     spans = [(9000, 1), (700, 700), (1, 1), (2100, 333), *((50 * n + 1, 1) for n in range(30))]
-    hold_attention(Scene(runtime, LLAMA, spans, torch.bfloat16, kv_dtype))
+    hold_attention(Workload(runtime, LLAMA, spans, torch.bfloat16, kv_dtype))
 
 
 @pytest.mark.parametrize("layout", Layout)
@@ -53,32 +53,32 @@ def test_prompts_that_end_anywhere_in_a_tile_ignore_the_unused_slots(runtime, sp
     require(dtype)
     edges = [(n, n) for n in (2, 31, 33, 127, 128, 129, 257)] + [(128, 2), (129, 2), (3000, 1500)]
     spans = [span for edge in edges for span in (edge, (7, 1))]
-    scene = Scene(runtime, spec, spans, dtype, str(dtype).removeprefix("torch."), layout)
-    for (length, _), table in zip(spans, scene.batch.block_tables, strict=True):
-        for plane in scene.cache.planes.values():
+    workload = Workload(runtime, spec, spans, dtype, str(dtype).removeprefix("torch."), layout)
+    for (length, _), table in zip(spans, workload.batch.block_tables, strict=True):
+        for plane in workload.cache.planes.values():
             plane[table[(length - 1) // BLOCK], (length - 1) % BLOCK + 1 :] = torch.nan
-    hold_attention(scene)
+    hold_attention(workload)
 
 
 @pytest.mark.parametrize("count", [0, -1, 10_000])
 @pytest.mark.parametrize("spoiled", [{0}, {1}, {2}, {0, 1, 2}], ids=str)
 def test_prompts_that_do_not_fit_the_step_are_skipped(runtime, spoiled, count):
     spans = [(300, 300), (900, 40), (2000, 700)]
-    scene = Scene(runtime, LLAMA, spans, torch.float16, "float16")
-    command, counts = scene.bind_attend(), scene.batch.query_counts
-    command.run(scene.shape)
-    assert scene.worst_error() < ERROR[torch.float16]
-    right, sizes = scene.out.clone(), counts.tolist()
+    workload = Workload(runtime, LLAMA, spans, torch.float16, "float16")
+    command, counts = workload.bind_attend(), workload.batch.query_counts
+    command.run(workload.shape)
+    assert workload.worst_error() < ERROR[torch.float16]
+    right, sizes = workload.out.clone(), counts.tolist()
 
     counts[list(spoiled)] = count
-    scene.out.zero_()
-    command.run(scene.shape)
-    for index, found in enumerate(scene.out.split(sizes)):
+    workload.out.zero_()
+    command.run(workload.shape)
+    for index, found in enumerate(workload.out.split(sizes)):
         assert not found.any() if index in spoiled else found.equal(right.split(sizes)[index])
 
     counts.copy_(torch.tensor(sizes))
-    command.run(scene.shape)
-    assert scene.out.equal(right)
+    command.run(workload.shape)
+    assert workload.out.equal(right)
 
 
 @pytest.mark.parametrize("quantize", [False, True])
@@ -110,37 +110,37 @@ def test_products_that_start_early_wait_for_their_inputs(runtime, quantize):
 def test_sums_stay_accurate_in_fp8_at_128k_tokens(runtime, kv_dtype, sink):
     require(kv_dtype)
     spans = [(1 << 17, 1), (1 << 17, 5)]
-    scene = Scene(runtime, AttentionSpec(8, 2, 128), spans, torch.bfloat16, kv_dtype)
-    keys, values = scene.cache.planes["key"], scene.cache.planes["value"]
+    workload = Workload(runtime, AttentionSpec(8, 2, 128), spans, torch.bfloat16, kv_dtype)
+    keys, values = workload.cache.planes["key"], workload.cache.planes["value"]
     values.copy_(values.float() + 2)  # a sum that only grows shows what each addition drops
     if sink:
         # One key outweighs each other by e^17, and the others still decide the result.
-        scene.queries.fill_(0.5)
+        workload.queries.fill_(0.5)
         keys.copy_(keys.float() / 16)
-        for block in scene.batch.block_tables[:, 0].tolist():
+        for block in workload.batch.block_tables[:, 0].tolist():
             keys[block, 0], values[block, 0] = 3.0, 0.0
-    hold_attention(scene)
+    hold_attention(workload)
 
 
 def test_queries_beyond_float16_s_range_attend_to_an_fp8_cache(runtime):
     require("fp8_e4m3")
     spec = attrs.evolve(LLAMA, scale=LLAMA.scale / 2**20)
-    scene = Scene(runtime, spec, [(500, 1), (60, 60)], torch.bfloat16, "fp8_e4m3")
-    scene.queries *= 2**20
-    hold_attention(scene)
+    workload = Workload(runtime, spec, [(500, 1), (60, 60)], torch.bfloat16, "fp8_e4m3")
+    workload.queries *= 2**20
+    hold_attention(workload)
 
 
 @pytest.mark.parametrize("layout", Layout)
 def test_offsets_are_right_past_2_to_the_31_elements(runtime, layout):
     unused = 2**31 // (BLOCK * LLAMA.kv_heads * LLAMA.head_size) + 1
     spans = [(600, 1), (40, 40)]
-    scene = Scene(runtime, LLAMA, spans, torch.float16, "int8_per_token_head", layout, unused)
+    workload = Workload(runtime, LLAMA, spans, torch.float16, "int8_per_token_head", layout, unused)
     qkv = torch.randn(41, 48, 128, device="cuda", dtype=torch.float16)
-    scene.bind_store(qkv.flatten(1)).run(scene.shape)
-    assert relative_error(scene.held("key", 1), qkv[1:, 32:40].double()) < 0.01
-    assert relative_error(scene.held("value", 1), qkv[1:, 40:].double()) < 0.01
-    assert scene.cache.planes["key"][:unused].view(torch.int64).max() == 0
-    hold_attention(scene)
+    workload.bind_store(qkv.flatten(1)).run(workload.shape)
+    assert relative_error(workload.held("key", 1), qkv[1:, 32:40].double()) < 0.01
+    assert relative_error(workload.held("value", 1), qkv[1:, 40:].double()) < 0.01
+    assert workload.cache.planes["key"][:unused].view(torch.int64).max() == 0
+    hold_attention(workload)
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0)])
@@ -151,7 +151,7 @@ def test_each_card_s_tiles_compute_the_same(capability):
         pytest.skip("its tiles need a newer card")
     tuning = choose_tuning(capability, {7: 64, 8: 99, 9: 227}[capability[0]] << 10, 40)
     kernels = triton_kernels(TorchDevice("cuda"), facts, tuning)
-    hold_attention(Scene(kernels, LLAMA, [(3000, 1), (300, 200)], torch.float16, "float16"))
+    hold_attention(Workload(kernels, LLAMA, [(3000, 1), (300, 200)], torch.float16, "float16"))
 
     torch.manual_seed(0)
     x = torch.randint(-127, 128, (1100, 1024), device="cuda").half()
@@ -172,7 +172,7 @@ def test_each_card_s_tiles_compute_the_same(capability):
 def test_each_head_size_attends_within_a_window(runtime, size, kv_dtype):
     require(torch.bfloat16, kv_dtype)
     spec, spans = AttentionSpec(14, 2, size, window=777), [(2000, 1), (1200, 500), (30, 1)]
-    hold_attention(Scene(runtime, spec, spans, torch.bfloat16, kv_dtype, Layout.HND))
+    hold_attention(Workload(runtime, spec, spans, torch.bfloat16, kv_dtype, Layout.HND))
 
 
 def test_a_tensor_on_the_host_is_refused(runtime):
@@ -194,5 +194,5 @@ def test_sampling_a_full_vocabulary_matches_python_s_floats(row):
         kv_dtype=KVDType.FLOAT32,
         layout=Layout.NHD,
     )
-    rig = Rig(CudaAdapter(), variant, threads=1)
-    Sampler.of(rig, 128_256, 128_000).hold(rig.normal(128_256, scale=4), row)
+    harness = Harness(CudaAdapter(), variant, threads=1)
+    Sampler.of(harness, 128_256, 128_000).hold(harness.normal(128_256, scale=4), row)

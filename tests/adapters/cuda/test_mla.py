@@ -10,7 +10,7 @@ from hexinfer.adapters.cuda import CudaAdapter
 from hexinfer.adapters.reference.experts import ReferenceExperts
 from hexinfer.ports import Expert, Norm, Router, StepShape
 from hexinfer.testing import AdapterContract
-from support.mla import V2_LITE, V2_LITE_EXPERTS, V32, LatentScene
+from support.mla import V2_LITE, V2_LITE_EXPERTS, V32, LatentWorkload
 from support.models import oracle_logprobs, random_prompt, save_tiny_model
 from support.triton_ops import BLOCK, relative_error
 
@@ -28,32 +28,36 @@ class TestLatent(AdapterContract):
     ("heads", "kv_dtype"), [(16, "bfloat16"), (16, "fp8_e4m3"), (128, "bfloat16")]
 )
 def test_a_ragged_batch_of_latents_matches_float64(runtime, heads, kv_dtype):
-    scene = LatentScene(
+    workload = LatentWorkload(
         runtime, attrs.evolve(V2_LITE, heads=heads), RAGGED, torch.bfloat16, kv_dtype
     )
-    command = scene.bind_attend()
-    scene.run(command)
-    first = scene.out.clone()
-    scene.run(command)
-    assert scene.worst_error() < 0.01 and scene.out.equal(first)
+    command = workload.bind_attend()
+    workload.run(command)
+    first = workload.out.clone()
+    workload.run(command)
+    assert workload.worst_error() < 0.01 and workload.out.equal(first)
 
 
 @pytest.mark.parametrize("spans", [RAGGED, [(9000, 1)]], ids=["ragged", "split"])
 def test_v32_selects_the_best_2048_and_attends_to_them(runtime, spans):
-    scene = LatentScene(runtime, V32, spans, torch.bfloat16, "bfloat16")
-    scene.run(scene.bind_select(), scene.bind_attend_selected())
-    assert scene.share_of_best_selected() > 0.999
-    assert scene.worst_error(sparse=True) < 0.01
+    workload = LatentWorkload(runtime, V32, spans, torch.bfloat16, "bfloat16")
+    workload.run(workload.bind_select(), workload.bind_attend_selected())
+    assert workload.share_of_best_selected() > 0.999
+    assert workload.worst_error(sparse=True) < 0.01
 
 
 @pytest.mark.slow
 def test_latents_past_the_first_2_to_the_31_elements_are_reached(runtime):
     unused = 2**31 // (BLOCK * V32.latent_size)
-    scene = LatentScene(runtime, V32, [(2500, 1), (40, 3)], torch.bfloat16, "bfloat16", unused)
-    scene.run(*scene.bind_stores(), scene.bind_attend())
-    assert (scene.held("latent", scene.batch.slots) == 1).all() and scene.worst_error() < 0.01
-    scene.run(scene.bind_select(), scene.bind_attend_selected())
-    assert scene.worst_error(sparse=True) < 0.01
+    workload = LatentWorkload(
+        runtime, V32, [(2500, 1), (40, 3)], torch.bfloat16, "bfloat16", unused
+    )
+    workload.run(*workload.bind_stores(), workload.bind_attend())
+    assert (
+        workload.held("latent", workload.batch.slots) == 1
+    ).all() and workload.worst_error() < 0.01
+    workload.run(workload.bind_select(), workload.bind_attend_selected())
+    assert workload.worst_error(sparse=True) < 0.01
 
 
 @pytest.mark.parametrize("quantize", [False, True])

@@ -6,7 +6,7 @@ import triton
 from hexinfer import LLM
 from hexinfer.adapters.cuda import CudaAdapter
 from hexinfer.domain import AttentionSpec, KVDType, kv_dtype_refusal
-from hexinfer.testing.contracts.attention import Scene
+from hexinfer.testing.contracts.attention import Workload
 from hexinfer.testing.contracts.turboquant import hold_attend
 from hexinfer.testing.harness.paged import Span
 from support.models import oracle_logprobs, random_prompt
@@ -36,7 +36,7 @@ def test_a_ragged_batch_of_packed_heads_matches_float64(preset):
         *(Span(50 * n + 1, 1) for n in range(9)),
     ]
     hold_attend(
-        packed_rig(CudaAdapter(), preset, "bfloat16"), Scene(AttentionSpec(32, 8, 128), spans)
+        packed_rig(CudaAdapter(), preset, "bfloat16"), Workload(AttentionSpec(32, 8, 128), spans)
     )
 
 
@@ -45,8 +45,8 @@ def test_a_ragged_batch_of_packed_heads_matches_float64(preset):
 def test_every_preset_is_right_at_every_width(preset, size):
     """The contracts take one preset for each size, and each pair compiles to other products."""
     require("bfloat16", preset)
-    scene = Scene(AttentionSpec(6, 2, size), [Span(700, 1), Span(200, 90), Span(3, 1)])
-    hold_attend(packed_rig(CudaAdapter(), preset, "bfloat16"), scene)
+    workload = Workload(AttentionSpec(6, 2, size), [Span(700, 1), Span(200, 90), Span(3, 1)])
+    hold_attend(packed_rig(CudaAdapter(), preset, "bfloat16"), workload)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

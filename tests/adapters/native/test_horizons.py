@@ -6,7 +6,7 @@ import torch
 
 from hexinfer.adapters.cpu_portable import hexinfer_adapter
 from hexinfer.domain import AttentionSpec, DType, HexinferError, KVDType, Layout
-from hexinfer.testing.harness.harness import Rig
+from hexinfer.testing.harness.harness import Harness
 from hexinfer.testing.harness.paged import Paged, Span
 from hexinfer.testing.harness.variants import Variant
 
@@ -25,10 +25,10 @@ def attend():
         kv_dtype=KVDType.FLOAT32,
         layout=Layout.HND,
     )
-    rig = Rig(adapter, variant, threads=2)
-    paged, q = Paged(rig, AttentionSpec(2, 1, 16), [LENGTH]), rig.normal(QUERIES, 32)
+    harness = Harness(adapter, variant, threads=2)
+    paged, q = Paged(harness, AttentionSpec(2, 1, 16), [LENGTH]), harness.normal(QUERIES, 32)
     for plane in paged.cache.planes.values():
-        plane.copy_(rig.normal(*plane.shape))
+        plane.copy_(harness.normal(*plane.shape))
     shape = paged.step([Span(LENGTH, QUERIES)])
 
     def run(horizons):

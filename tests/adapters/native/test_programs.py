@@ -127,7 +127,7 @@ def test_a_bad_tensor_is_refused_with_its_cause(runtime, cause):
         {"rotation": 64},
         {"rotation": 3},
         {"panels": None},
-        {"panels": None, "product": object()},
+        {"panels": None, "matmul": object()},
         {"scheme": InputQuantization(zero_point=300)},
     ],
     ids=lambda lie: "-".join(lie),

@@ -16,7 +16,7 @@ from hexinfer.domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES
 from hexinfer.ports import InputQuantization, Norm, SampleResults, SampleSettings, Weight
 from hexinfer.ports.tensors import torch_dtype
 from hexinfer.wiring import open_runtime
-from support.triton_ops import Scene, host_adapter
+from support.triton_ops import Workload, host_adapter
 
 # The most shared memory that one program may use, in KiB.
 GPUS = {
@@ -47,7 +47,7 @@ def eligible(dtypes):
     ]
 
 
-def check_products_are_deep_enough(kernel):
+def check_matmuls_are_deep_enough(kernel):
     """Four threads share a row of an operand. Given too much each, they silently sum wrongly."""
     operand = r"tt\.dot .*? tensor<\d+x(\d+)x\w+, #ttg.dot_op<{opIdx = 0, [^>]*kWidth = (\d+)"
     for depth, held in re.findall(operand, kernel.asm["ttgir"]):
@@ -73,7 +73,7 @@ def compiled(gpu, monkeypatch):
         assert kernel.asm["cubin" if nvidia else "hsaco"]
         assert kernel.metadata.shared <= GPUS[gpu] << 10, kernel.name
         if nvidia:
-            check_products_are_deep_enough(kernel)
+            check_matmuls_are_deep_enough(kernel)
             assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"])
 
 
@@ -85,11 +85,11 @@ def runtime(gpu, compiled):
 def bind_attention(gpu, runtime, spec, kv_dtype):
     sixteen_bits = torch.float16 if gpu == "sm_75" else torch.bfloat16
     dtype = torch_dtype(DType(kv_dtype)) if kv_dtype in MODEL_DTYPES else sixteen_bits
-    scene = Scene(runtime, spec, [(40, 2)], dtype, kv_dtype)
+    workload = Workload(runtime, spec, [(40, 2)], dtype, kv_dtype)
     norm = Norm(torch.ones(spec.head_size), 1e-6)
     qkv = torch.zeros(2, (spec.heads + 2 * spec.kv_heads) * spec.head_size, dtype=dtype)
-    scene.bind_store(qkv, query_norm=norm, key_norm=norm)
-    scene.bind_attend()
+    workload.bind_store(qkv, query_norm=norm, key_norm=norm)
+    workload.bind_attend()
 
 
 @pytest.mark.parametrize(("gpu", "kv_dtype"), eligible(DENSE_KV_DTYPES))
@@ -104,9 +104,9 @@ def test_the_widest_heads_fit(gpu, runtime, kv_dtype):
 
 @pytest.mark.parametrize("gpu", ["sm_75", "sm_90", "gfx942"])
 def test_attention_with_horizons_fits(runtime):
-    scene = Scene(runtime, AttentionSpec(32, 8, 128), [(40, 2)], torch.float16, "float16")
-    scene.batch = attrs.evolve(scene.batch, horizons=scene.batch.positions)
-    scene.bind_attend()
+    workload = Workload(runtime, AttentionSpec(32, 8, 128), [(40, 2)], torch.float16, "float16")
+    workload.batch = attrs.evolve(workload.batch, horizons=workload.batch.positions)
+    workload.bind_attend()
 
 
 @pytest.mark.parametrize(("gpu", "dtype"), eligible(MODEL_DTYPES))
@@ -129,7 +129,7 @@ def test_int8_products_fit_and_use_tensor_cores_where_triton_does(
     x, out = torch.zeros(2, 1024, 1024, dtype=torch.float16)
     weight = Weight(values=x, quantize=True, inputs=InputQuantization(symmetric=False))
     runtime.linear.bind(x, runtime.linear.pack([weight]), out, residual=out)
-    products = [kernel for kernel in compiled if kernel.name == "product"]
+    products = [kernel for kernel in compiled if kernel.name == "matmul"]
     assert products
     if gpu not in ("sm_75", "gfx942"):
         assert all("s32.s8.s8" in kernel.asm["ptx"] for kernel in products)
@@ -163,6 +163,6 @@ def test_sampling_fits(runtime):
     [(AttentionSpec(9, 3, 64), True), (AttentionSpec(32, 8, 128, window=4096), False)],
 )
 def test_hopper_has_its_own_prefill_for_plain_attention(runtime, compiled, spec, own):
-    Scene(runtime, spec, [(40, 2)], torch.float16, "float16").bind_attend()
+    Workload(runtime, spec, [(40, 2)], torch.float16, "float16").bind_attend()
     code = next(kernel.asm["ttgir"] for kernel in compiled if kernel.name == "prefill")
     assert ("warp_specialize" in code) == own

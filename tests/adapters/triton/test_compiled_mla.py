@@ -7,7 +7,7 @@ from adapters.triton.test_compiled import GPUS, compiled, runtime  # noqa: F401
 from triton.compiler import CompiledKernel
 
 from hexinfer.ports import Expert, Norm, Router
-from support.mla import V2_LITE, V2_LITE_EXPERTS, V32, LatentScene
+from support.mla import V2_LITE, V2_LITE_EXPERTS, V32, LatentWorkload
 
 # Each kernel is built for each GPU. The dtypes take turns, and the tightest fit is among them.
 DENSE = [
@@ -34,7 +34,7 @@ def assert_pipelined_on_tensor_cores(kernels, name):
 
 @pytest.mark.parametrize(("gpu", "dtype", "kv_dtype"), DENSE, ids=str)
 def test_16_heads_fit(gpu, dtype, kv_dtype, runtime, compiled):  # noqa: F811
-    LatentScene(runtime, V2_LITE, [(40, 2)], dtype, kv_dtype).bind_attend()
+    LatentWorkload(runtime, V2_LITE, [(40, 2)], dtype, kv_dtype).bind_attend()
     if gpu == "sm_90":
         assert_pipelined_on_tensor_cores(compiled, "decode")
         decode = next(kernel for kernel in compiled if kernel.name == "decode")
@@ -43,10 +43,10 @@ def test_16_heads_fit(gpu, dtype, kv_dtype, runtime, compiled):  # noqa: F811
 
 @pytest.mark.parametrize(("gpu", "dtype", "kv_dtype"), SPARSE, ids=str)
 def test_128_heads_and_their_indexer_fit(gpu, dtype, kv_dtype, runtime, compiled):  # noqa: F811
-    scene = LatentScene(runtime, V32, [(40, 2)], dtype, kv_dtype)
-    scene.bind_stores()
-    scene.bind_select()
-    scene.bind_attend_selected()
+    workload = LatentWorkload(runtime, V32, [(40, 2)], dtype, kv_dtype)
+    workload.bind_stores()
+    workload.bind_select()
+    workload.bind_attend_selected()
     if gpu == "sm_90":
         assert_pipelined_on_tensor_cores(compiled, "gather")
 
@@ -64,5 +64,5 @@ def test_experts_fit(gpu, runtime, compiled, monkeypatch):  # noqa: F811
     x = gate[: 256 if gpu == "sm_90" else 8]
     runtime.experts.bind(x, weight, x, norm=Norm(torch.ones(spec.width), 1e-6))
     if gpu not in ("sm_75", "gfx942"):
-        products = [kernel.asm["ptx"] for kernel in compiled if kernel.name == "grouped_product"]
+        products = [kernel.asm["ptx"] for kernel in compiled if kernel.name == "grouped_matmul"]
         assert products and all("mma" in code and "cp.async" in code for code in products)

@@ -12,17 +12,17 @@ from hexinfer.testing import AdapterContract
 from hexinfer.wiring import build_engine, open_runtime
 from support.models import oracle_logprobs, random_prompt
 from support.prefix_lm import assert_follows_oracle
-from support.triton_ops import Scene, host_adapter
+from support.triton_ops import Workload, host_adapter
 
 
-class OurProducts(Tuning):
+class OurMatmuls(Tuning):
     """Our kernel takes up to 16 rows, and the library the rest."""
 
     def library_rows(self, job):
         return 17
 
 
-TUNING = OurProducts(shared_memory=64 << 10, processors=4)
+TUNING = OurMatmuls(shared_memory=64 << 10, processors=4)
 SPEC = AttentionSpec(6, 2, 32)
 # The interpreter's numpy warns of the NaNs and infinities that a GPU takes in silence.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -50,29 +50,29 @@ def runtime():
 @pytest.mark.parametrize("layout", Layout)
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8_e4m3", "fp8_e5m2"])
 def test_attention_reads_bfloat16_and_fp8_caches(runtime, kv_dtype, layout):
-    scene = Scene(runtime, SPEC, [(300, 1), (40, 9)], torch.float16, kv_dtype, layout)
-    scene.bind_attend().run(scene.shape)
-    assert scene.worst_error() < 1e-3
+    workload = Workload(runtime, SPEC, [(300, 1), (40, 9)], torch.float16, kv_dtype, layout)
+    workload.bind_attend().run(workload.shape)
+    assert workload.worst_error() < 1e-3
 
 
 @pytest.mark.parametrize("window", [None, 500])
 def test_a_long_context_among_short_ones_is_split_and_merged(window):
     runtime = open_runtime(host_adapter(Tuning(shared_memory=64 << 10, processors=40)))
     spans = [(3, 1), (1500, 1), (1, 1), (290, 1)]
-    scene = Scene(runtime, AttentionSpec(6, 1, 128, window), spans, torch.float32, "float32")
-    command = scene.bind_attend()
+    workload = Workload(runtime, AttentionSpec(6, 1, 128, window), spans, torch.float32, "float32")
+    command = workload.bind_attend()
     for _ in range(2):  # the second run finds the first one's counters
-        scene.out.fill_(torch.nan)
-        command.run(scene.shape)
-        assert scene.worst_error() < 1e-5
+        workload.out.fill_(torch.nan)
+        command.run(workload.shape)
+        assert workload.worst_error() < 1e-5
 
 
 def test_a_slot_past_the_cache_stores_nothing(runtime):
-    scene = Scene(runtime, SPEC, [(2, 2)], torch.float32, "float32")
-    before = scene.cache.planes["key"].clone()
-    scene.batch.slots.copy_(torch.tensor([16, 2**31 - 1]))
-    scene.bind_store(torch.ones(2, 320)).run(scene.shape)
-    assert scene.cache.planes["key"].equal(before)
+    workload = Workload(runtime, SPEC, [(2, 2)], torch.float32, "float32")
+    before = workload.cache.planes["key"].clone()
+    workload.batch.slots.copy_(torch.tensor([16, 2**31 - 1]))
+    workload.bind_store(torch.ones(2, 320)).run(workload.shape)
+    assert workload.cache.planes["key"].equal(before)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +81,9 @@ def test_a_slot_past_the_cache_stores_nothing(runtime):
 )
 def test_the_cache_write_refuses_what_the_plan_would(capability, kv_dtype, cure):
     runtime = open_runtime(host_adapter(TUNING, capability))
-    scene = Scene(runtime, SPEC, [(2, 2)], torch.float16, kv_dtype)
+    workload = Workload(runtime, SPEC, [(2, 2)], torch.float16, kv_dtype)
     with pytest.raises(HexinferError, match=f"compute capability .* --kv-cache-dtype {cure}"):
-        scene.bind_store(torch.ones(2, 320, dtype=torch.float16))
+        workload.bind_store(torch.ones(2, 320, dtype=torch.float16))
 
 
 def test_int8_sums_are_exact_on_a_device_with_no_int8_dot():

@@ -14,7 +14,7 @@ from hexinfer.domain.model import latent
 from hexinfer.domain.requests.outputs import join_deltas
 from hexinfer.testing import AdapterContract
 from hexinfer.wiring import build_engine, open_runtime
-from support.mla import LatentScene
+from support.mla import LatentWorkload
 from support.models import oracle_logprobs, random_prompt, save_tiny_model
 from support.triton_ops import host_adapter
 
@@ -60,32 +60,40 @@ class TestFloat32(TestFloat16):
 
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8_e4m3", "fp8_e5m2"])
 def test_every_cache_is_read(kv_dtype):
-    scene = LatentScene(open_runtime(ADAPTER), SPEC, [(300, 1), (22, 2)], torch.float16, kv_dtype)
-    scene.run(scene.bind_attend())
-    assert scene.worst_error() < 2e-3
-    scene.run(scene.bind_select(), scene.bind_attend_selected())
-    assert scene.worst_error(sparse=True) < 2e-3
-    assert scene.share_of_best_selected() >= 0.95
+    workload = LatentWorkload(
+        open_runtime(ADAPTER), SPEC, [(300, 1), (22, 2)], torch.float16, kv_dtype
+    )
+    workload.run(workload.bind_attend())
+    assert workload.worst_error() < 2e-3
+    workload.run(workload.bind_select(), workload.bind_attend_selected())
+    assert workload.worst_error(sparse=True) < 2e-3
+    assert workload.share_of_best_selected() >= 0.95
 
 
 def test_the_indexer_takes_tokens_in_slices_that_fit_its_scratch(monkeypatch):
     monkeypatch.setattr(latent, "_INDEX_SCORES", 100)
-    scene = LatentScene(open_runtime(ADAPTER), SPEC, [(40, 2), (30, 3)], torch.float32, "float32")
-    scene.run(scene.bind_select())
-    assert scene.share_of_best_selected() == 1
+    workload = LatentWorkload(
+        open_runtime(ADAPTER), SPEC, [(40, 2), (30, 3)], torch.float32, "float32"
+    )
+    workload.run(workload.bind_select())
+    assert workload.share_of_best_selected() == 1
 
 
 def test_slots_and_blocks_past_the_cache_reach_no_other_memory():
-    scene = LatentScene(open_runtime(ADAPTER), SPEC, [(30, 2)], torch.float32, "float32")
-    before = {name: plane.clone() for name, plane in scene.cache.planes.items()}
-    scene.batch.slots.copy_(torch.tensor([32, 2**31 - 1]))
-    scene.batch.block_tables.copy_(torch.tensor([[-5, 2**31 - 1]]))
-    scene.run(*scene.bind_stores(), scene.bind_attend(), scene.bind_select())
-    assert scene.out.isfinite().all() and scene.selected.min() >= 0 and scene.selected.max() < 32
-    scene.selected.fill_(2**31 - 1)
-    scene.run(scene.bind_attend_selected())
-    assert scene.out.isfinite().all()
-    assert all(plane.equal(before[name]) for name, plane in scene.cache.planes.items())
+    workload = LatentWorkload(open_runtime(ADAPTER), SPEC, [(30, 2)], torch.float32, "float32")
+    before = {name: plane.clone() for name, plane in workload.cache.planes.items()}
+    workload.batch.slots.copy_(torch.tensor([32, 2**31 - 1]))
+    workload.batch.block_tables.copy_(torch.tensor([[-5, 2**31 - 1]]))
+    workload.run(*workload.bind_stores(), workload.bind_attend(), workload.bind_select())
+    assert (
+        workload.out.isfinite().all()
+        and workload.selected.min() >= 0
+        and workload.selected.max() < 32
+    )
+    workload.selected.fill_(2**31 - 1)
+    workload.run(workload.bind_attend_selected())
+    assert workload.out.isfinite().all()
+    assert all(plane.equal(before[name]) for name, plane in workload.cache.planes.items())
 
 
 def test_the_budget_holds_the_scratch_of_v32s_attention_and_experts(tmp_path):

@@ -9,7 +9,7 @@ from hexinfer.adapters.shared.triton.kernels.turboquant.codes import packing
 from hexinfer.adapters.shared.triton.tuning import Tuning
 from hexinfer.domain import AttentionSpec
 from hexinfer.domain.cache.turboquant import Bits
-from hexinfer.testing.contracts.attention import Scene
+from hexinfer.testing.contracts.attention import Workload
 from hexinfer.testing.contracts.turboquant import hold_attend
 from hexinfer.testing.harness.paged import Span
 from hexinfer.testing.oracles import turboquant as oracle
@@ -20,10 +20,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::Depre
 
 
 def test_attention_reads_fp8_keys_beside_packed_values():
-    rig = packed_rig(
+    harness = packed_rig(
         host_adapter(Tuning(shared_memory=64 << 10, processors=4)), "turboquant_k8v4", "float16"
     )
-    hold_attend(rig, Scene(AttentionSpec(2, 1, 80), (Span(40, 3), Span(9, 1))))
+    hold_attend(harness, Workload(AttentionSpec(2, 1, 80), (Span(40, 3), Span(9, 1))))
 
 
 def permute(low, high, picks):

@@ -17,7 +17,7 @@ from hexinfer.wiring import build_engine, open_runtime, plan_model
 from support.fake_xpu import instance
 from support.models import random_prompt
 from support.sycl import HAS_GPU, ON_CPU, UNDER_TEST, AttentionOnly, cpu_queue
-from support.triton_ops import Scene
+from support.triton_ops import Workload
 
 FOLDER = Path(xpu.__file__).parent
 BUILT = json.loads((FOLDER / "_sycl_build.json").read_text())
@@ -131,10 +131,10 @@ def test_an_extension_that_does_not_match_is_never_loaded_and_triton_serves(
     assert plan.attention_backend == "triton_attn" and words in note
 
     runtime = open_runtime(ON_CPU)
-    scene = Scene(runtime, AttentionSpec(2, 1, 16), [(1, 1)], torch.float16, "float16")
-    scene.backend = runtime.attention["flash_attn"]
+    workload = Workload(runtime, AttentionSpec(2, 1, 16), [(1, 1)], torch.float16, "float16")
+    workload.backend = runtime.attention["flash_attn"]
     with pytest.raises(HexinferError, match=re.escape(words)):
-        scene.bind_attend()
+        workload.bind_attend()
 
 
 def test_the_fallback_answers_from_an_fp8_cache(device, tiny_model, monkeypatch, caplog):

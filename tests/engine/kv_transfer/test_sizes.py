@@ -7,8 +7,7 @@ import pytest
 
 from hexinfer import LLM
 from hexinfer.adapters.distributed.kv_transfer import link, staging
-from support import across_devices, rank_pool
-from support import kv_transfer as handover
+from support import across_devices, kv_transfer, rank_pool
 from support.models import SMOLLM_135M, random_prompt, save_tiny_model
 from support.rank_pool import RemoteEngine, rank_processes
 
@@ -41,7 +40,7 @@ def models(tmp_path_factory):
 def test_the_bytes_sent_arrive_and_the_tokens_are_one_engines(
     processes, models, name, senders, receivers, dtype
 ):
-    model, options, sampling = models[name], SMALL | DTYPES[dtype], handover.greedy(4)
+    model, options, sampling = models[name], SMALL | DTYPES[dtype], kv_transfer.greedy(4)
     prompts = [random_prompt(21 + 4 * n, seed=n) for n in range(4)]
     with contextlib.ExitStack() as stack:
 
@@ -60,8 +59,8 @@ def test_the_bytes_sent_arrive_and_the_tokens_are_one_engines(
         pairs = itertools.product(prefills, decodes)
         for (prefill, decode), prompt, tokens in zip(pairs, prompts, expected, strict=True):
             decode.call(rank_pool.wait_for_peers)
-            params = prefill.call(handover.prefill, prompt)
-            output = decode.call(handover.decode, prompt, sampling, params)
+            params = prefill.call(kv_transfer.prefill, prompt)
+            output = decode.call(kv_transfer.decode, prompt, sampling, params)
             assert output.num_cached_tokens == len(prompt["prompt_token_ids"]) - 1
             assert output.outputs[0].token_ids == tokens
             sent = {item for rank in prefill.last_kv("prefill") for item in rank.items()}

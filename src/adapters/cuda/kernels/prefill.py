@@ -45,7 +45,7 @@ def _copy_layout(rows, size):
 
 
 @gluon.constexpr_function
-def _product_layout(columns):
+def _matmul_layout(columns):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
@@ -110,7 +110,7 @@ def _copy(step, rings, tickets, queries, keys, values, table_stride, blocks, H: 
 
 @gluon.jit
 def _start_scores(q, k):
-    unused = gl.zeros([_HALF, KEYS], gl.float32, _product_layout(KEYS))
+    unused = gl.zeros([_HALF, KEYS], gl.float32, _matmul_layout(KEYS))
     return hopper.warpgroup_mma(q, k.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
@@ -118,7 +118,7 @@ def _start_scores(q, k):
 def _softmax(scores, top, total, scale, reach):
     """`reach` is each row's last key, counted from the tile's first, or None for all."""
     if reach is not None:
-        seen = gl.arange(0, KEYS, gl.SliceLayout(0, _product_layout(KEYS)))
+        seen = gl.arange(0, KEYS, gl.SliceLayout(0, _matmul_layout(KEYS)))
         scores = gl.where(seen[None, :] <= reach[:, None], scores, float("-inf"))
     highest = gl.maximum(top, gl.max(scores, 1) * scale - LIFT)
     weights, decay = gl.exp2(scores * scale - highest[:, None]), gl.exp2(top - highest)
@@ -127,13 +127,13 @@ def _softmax(scores, top, total, scale, reach):
 
 @gluon.jit
 def _as_operand(weights, H: gl.constexpr):
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _product_layout(H.size), 2)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _matmul_layout(H.size), 2)
     return gl.convert_layout(weights.to(H.operand), LAYOUT, True)
 
 
 @gluon.jit
 def _by_row(column, H: gl.constexpr):
-    return gl.convert_layout(column, gl.SliceLayout(1, _product_layout(H.size)), True)[:, None]
+    return gl.convert_layout(column, gl.SliceLayout(1, _matmul_layout(H.size)), True)[:, None]
 
 
 @gluon.jit
@@ -158,7 +158,7 @@ def _advance(state, ring, q, scale, reach, PART: gl.constexpr, H: gl.constexpr):
 
 @gluon.jit
 def _attend(step, rings, out, scale, PART: gl.constexpr, H: gl.constexpr):
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, _product_layout(KEYS))
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, _matmul_layout(KEYS))
     SIZE: gl.constexpr = H.size
     ring, used = rings.cache, 0
     if PART == 1:
@@ -177,7 +177,7 @@ def _attend(step, rings, out, scale, PART: gl.constexpr, H: gl.constexpr):
         top = gl.full([_HALF], LOWEST, gl.float32, BY_ROW)
         weights, _, top, total = _softmax(scores, top, 0.0, scale, positions - last * KEYS)
         take(ring, used + 1)
-        mixed = gl.zeros([_HALF, SIZE], gl.float32, _product_layout(SIZE))
+        mixed = gl.zeros([_HALF, SIZE], gl.float32, _matmul_layout(SIZE))
         state = (used, mixed, weights, top, total)
         for tile in range(last - 1, clear - 1, -1):
             state = _advance(state, ring, q, scale, positions - tile * KEYS, PART, H)
@@ -200,11 +200,11 @@ def _attend(step, rings, out, scale, PART: gl.constexpr, H: gl.constexpr):
 @gluon.jit(do_not_specialize=["tokens", "sequences", "table_stride", "columns", "blocks"])
 def prefill(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
-    tickets, H: gl.constexpr, EARLY: gl.constexpr,
+    tickets, H: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     halves = new_ring(1, _HALF, H.size, H.operand, 1), new_ring(1, _HALF, H.size, H.operand, 1)
     rings = _Rings(halves, new_ring(4, KEYS, H.size, H.operand, 2), new_mailbox(2))
-    await_inputs(EARLY)
+    await_inputs(PDL)
     step = Step(batch, sequences, tokens, columns)
     gl.warp_specialize(
         [

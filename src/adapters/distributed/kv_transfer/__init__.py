@@ -20,7 +20,7 @@ from .link import Rank
 from .prefill import PrefillConnector
 from .staging import Planes, as_bytes
 from .transport import Group, claim_address
-from .worker import Crew, Follower
+from .worker import Follower, TransferWorker
 
 # Some ranks load long before others.
 _START_SECONDS = 1800
@@ -66,14 +66,14 @@ def connect(
     group = None
     if ranks is not None:
         group = Group(ranks.store, "kv", rank.number, rank.side.size, ranks.host, _START_SECONDS)
-    crew = Crew(rank, group)
+    worker = TransferWorker(rank, group)
     if group and rank.number:
-        return Follower(crew, group)
+        return Follower(worker, group)
     kind = PrefillConnector if rank.sends else DecodeConnector
     try:
-        return kind(crew, Hello(secrets.token_hex(16), rank.side, facts), options)
+        return kind(worker, Hello(secrets.token_hex(16), rank.side, facts), options)
     except BaseException:
-        crew.close()
+        worker.close()
         raise
 
 

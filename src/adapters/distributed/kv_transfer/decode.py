@@ -15,9 +15,9 @@ from ....domain.kv_transfer.pairing import Address, Hello
 from ....domain.planning.options import EngineOptions
 from ....ports.connector import TransferName, TransferStats
 from .link import Meeting
-from .stats import Tally
+from .stats import StatsCounter
 from .transport import connection_errors, dial, get, put
-from .worker import Crew, Pairing
+from .worker import Pairing, TransferWorker
 
 _log = logging.getLogger("hexinfer")
 _PING_SECONDS = 1
@@ -40,16 +40,16 @@ _Job = _Pull | TransferName | None
 
 
 class DecodeConnector:
-    def __init__(self, crew: Crew, hello: Hello, options: EngineOptions) -> None:
-        self._crew, self._hello = crew, hello
-        self._tally = Tally(crew.rank.specs)
+    def __init__(self, worker: TransferWorker, hello: Hello, options: EngineOptions) -> None:
+        self._worker, self._hello = worker, hello
+        self._counter = StatsCounter(worker.rank.specs)
         self._lock = threading.Lock()
         self._queues: dict[str, queue.SimpleQueue[_Job]] = {}
         self._unpaired: dict[str, Exception] = dict.fromkeys(
             options.kv_peers, ConnectionError("It has not answered yet.")
         )
         for peer in options.kv_peers:
-            crew.spawn(functools.partial(self._keep_paired, peer))
+            worker.spawn(functools.partial(self._keep_paired, peer))
 
     def pull(
         self, peer: str, name: TransferName, digest: str, tokens: range, blocks: Sequence[int]
@@ -67,13 +67,13 @@ class DecodeConnector:
         return self._unpaired.copy()
 
     def stats(self) -> TransferStats:
-        return self._tally.read()
+        return self._counter.read()
 
     def close(self) -> None:
-        self._crew.closed.set()
+        self._worker.closed.set()
         for peer in self._queues.copy():
             self._enqueue(peer, None)
-        self._crew.close()
+        self._worker.close()
 
     def _enqueue(self, peer: str, job: _Job) -> bool:
         with self._lock:
@@ -82,15 +82,15 @@ class DecodeConnector:
             return jobs is not None
 
     def _give_up(self, job: _Pull, error: Exception) -> None:
-        self._tally.fail()
+        self._counter.fail()
         job.done.set_exception(error)
 
     def _keep_paired(self, peer: str) -> None:
         pause, told = 0.0, ""
-        while not self._crew.closed.wait(pause):
+        while not self._worker.closed.wait(pause):
             try:
                 engine_id, meeting = self._call(Address.parse("kv_peers", peer))
-                with self._crew.pair(meeting) as pairing, self._tally.peer():
+                with self._worker.pair(meeting) as pairing, self._counter.peer():
                     if told:
                         _log.warning("Paired with the prefill server %s.", peer)
                     told = ""
@@ -101,7 +101,7 @@ class DecodeConnector:
                 pause = (
                     _RETRY_SECONDS if isinstance(error, ConnectionError) else _REFUSED_RETRY_SECONDS
                 )
-                if str(error) != told and not self._crew.closed.is_set():
+                if str(error) != told and not self._worker.closed.is_set():
                     told = str(error)
                     _log.warning("Not paired with the prefill server %s. %s", peer, error)
 
@@ -133,7 +133,7 @@ class DecodeConnector:
                     job = None
                 if isinstance(job, _Pull):
                     self._pull(pairing, job)
-                elif self._crew.closed.is_set():
+                elif self._worker.closed.is_set():
                     raise ConnectionError("The engine is closed.")
                 else:
                     pairing.say({"op": "release", **job._asdict()} if job else {"op": "ping"})
@@ -148,7 +148,7 @@ class DecodeConnector:
         span = {"digest": job.digest, "first": job.tokens.start, "end": job.tokens.stop}
         refusal = None
         try:
-            with self._tally.transfer(job.tokens):
+            with self._counter.transfer(job.tokens):
                 pairing.say({"op": "pull", **job.name._asdict(), **span})
                 if refusal := _refusal(pairing.hear()):
                     raise refusal

@@ -17,9 +17,9 @@ from ....domain.planning.options import EngineOptions
 from ....ports.connector import TransferName, TransferStats
 from .leases import Held, Leases
 from .link import Meeting
-from .stats import Tally
+from .stats import StatsCounter
 from .transport import PATIENCE, claim_address, connection_errors, dial, get, open_store, put
-from .worker import Crew, Pairing
+from .worker import Pairing, TransferWorker
 
 _log = logging.getLogger("hexinfer")
 _TICK_SECONDS = 0.1
@@ -28,16 +28,16 @@ _MOST_PEERS = 256
 
 
 class PrefillConnector:
-    def __init__(self, crew: Crew, hello: Hello, options: EngineOptions) -> None:
-        self._crew, self._hello = crew, hello
-        self._leases, self._tally = Leases(options.kv_lease), Tally(crew.rank.specs)
+    def __init__(self, worker: TransferWorker, hello: Hello, options: EngineOptions) -> None:
+        self._worker, self._hello = worker, hello
+        self._leases, self._counter = Leases(options.kv_lease), StatsCounter(worker.rank.specs)
         self._places = threading.Semaphore(_MOST_PEERS)
         self._last_refusal = ""
         self._hosts = [Address.parse("kv_peers", peer).host for peer in options.kv_peers]
         store, self._address = open_store(claim_address(options))
         put(store, "hexinfer/hello", hello.as_json())
         # The store lives as long as this thread.
-        crew.spawn(lambda: self._watch(lambda: store.add("hexinfer/callers", 0)))
+        worker.spawn(lambda: self._watch(lambda: store.add("hexinfer/callers", 0)))
 
     @property
     def engine_id(self) -> str:
@@ -62,25 +62,25 @@ class PrefillConnector:
 
     def stats(self) -> TransferStats:
         leases = self._leases
-        return attrs.evolve(self._tally.read(), held=len(leases), expired=leases.expired)
+        return attrs.evolve(self._counter.read(), held=len(leases), expired=leases.expired)
 
     def close(self) -> None:
-        self._crew.close()
+        self._worker.close()
 
     def _watch(self, count_callers: Callable[[], int]) -> None:
         answered = 0
-        while not self._crew.closed.wait(_TICK_SECONDS):
+        while not self._worker.closed.wait(_TICK_SECONDS):
             self._leases.expire()
             with contextlib.suppress(ConnectionError), connection_errors():
                 callers = count_callers()
                 for number in range(max(answered, callers - _MOST_PEERS) + 1, callers + 1):
                     if self._places.acquire(blocking=False):
-                        self._crew.spawn(functools.partial(self._host, number))
+                        self._worker.spawn(functools.partial(self._host, number))
                 answered = callers
 
     def _host(self, number: int) -> None:
         try:
-            with self._crew.pair(self._answer(number)) as pairing, self._tally.peer():
+            with self._worker.pair(self._answer(number)) as pairing, self._counter.peer():
                 while True:
                     self._serve(pairing, pairing.hear(_SILENCE_SECONDS))
         except HexinferError as error:
@@ -88,7 +88,7 @@ class PrefillConnector:
                 _log.warning("Refused a decode server. %s", error)
             self._last_refusal = str(error)
         except ConnectionError as error:
-            if not self._crew.closed.is_set():
+            if not self._worker.closed.is_set():
                 _log.warning("Lost a decode server. %s", error)
         finally:
             self._places.release()
@@ -131,13 +131,13 @@ class PrefillConnector:
         held = self._leases.claim(name)
         try:
             if held is None or held.digest != order.text("digest"):
-                self._tally.fail()
+                self._counter.fail()
                 refusal = "It holds another prompt" if held else "It is not held, or has expired"
                 pairing.say({"refusal": f"{refusal}."})
                 return
             end = whole_number("The peer's end", order.raw("end"), 1, held.tokens)
             first = whole_number("The peer's first", order.raw("first"), 0, end - 1)
-            with self._tally.transfer(range(first, end)):
+            with self._counter.transfer(range(first, end)):
                 pairing.say({})
                 pairing.move(range(first, end), held.blocks)
         finally:

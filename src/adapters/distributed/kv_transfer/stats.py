@@ -11,7 +11,7 @@ from ....domain.cache.spec import CacheSpec
 from ....ports.connector import TransferStats
 
 
-class Tally:
+class StatsCounter:
     def __init__(self, specs: Sequence[CacheSpec]) -> None:
         self._bytes_per_token = sum(spec.bytes_per_token for spec in specs)
         self._stats = TransferStats()

@@ -19,7 +19,7 @@ from .transport import FOREVER, PATIENCE, Group
 _JOIN_TAG = 0
 
 
-class Crew:
+class TransferWorker:
     """The threads and links of one rank. `group` is None at size 1."""
 
     def __init__(self, rank: Rank, group: Group | None) -> None:
@@ -100,8 +100,8 @@ class Crew:
 class Pairing:
     """Rank 0's view of one peer."""
 
-    def __init__(self, crew: Crew, link: Link, tag: int) -> None:
-        self._crew, self._link, self._tag = crew, link, tag
+    def __init__(self, worker: TransferWorker, link: Link, tag: int) -> None:
+        self._worker, self._link, self._tag = worker, link, tag
 
     def say(self, values: Mapping[str, object]) -> None:
         self._link.group.say(self._link.first_peer, CONTROL_TAG, values)
@@ -111,35 +111,35 @@ class Pairing:
 
     def move(self, tokens: range, blocks: Sequence[int]) -> None:
         """Once it returns or raises, no rank is using the blocks."""
-        self._crew.order(self._tag, {"first": tokens.start, "end": tokens.stop, "blocks": blocks})
-        with self._crew.awaiting(self._tag):
+        self._worker.order(self._tag, {"first": tokens.start, "end": tokens.stop, "blocks": blocks})
+        with self._worker.awaiting(self._tag):
             self._link.move(tokens, blocks)
 
 
 class Follower:
     """The connector of every rank but 0: a thread for each pairing, which does as it is told."""
 
-    def __init__(self, crew: Crew, group: Group) -> None:
-        self._crew, self._group = crew, group
-        crew.spawn(self._join_pairings)
+    def __init__(self, worker: TransferWorker, group: Group) -> None:
+        self._worker, self._group = worker, group
+        worker.spawn(self._join_pairings)
 
     def stats(self) -> TransferStats:
         return TransferStats()
 
     def close(self) -> None:
-        self._crew.close()
+        self._worker.close()
 
     def _join_pairings(self) -> None:
         with contextlib.suppress(ConnectionError):  # rank 0 has gone
             while True:
                 order = self._group.hear(0, _JOIN_TAG, FOREVER)
                 tag, meeting = order.count("tag"), Meeting.read(order)
-                self._crew.spawn(functools.partial(self._follow, tag, meeting))
+                self._worker.spawn(functools.partial(self._follow, tag, meeting))
 
     def _follow(self, tag: int, meeting: Meeting) -> None:
         with contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
             with self._reporting(tag):
-                link = stack.enter_context(self._crew.link(meeting))
+                link = stack.enter_context(self._worker.link(meeting))
             # After a report of failure, the only order is the empty one that ends the pairing.
             while order := self._group.hear(0, tag, FOREVER):
                 with self._reporting(tag):

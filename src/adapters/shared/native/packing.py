@@ -33,8 +33,8 @@ class Layer:
     outputs: int
     inputs: int
     panels: Tensor | None
-    product: object = None
-    product_bytes: int = 0
+    matmul: object = None
+    matmul_bytes: int = 0
     scales: Tensor | None
     sums: Tensor | None
     bias: Tensor | None
@@ -63,7 +63,7 @@ class Packed:
             t for each in self.layers for t in (each.panels, each.scales, each.sums, each.bias)
         ]
         own = sum(tensor.nbytes for tensor in tensors if tensor is not None)
-        return own + sum(layer.product_bytes for layer in self.layers)
+        return own + sum(layer.matmul_bytes for layer in self.layers)
 
 
 @attrs.frozen(eq=False)
@@ -148,8 +148,8 @@ class Packer:
         int8 = part.quantize or part.scale is not None
         plain = torch.zeros(_panel_shape(part), dtype=torch.int8 if int8 else torch.float32)
         layer = self._fill(part, plain, plain=True)
-        product, nbytes = library.pack(plain.view(len(plain) * PANEL, -1).numpy())
-        return attrs.evolve(layer, panels=None, product=product, product_bytes=nbytes)
+        matmul, nbytes = library.pack(plain.view(len(plain) * PANEL, -1).numpy())
+        return attrs.evolve(layer, panels=None, matmul=matmul, matmul_bytes=nbytes)
 
     def _fill(self, part: Weight, panels: Tensor, *, plain: bool) -> Layer:
         def per_channel(values: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor:

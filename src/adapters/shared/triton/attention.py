@@ -123,7 +123,7 @@ class TritonAttention:
             values=_plane(cache, "value", cache.value_scale),
             blocks=len(cache.planes["key"]),
             H=heads,
-            EARLY=self._target.tuning.early,
+            PDL=self._target.tuning.pdl,
         )
         capacity = min(len(qkv), len(batch.positions), len(batch.slots))
 
@@ -214,7 +214,7 @@ def bind_attend(
         H=heads,
         ROWS=narrow.rows,
         KEYS=narrow.keys,
-        OVERLAP=target.tuning.early,
+        LAUNCH_DEPENDENTS=target.tuning.pdl,
         **shared,
     )
 
@@ -240,7 +240,7 @@ def _bind_prefill(
         H=attrs.evolve(heads, paired=False),
         ROWS=wide.rows,
         KEYS=wide.keys,
-        EARLY=target.tuning.early,
+        PDL=target.tuning.pdl,
         **shared,
     )
 

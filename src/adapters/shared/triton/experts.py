@@ -14,14 +14,14 @@ from ....ports.ops.checks import FOREIGN_WEIGHT
 from ....ports.ops.experts import Expert, Router
 from ....ports.ops.latent_checks import check_experts, checked_experts
 from .arguments import matrix, triton_dtype
-from .kernels.experts import combine, group, grouped_product, route
-from .kernels.gemv import pair_product
+from .kernels.experts import combine, group, grouped_matmul, route
+from .kernels.gemv import pair_gemv
 from .launch import DeviceCommand, Launch, pieces, power_of_two, within
 from .linear import TritonLinear
 from .matmul import Step
 from .packing import Panel, Prepared, Scheme, bind_prepare, pack
 from .target import Target
-from .tuning import ProductJob, ProductTiles
+from .tuning import MatmulJob, MatmulTiles
 
 _SPAN = 1024
 
@@ -134,7 +134,7 @@ class TritonExperts:
             GROUPS=power_of_two(spec.groups),
             MEMBERS=power_of_two(spec.group_size),
             CHOSEN=power_of_two(spec.chosen),
-            EARLY=self._target.tuning.early,
+            PDL=self._target.tuning.pdl,
         )
         launch_group = Launch(group, warps=4, SPAN=_SPAN, **groups._asdict())
         steps = [
@@ -149,7 +149,7 @@ class TritonExperts:
             out=matrix(out),
             R=spec,
             SPAN=_SPAN,
-            EARLY=self._target.tuning.early,
+            PDL=self._target.tuning.pdl,
         )
 
         def queue(shape: StepShape) -> None:
@@ -174,7 +174,7 @@ class TritonExperts:
     ) -> list[Step]:
         """Gate and up read a row for each token, and down one for each pair."""
         if stack.scales is None and norm is None:
-            return [self._bind_product(spec, Prepared(x), stack, out, groups)]
+            return [self._bind_matmul(spec, Prepared(x), stack, out, groups)]
         scratch, name = self._target.scratch, "token" if stack.pairs else "pair"
         if stack.scales is None:
             prepared = Prepared(scratch(f"{name} input", x.shape, x.dtype))
@@ -187,10 +187,10 @@ class TritonExperts:
         prepare = bind_prepare(self._target, x, stack.scheme, prepared, norm)
         return [
             lambda tokens: prepare(tokens if stack.pairs else tokens * spec.chosen),
-            self._bind_product(spec, prepared, stack, out, groups),
+            self._bind_matmul(spec, prepared, stack, out, groups),
         ]
 
-    def _bind_product(
+    def _bind_matmul(
         self, spec: ExpertsSpec, x: Prepared, stack: _Stack, out: Tensor, groups: _Groups
     ) -> Step:
         tuning, (_, outputs, inputs) = self._target.tuning, stack.values.shape
@@ -198,7 +198,7 @@ class TritonExperts:
         if operand == torch.int8 and not tuning.int8_dot:
             operand = torch.float16
         # Even one token keeps this many outputs busy.
-        job = ProductJob(outputs * spec.chosen, inputs, operand.itemsize)
+        job = MatmulJob(outputs * spec.chosen, inputs, operand.itemsize)
 
         def busy_rows(tokens: int) -> int:
             """What a popular expert gets: twice the mean."""
@@ -216,9 +216,9 @@ class TritonExperts:
             "PAIRS": stack.pairs,
         }
 
-        def bind(tiles: ProductTiles) -> Step:
+        def bind(tiles: MatmulTiles) -> Step:
             launch = Launch(
-                grouped_product,
+                grouped_matmul,
                 warps=tiles.warps,
                 stages=tiles.stages,
                 order=groups.order,
@@ -241,23 +241,23 @@ class TritonExperts:
             return step
 
         steps = {
-            fewest: bind(tuning.fit_product(job, tiles))
-            for fewest, tiles in tuning.products(job).items()
+            fewest: bind(tuning.fit_matmul(job, tiles))
+            for fewest, tiles in tuning.matmuls(job).items()
             if fewest <= busy_rows(len(out) // spec.chosen)
         }
 
         def grouped(tokens: int) -> None:
             steps[max(n for n in steps if n <= busy_rows(tokens))](tokens)
 
-        if (row_tiles := tuning.row_product(job)) is None:
+        if (row_tiles := tuning.gemv(job)) is None:
             return grouped
         by_pair = Launch(
-            pair_product,
+            pair_gemv,
             warps=row_tiles.warps,
             experts=groups.experts,
             OUTPUTS=row_tiles.outputs,
             DEPTH=row_tiles.depth // stack.values.itemsize,
-            EARLY=tuning.early,
+            PDL=tuning.pdl,
             **shared,
         )
         programs = spec.chosen * pieces(outputs, row_tiles.outputs)

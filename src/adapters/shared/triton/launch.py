@@ -25,7 +25,7 @@ class Launch:
             raise HexinferError(f"The tensors are on {listed}. Make them all with `device.zeros`.")
         with memory_errors():
             options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-            if arguments.get("EARLY"):
+            if arguments.get("PDL"):
                 options["launch_pdl"] = True
             compiled = kernel.warmup(*[0] * counts, *self._arguments, grid=(1,), **options)
             # The interpreter compiles nothing.

@@ -9,7 +9,7 @@ from torch import Tensor
 from ....domain.errors import HexinferError
 from ....ports import Command, Norm, PackedWeight, StepShape, Weight, check_embed, check_linear
 from .launch import DeviceCommand, within
-from .matmul import Ending, Step, bind_product
+from .matmul import Epilogue, Step, bind_matmul
 from .packing import Packed, Panel, Prepared, Scheme, bind_prepare, pack, panels_of
 from .target import Target
 
@@ -58,8 +58,8 @@ class TritonLinear:
         steps, start = [], 0
         for panel in panels:
             place = (slice(capacity), slice(start, start + len(panel.values)))
-            ending = Ending(out[place], None if residual is None else residual[place])
-            steps += _bind_panel(self._target, x, panel, ending, norm, rows)
+            epilogue = Epilogue(out[place], None if residual is None else residual[place])
+            steps += _bind_panel(self._target, x, panel, epilogue, norm, rows)
             start += len(panel.values)
         return _command(steps, capacity, selects=rows is not None)
 
@@ -78,10 +78,10 @@ class TritonGatedLinear:
         check_linear(x, weight, out, norm)
         target, out = self._target, out[: len(x)]
         if len(panels) == 1:
-            return _command(_bind_panel(target, x, panels[0], Ending(out), norm), len(out))
+            return _command(_bind_panel(target, x, panels[0], Epilogue(out), norm), len(out))
         gate = target.scratch("gate", out.shape, torch.float32)
-        steps = _bind_panel(target, x, panels[0], Ending(gate), norm)
-        steps += _bind_panel(target, x, panels[1], Ending(out, gate=gate), norm)
+        steps = _bind_panel(target, x, panels[0], Epilogue(gate), norm)
+        steps += _bind_panel(target, x, panels[1], Epilogue(out, gate=gate), norm)
         return _command(steps, len(out))
 
 
@@ -89,13 +89,13 @@ def _bind_panel(
     target: Target,
     x: Tensor,
     panel: Panel,
-    ending: Ending,
+    epilogue: Epilogue,
     norm: Norm | None,
     selected: Tensor | None = None,
 ) -> list[Step]:
-    scheme, rows = panel.scheme, len(ending.out)
+    scheme, rows = panel.scheme, len(epilogue.out)
     if scheme.inputs is None and norm is None and selected is None:
-        return [bind_product(target, Prepared(x), panel, ending)]
+        return [bind_matmul(target, Prepared(x), panel, epilogue)]
     if scheme.inputs is None:
         dtype = x.dtype if x.dtype == scheme.dtype else torch.float32
         prepared = Prepared(target.scratch("input", (rows, x.shape[1]), dtype))
@@ -107,7 +107,7 @@ def _bind_panel(
         )
     return [
         bind_prepare(target, x, scheme, prepared, norm, selected),
-        bind_product(target, prepared, panel, ending),
+        bind_matmul(target, prepared, panel, epilogue),
     ]
 
 

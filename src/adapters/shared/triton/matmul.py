@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .arguments import matrix, triton_dtype
-from .kernels.gemv import row_product
-from .kernels.matmul import product
+from .kernels.gemv import gemv
+from .kernels.matmul import matmul
 from .kernels.rows import finish
 from .launch import Launch, pieces
 from .packing import Panel, Prepared
 from .target import Target
-from .tuning import ProductJob, ProductTiles, RowTiles
+from .tuning import GemvTiles, MatmulJob, MatmulTiles
 
 Step = Callable[[int], None]
 """Queues work on so many rows."""
@@ -21,7 +21,7 @@ Step = Callable[[int], None]
 _FINISH_SPAN = 1024
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """`out = silu(gate) * product + residual`"""
 
     out: Tensor
@@ -29,26 +29,26 @@ class Ending(NamedTuple):
     gate: Tensor | None = None
 
 
-def bind_product(target: Target, x: Prepared, panel: Panel, ending: Ending) -> Step:
-    tuning, capacity = target.tuning, min(len(x.values), len(ending.out))
+def bind_matmul(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -> Step:
+    tuning, capacity = target.tuning, min(len(x.values), len(epilogue.out))
     operand = x.values.dtype if x.values.dtype == panel.values.dtype else torch.float32
     if operand == torch.int8 and not tuning.int8_dot:
         operand = torch.float16
-    job = ProductJob(len(panel.values), panel.values.shape[1], operand.itemsize)
-    library_rows = tuning.library_rows(job) if _library_can(target, x, panel, ending) else None
+    job = MatmulJob(len(panel.values), panel.values.shape[1], operand.itemsize)
+    library_rows = tuning.library_rows(job) if _library_can(target, x, panel, epilogue) else None
     steps = {
-        fewest: _bind_tiles(target, x, panel, ending, operand, tuning.fit_product(job, tiles))
-        for fewest, tiles in tuning.products(job).items()
+        fewest: _bind_tiles(target, x, panel, epilogue, operand, tuning.fit_matmul(job, tiles))
+        for fewest, tiles in tuning.matmuls(job).items()
         if fewest <= capacity and (library_rows is None or fewest < library_rows)
     }
     if library_rows is not None and library_rows <= capacity:
-        steps[library_rows] = _bind_library(target, x.values[:capacity], panel, ending)
-    if steps and (row_tiles := tuning.row_product(job)):
-        steps |= {2: steps.get(2, steps[1]), 1: _bind_row(target, x, panel, ending, row_tiles)}
+        steps[library_rows] = _bind_library(target, x.values[:capacity], panel, epilogue)
+    if steps and (row_tiles := tuning.gemv(job)):
+        steps |= {2: steps.get(2, steps[1]), 1: _bind_gemv(target, x, panel, epilogue, row_tiles)}
     return lambda rows: steps[max(fewest for fewest in steps if fewest <= rows)](rows)
 
 
-def _arguments(target: Target, x: Prepared, panel: Panel, ending: Ending) -> dict[str, Any]:
+def _arguments(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -> dict[str, Any]:
     return {
         "x": matrix(x.values),
         "scales": x.scales,
@@ -57,13 +57,13 @@ def _arguments(target: Target, x: Prepared, panel: Panel, ending: Ending) -> dic
         "weight_scales": panel.scales,
         "weight_sums": panel.sums,
         "bias": panel.bias,
-        "gate": matrix(ending.gate),
-        "residual": matrix(ending.residual),
-        "out": matrix(ending.out),
+        "gate": matrix(epilogue.gate),
+        "residual": matrix(epilogue.residual),
+        "out": matrix(epilogue.out),
         "N": len(panel.values),
         "K": panel.values.shape[1],
         "PAIRS": panel.pairs,
-        "EARLY": target.tuning.early,
+        "PDL": target.tuning.pdl,
     }
 
 
@@ -71,44 +71,46 @@ def _bind_tiles(
     target: Target,
     x: Prepared,
     panel: Panel,
-    ending: Ending,
+    epilogue: Epilogue,
     operand: torch.dtype,
-    tiles: ProductTiles,
+    tiles: MatmulTiles,
 ) -> Step:
     launch = Launch(
-        product,
+        matmul,
         warps=tiles.warps,
         stages=tiles.stages,
         OPERAND=triton_dtype(operand),
         ROWS=tiles.rows,
         OUTPUTS=tiles.outputs,
         DEPTH=tiles.depth // operand.itemsize,
-        **_arguments(target, x, panel, ending),
+        **_arguments(target, x, panel, epilogue),
     )
     across = pieces(len(panel.values), tiles.outputs)
     return lambda rows: launch(pieces(rows, tiles.rows) * across, rows)
 
 
-def _bind_row(target: Target, x: Prepared, panel: Panel, ending: Ending, tiles: RowTiles) -> Step:
+def _bind_gemv(
+    target: Target, x: Prepared, panel: Panel, epilogue: Epilogue, tiles: GemvTiles
+) -> Step:
     launch = Launch(
-        row_product,
+        gemv,
         warps=tiles.warps,
         OUTPUTS=tiles.outputs,
         DEPTH=tiles.depth // panel.values.itemsize,
-        **_arguments(target, x, panel, ending),
+        **_arguments(target, x, panel, epilogue),
     )
     return lambda _: launch(pieces(len(panel.values), tiles.outputs))
 
 
-def _library_can(target: Target, x: Prepared, panel: Panel, ending: Ending) -> bool:
-    dtype, result = panel.values.dtype, ending.out.dtype
-    if dtype == torch.int8 or x.values.dtype != dtype or ending.gate is not None:
+def _library_can(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -> bool:
+    dtype, result = panel.values.dtype, epilogue.out.dtype
+    if dtype == torch.int8 or x.values.dtype != dtype or epilogue.gate is not None:
         return False
     return result == dtype or (result == torch.float32 and target.tuning.library_widens)
 
 
-def _bind_library(target: Target, x: Tensor, panel: Panel, ending: Ending) -> Step:
-    weights, (out, residual, _) = panel.values.T, ending
+def _bind_library(target: Target, x: Tensor, panel: Panel, epilogue: Epilogue) -> Step:
+    weights, (out, residual, _) = panel.values.T, epilogue
 
     def multiply(rows: int, into: Tensor) -> None:
         if into.dtype == x.dtype:
@@ -136,7 +138,7 @@ def _bind_library(target: Target, x: Tensor, panel: Panel, ending: Ending) -> St
         WIDTH=out.shape[1],
         SPAN=_FINISH_SPAN,
         PAIRS=panel.pairs,
-        EARLY=target.tuning.early,
+        PDL=target.tuning.pdl,
     )
 
     def multiply_and_finish(rows: int) -> None:

@@ -111,7 +111,7 @@ def bind_prepare(
         PADDED=power_of_two(width),
         ROUNDS=rotation_block(width).bit_length() - 1 if scheme.rotated else 0,
         SCHEME="float" if scheme.inputs is None else "static" if inputs.scale else dynamic,
-        EARLY=target.tuning.early,
+        PDL=target.tuning.pdl,
     )
 
 

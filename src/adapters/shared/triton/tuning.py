@@ -53,14 +53,14 @@ class AttentionTiles:
 
 
 @attrs.frozen
-class ProductJob:
+class MatmulJob:
     outputs: int
     inputs: int
     operand_bytes: int
 
 
 @attrs.frozen
-class ProductTiles:
+class MatmulTiles:
     rows: int
     outputs: int
     depth: int
@@ -68,10 +68,10 @@ class ProductTiles:
     warps: int
     stages: int
 
-    def shared_memory(self, job: ProductJob) -> int:
+    def shared_memory(self, job: MatmulJob) -> int:
         return self.stages * (self.rows + self.outputs) * self.depth
 
-    def smaller(self) -> Iterator["ProductTiles"]:
+    def smaller(self) -> Iterator["MatmulTiles"]:
         yield self
         if self.stages > 3:
             yield from attrs.evolve(self, stages=self.stages - 1).smaller()
@@ -80,7 +80,7 @@ class ProductTiles:
 
 
 @attrs.frozen
-class RowTiles:
+class GemvTiles:
     """For the product of a single row."""
 
     outputs: int
@@ -99,7 +99,7 @@ class Tuning:
     """Whether `torch.mm` can write float32 from 16-bit operands."""
     ptx: bool = False
     """Whether a kernel may hold NVIDIA's assembly."""
-    early: bool = False
+    pdl: bool = False
     """Whether a kernel may start before the one before it has ended."""
     latent: LatentTuning = attrs.Factory(LatentTuning)
     """For latent attention and experts."""
@@ -111,18 +111,18 @@ class Tuning:
         rows = 32 if job.operand_bytes == 4 else 64
         return self.fit_attention(job, AttentionTiles(rows, 32, warps=4, stages=2))
 
-    def products(self, job: ProductJob) -> dict[int, ProductTiles]:
+    def matmuls(self, job: MatmulJob) -> dict[int, MatmulTiles]:
         """Tiles by the fewest rows that they serve."""
         return {
-            1: ProductTiles(16, 32, 128, warps=4, stages=2),
-            17: ProductTiles(64, 64, 64, warps=4, stages=2),
+            1: MatmulTiles(16, 32, 128, warps=4, stages=2),
+            17: MatmulTiles(64, 64, 64, warps=4, stages=2),
         }
 
-    def row_product(self, job: ProductJob) -> RowTiles | None:
-        """None leaves a single row to `products`."""
+    def gemv(self, job: MatmulJob) -> GemvTiles | None:
+        """None leaves a single row to `matmuls`."""
         return None
 
-    def library_rows(self, job: ProductJob) -> int:
+    def library_rows(self, job: MatmulJob) -> int:
         """The fewest rows at which torch's float product is the faster."""
         return 1
 
@@ -133,7 +133,7 @@ class Tuning:
     def fit_attention(self, job: AttentionJob, wish: AttentionTiles) -> AttentionTiles:
         return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
 
-    def fit_product(self, job: ProductJob, wish: ProductTiles) -> ProductTiles:
+    def fit_matmul(self, job: MatmulJob, wish: MatmulTiles) -> MatmulTiles:
         return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
 
     def _first(self, fitting: Iterable[_Tiles]) -> _Tiles:

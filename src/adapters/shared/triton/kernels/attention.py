@@ -47,10 +47,10 @@ def prefill(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
     horizons,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """The sequences with more than one query."""
-    await_inputs(EARLY)
+    await_inputs(PDL)
     head = tl.program_id(0) % H.kv_heads
     _, counts, _ = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
     shares = tl.where(counts > 1, tl.cdiv(counts * H.group, ROWS), 0)
@@ -116,11 +116,11 @@ def decode(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
     horizons, partial, pieces,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    LAUNCH_DEPENDENTS: tl.constexpr,
 ):  # fmt: skip
     """The sequences with one query, and all of them in a step that `prefill` is spared."""
     # Started early itself, its programs would crowd onto the processors that came free first.
-    let_next_start(OVERLAP)
+    let_next_start(LAUNCH_DEPENDENTS)
     program, head = tl.program_id(0), tl.program_id(0) % H.kv_heads
     _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
     sizes = tl.where(counts == 1, tl.cdiv(lengths - oldest_key(lengths - 1, H), KEYS), 0)

@@ -67,9 +67,9 @@ def _write(plane, slot, head, low, high, H: tl.constexpr):
 def rotate_and_store(
     qkv, qkv_stride, positions, slots, rope, rope_stride, rope_rows,
     query_norm, query_eps, key_norm, key_eps, keys, values, blocks,
-    H: tl.constexpr, EARLY: tl.constexpr,
+    H: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
+    await_inputs(PDL)
     token, head = tl.program_id(0) // H.kv_heads, tl.program_id(0) % H.kv_heads
     slot = tl.load(slots + token)
     position = clamp_index(tl.load(positions + token), rope_rows)

@@ -1,7 +1,7 @@
 """A routed mixture of experts, with every decision made on the device.
 
 A *pair* is one token's j-th choice, numbered token * chosen + j. `route` gives each pair its expert
-and weight, and `group` lists the pairs expert by expert. `grouped_product` gives each expert as
+and weight, and `group` lists the pairs expert by expert. `grouped_matmul` gives each expert as
 many tiles as its pairs need, so an expert that nobody chose is never read. `combine` adds a
 token's pairs up in a fixed order. Nothing is atomic, so a run can be repeated to the bit.
 """
@@ -34,10 +34,10 @@ def _best_groups(ranks, groups, members, R: tl.constexpr):
 def route(
     logits, bias, experts, shares,
     R: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, CHOSEN: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """One token. Its experts are laid out as [group, member]."""
-    await_inputs(EARLY)
+    await_inputs(PDL)
     token = tl.program_id(0)
     groups, members = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
     each, live = groups * R.group_size + members, (groups < R.groups) & (members < R.group_size)
@@ -86,7 +86,7 @@ def group(pairs, experts, order, starts, counts, SPAN: tl.constexpr):
 
 
 @triton.jit
-def grouped_product(
+def grouped_matmul(
     x, scales, weights, weight_scales, out, order, starts, counts,
     COUNT: tl.constexpr, COUNT_WIDTH: tl.constexpr, SHARED: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, OPERAND: tl.constexpr, PAIRS: tl.constexpr,
@@ -135,8 +135,8 @@ def grouped_product(
 
 
 @triton.jit
-def combine(results, shares, out, R: tl.constexpr, SPAN: tl.constexpr, EARLY: tl.constexpr):
-    await_inputs(EARLY)
+def combine(results, shares, out, R: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr):
+    await_inputs(PDL)
     spans: tl.constexpr = (R.width + SPAN - 1) // SPAN
     token, columns = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN + tl.arange(0, SPAN)
     at, live = row_at(out, token) + columns, columns < R.width

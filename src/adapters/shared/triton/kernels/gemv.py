@@ -37,7 +37,7 @@ def _read(at, k, left, WHOLE: tl.constexpr, POLICY: tl.constexpr):
 
 
 @triton.jit
-def _row_sums(x, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr):
+def _row_sums(x, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr):
     """[1, outputs], with rows `n` of the weights. It awaits its inputs."""
     PACKED: tl.constexpr = 4 if weights.dtype.element_ty.is_int8() else 1
     if PACKED > 1:
@@ -53,7 +53,7 @@ def _row_sums(x, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.con
     weights_at += n.to(tl.int64)[None, :, None] * WORDS
 
     w = _read(weights_at, k, WORDS, WHOLE, "evict_first")
-    await_inputs(EARLY)
+    await_inputs(PDL)
     a = _read(x_at, k, WORDS, WHOLE, "")
     sums = tl.zeros([TURN // HELD, n.shape[0]], tl.int32 if PACKED > 1 else tl.float32)
     for done in range(TURN, WORDS, TURN):
@@ -65,28 +65,28 @@ def _row_sums(x, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.con
 
 
 @triton.jit
-def row_product(
+def gemv(
     x, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
     N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     first, row = tl.program_id(0) * OUTPUTS, tl.arange(0, 1)
     n = tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
     layer = read_layer(weight_scales, weight_sums, bias, n)
-    sums = _row_sums(x.data, weights, n, K, DEPTH, EARLY)
+    sums = _row_sums(x.data, weights, n, K, DEPTH, PDL)
     write_tile(sums, 1, row, first, scales, zeros, layer, gate, residual, out, N, PAIRS)
 
 
 @triton.jit
-def pair_product(
+def pair_gemv(
     x, scales, weights, weight_scales, out, experts,
     SHARED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The experts' `grouped_product`, for pairs so few that each may read its own expert."""
+    """The experts' `grouped_matmul`, for pairs so few that each may read its own expert."""
     across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
     pair, first = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
-    await_inputs(EARLY)
+    await_inputs(PDL)
     n = tl.load(experts + pair).to(tl.int64) * N + tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
     y = _row_sums(row_at(x, pair // SHARED), weights, n, K, DEPTH, False).to(tl.float32)
     if scales is not None:

@@ -24,10 +24,10 @@ def _tile(count, N: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count"])
-def product(
+def matmul(
     count, x, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
     N: tl.constexpr, K: tl.constexpr, OPERAND: tl.constexpr, PAIRS: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     first_row, first_output = _tile(count, N, ROWS, OUTPUTS)
     rows, outputs = first_row + tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
@@ -36,7 +36,7 @@ def product(
     x_at = row_at(x, m)[:, None] + k[None, :]
     weights_at = weights + n.to(tl.int64)[None, :] * K + k[:, None]
     layer = read_layer(weight_scales, weight_sums, bias, n)
-    await_inputs(EARLY)
+    await_inputs(PDL)
 
     sums = tl.zeros([ROWS, OUTPUTS], tl.float32 if scales is None else tl.int32)
     for done in range(0, K, DEPTH):

@@ -1,9 +1,9 @@
-"""Starting a kernel while the one before it still runs, on GPUs that can.
+"""Programmatic dependent launch (PDL): starting a kernel while the one before it still runs.
 
-A decode step is hundreds of short kernels, and memory would idle between them. A kernel with an
-EARLY argument that is set is launched ahead of its inputs, and may read weights meanwhile. Each of
+A decode step is hundreds of short kernels, and memory would idle between them. A kernel with a
+PDL argument that is set is launched ahead of its inputs, and may read weights meanwhile. Each of
 its programs must call `await_inputs` before it reads anything else, writes anything or returns.
-A kernel with OVERLAP instead is launched as usual, and only lets the next one start early.
+One with LAUNCH_DEPENDENTS instead is launched as usual, and only lets the next one start early.
 """
 
 import triton
@@ -16,14 +16,14 @@ def _control(INSTRUCTION: tl.constexpr):
 
 
 @triton.jit
-def let_next_start(OVERLAP: tl.constexpr):
-    if OVERLAP:
+def let_next_start(LAUNCH_DEPENDENTS: tl.constexpr):
+    if LAUNCH_DEPENDENTS:
         _control("griddepcontrol.launch_dependents;")
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr):
+def await_inputs(PDL: tl.constexpr):
     """Only then may the next kernel start: running further ahead than one is slower."""
-    if EARLY:
+    if PDL:
         _control("griddepcontrol.wait;")
-    let_next_start(EARLY)
+    let_next_start(PDL)

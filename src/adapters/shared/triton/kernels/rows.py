@@ -31,14 +31,14 @@ def _rotate(x, PADDED: tl.constexpr, ROUNDS: tl.constexpr):
 def prepare(
     x, x_rows, selected, norm, eps, out, scales, zeros, fixed_scale, fixed_zero,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, ROUNDS: tl.constexpr, SCHEME: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Selects, norms, rotates and quantises, each only if asked. It also embeds."""
     row, columns = tl.program_id(0), tl.arange(0, PADDED)
     live = columns < WIDTH
     if norm is not None:
         gains = tl.load(norm + columns, live, 0.0)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     source = row if selected is None else clamp_index(tl.load(selected + row), x_rows)
     y = tl.load(row_at(x, source) + columns, live, 0.0).to(tl.float32)
     if norm is not None:
@@ -64,10 +64,10 @@ def prepare(
 @triton.jit
 def finish(
     sums, bias, residual, out,
-    WIDTH: tl.constexpr, SPAN: tl.constexpr, PAIRS: tl.constexpr, EARLY: tl.constexpr,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, PAIRS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """What a library's product leaves undone. With PAIRS, gate and up alternate in `sums`."""
-    await_inputs(EARLY)
+    await_inputs(PDL)
     spans: tl.constexpr = (WIDTH + SPAN - 1) // SPAN
     row, first = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN
     STEP: tl.constexpr = 2 if PAIRS else 1

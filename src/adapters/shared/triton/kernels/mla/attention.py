@@ -51,7 +51,7 @@ def project(
 
 
 @triton.jit
-def _product(a, b, sums, T: tl.constexpr):
+def _dot(a, b, sums, T: tl.constexpr):
     """`a @ b + sums`. With T.turned, `a` and `sums` are transposed and so is the result."""
     if T.turned:
         result = tl.dot(tl.trans(b), a, sums, input_precision="ieee")
@@ -127,7 +127,7 @@ def _attend(
         highest = tl.maximum(top, tl.max(scores, ALONG) - _LIFT)
         weights, decay = tl.exp2(scores - tl.expand_dims(highest, ALONG)), tl.exp2(top - highest)
         top, total = highest, total * decay + tl.sum(weights, ALONG)
-        mixed = _product(weights.to(q.dtype), latent, mixed * tl.expand_dims(decay, ALONG), T)
+        mixed = _dot(weights.to(q.dtype), latent, mixed * tl.expand_dims(decay, ALONG), T)
         if AHEAD:
             latent = read.to(q.dtype)
     total = tl.maximum(total, 1.0)  # it is 0 if there were no keys, and else at least 2^14

@@ -65,7 +65,7 @@ def _read_gains(keys, block, offset, head, live, H: tl.constexpr, STRETCH: tl.co
 
 
 @triton.jit
-def _product(left, right, total):
+def _dot(left, right, total):
     return tl.dot(left, right.to(left.dtype), total, input_precision="ieee")
 
 
@@ -86,13 +86,13 @@ def fold_packed(
         scores = tl.zeros([q.shape[0], KEYS], tl.float32)
         if H.fp8:
             k = read_heads(keys, block, offset, head, live, H, STRETCH).to(H.operand)
-            scores = _product(q, tl.trans(k), scores)
+            scores = _dot(q, tl.trans(k), scores)
         else:
             gains = _read_gains(keys, block, offset, head, live, H, STRETCH)
             words = _read_words(keys, block, offset, head, P.key_bits, 3, H, STRETCH, H.width // 4)
             levels = unpack_keys(tl.trans(words), P)
             for part in tl.static_range(4):
-                scores = _product(parts[part], levels[part], scores)
+                scores = _dot(parts[part], levels[part], scores)
             scores *= gains[None, :]
         if MASKED:
             scores = hide_keys(scores, tile, positions, positions, end, H)
@@ -111,9 +111,9 @@ def fold_packed(
             _read_words(values, block, offset, head, P.value_bits, 2, H, STRETCH, KEYS), P
         )
         mixed = (
-            _product(scaled, codes[0], mixed[0] * decay[:, None]),
-            _product(scaled, codes[1], mixed[1] * decay[:, None]),
-            _product(scaled, codes[2], mixed[2] * decay[:, None]),
-            _product(scaled, codes[3], mixed[3] * decay[:, None]),
+            _dot(scaled, codes[0], mixed[0] * decay[:, None]),
+            _dot(scaled, codes[1], mixed[1] * decay[:, None]),
+            _dot(scaled, codes[2], mixed[2] * decay[:, None]),
+            _dot(scaled, codes[3], mixed[3] * decay[:, None]),
         )
     return interleaved(mixed) + offsets[:, None], top, total
