@@ -1,76 +1,27 @@
 """From a plan and opened ports to a running engine."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
 
 import attrs
 
-from ..domain.decision import Decision
 from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
-from ..domain.planning.budget import Footprint
-from ..domain.planning.plan import Plan
 from ..domain.requests.sampling import SamplingParams
-from ..domain.units import format_bytes
-from ..models import Architecture, Model, WeightLoader
-from ..models.split import split_runtime
 from ..ports import (
-    Checkpoint,
     Command,
     GrammarCompiler,
-    GraphMeter,
-    ModelSource,
     OpenTokenizer,
-    Program,
-    Progress,
-    Runtime,
-    Tokenizer,
 )
 from ..ports.collective import Ranks
-from ..ports.connector import KVConnector
 from .core import Engine
-from .parallel.agreement import check_same, check_same_plan, with_smallest_cache
 from .parallel.broadcast import BroadcastDevice
-from .runner.model_runner import BoundModel, EagerProgram, Runner
-from .runner.replay_check import replay_differs
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_Scales = Sequence[tuple[float, float]]
-Connect = Callable[[Plan, Sequence[Mapping[str, "Tensor"]], _Scales], KVConnector]
-"""Opens a rank's KV connector on each layer's cache planes, and its key and value scales."""
+from .runner.bound_model import EagerProgram
+from .runner.loading import Startup, load_rank
+from .runner.model_runner import Runner
 
 _log = logging.getLogger("hexinfer")
 _SUGGESTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_NAMES_SHOWN = 12
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class Startup:
-    """What one rank starts from."""
-
-    architecture: Architecture
-    source: ModelSource
-    runtime: Runtime
-    plan: Plan
-    checkpoint: Callable[[], Checkpoint]
-    replan: Callable[[Footprint], Plan]
-    progress: Progress
-    resources: ExitStack
-    """Closed when the rank ends."""
-    ranks: Ranks | None = None
-    connect: Connect | None = None
-
-
-class _Ready(NamedTuple):
-    plan: Plan
-    bound: BoundModel
-    programs: Sequence[Program]
-    """The step's, and the head's."""
-    connector: KVConnector | None
 
 
 def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCompiler]) -> Engine:
@@ -84,7 +35,7 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
         end_ids += (tokenizer.end_id,)
     default_params = _suggested_params(generation)
     broadcast = BroadcastDevice(startup.runtime.device, ranks) if ranks else None
-    plan, bound, programs, connector = _prepare(startup, tokenizer, broadcast)
+    plan, bound, programs, connector = load_rank(startup, tokenizer, broadcast)
     for note in plan.notes:
         if note not in startup.plan.notes:
             _log.warning(note)
@@ -105,83 +56,13 @@ def start_follower(startup: Startup, ranks: Ranks) -> Callable[[], None]:
     """Loads a rank above 0. Calling the result follows rank 0 until that closes."""
     broadcast = BroadcastDevice(startup.runtime.device, ranks)
     runtime = attrs.evolve(startup.runtime, sample=_NoSampling())
-    programs = _prepare(attrs.evolve(startup, runtime=runtime), None, broadcast).programs
+    programs = load_rank(attrs.evolve(startup, runtime=runtime), None, broadcast).programs
     return lambda: broadcast.follow(programs)
 
 
 class _NoSampling:
     def bind(self, *tensors: object, **settings: object) -> Command:
         return EagerProgram(())
-
-
-def _prepare(
-    startup: Startup, tokenizer: Tokenizer | None, broadcast: BroadcastDevice | None
-) -> _Ready:
-    import torch
-
-    runtime, plan, ranks = startup.runtime, startup.plan, startup.ranks
-    try:
-        if ranks:
-            check_same_plan(ranks, plan, startup.source.config())
-            runtime = split_runtime(runtime, ranks.connect(runtime.device), plan)
-        model, weights, kv_scales = _load(startup, runtime)
-        measured = attrs.evolve(
-            plan.memory.footprint, weights=weights, measured=frozenset({"weights"})
-        )
-        if plan.counts_graph_memory and isinstance(runtime.device, GraphMeter):
-            graphs = runtime.device.measure_graphs(
-                BoundModel(model, runtime, plan, tokenizer, blocks=1).step_commands
-            )
-            measured = attrs.evolve(
-                measured, graphs=graphs, measured=measured.measured | {"graphs"}
-            )
-        plan = startup.replan(measured)
-        plan = with_smallest_cache(ranks, plan) if ranks else plan
-        runtime = attrs.evolve(runtime, device=broadcast or runtime.device)
-        bound = BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks)
-        step, plan = _checked_step(bound, plan)
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise _out_of_memory(plan) from error
-    if ranks and broadcast:
-        check_same(ranks, {"their buffers": broadcast.mirror_shapes})
-    connector = None
-    if startup.connect:
-        connector = startup.connect(plan, bound.cache_planes, kv_scales)
-        startup.resources.callback(connector.close)
-        if ranks:
-            ranks.share(b"")  # a rank that could not connect says so now
-    return _Ready(plan, bound, (step, EagerProgram(bound.head_commands)), connector)
-
-
-def _load(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
-    plan, checkpoint = startup.plan, startup.checkpoint()
-    total = sum(layer.outputs * layer.inputs for layer in (*plan.model.linears, plan.model.head))
-    with startup.progress("Loading", total) as advance:
-        weights = WeightLoader(checkpoint, runtime, plan, advance)
-        model = startup.architecture.load(weights)
-    if plan.rank == 0 and (unused := weights.unused):
-        more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
-        _log.warning(
-            "The checkpoint has tensors that %s does not use: %s%s. Check its config.json.",
-            plan.model.architecture,
-            ", ".join(unused[:_NAMES_SHOWN]),
-            more,
-        )
-    return model, weights.nbytes, weights.cache_scales or [(1.0, 1.0)] * len(plan.cache_specs)
-
-
-def _checked_step(bound: BoundModel, plan: Plan) -> tuple[Program, Plan]:
-    """Graphs that do not compute what the commands do are dropped, and the plan says so."""
-    program, eager = bound.device.compile(bound.step_commands), EagerProgram(bound.step_commands)
-    bucket = replay_differs(bound, program, eager, plan) if plan.graphs else None
-    if bucket is None:
-        return program, plan
-    note = (
-        f"Graphs are off: on {plan.device.name}, replaying a batch of {bucket} differs from "
-        "running it eagerly. --enforce-eager skips this check."
-    )
-    decisions = {**plan.decisions, "graphs": Decision("off", "replay differs from eager", (note,))}
-    return eager, attrs.evolve(plan, graphs=False, decisions=decisions)
 
 
 def _suggested_params(generation: Fields) -> SamplingParams:
@@ -193,14 +74,3 @@ def _suggested_params(generation: Fields) -> SamplingParams:
     except HexinferError as error:
         _log.warning("Ignoring the sampling settings in %s: %s", generation.source, error)
         return SamplingParams()
-
-
-def _out_of_memory(plan: Plan) -> HexinferError:
-    memory, footprint = plan.memory, plan.memory.footprint
-    return HexinferError(
-        f"{plan.device.name} ran out of memory at start-up. The budget was "
-        f"{format_bytes(memory.requested.value)}: {format_bytes(footprint.weights)} of weights, "
-        f"{format_bytes(footprint.total - footprint.weights)} of working memory and "
-        f"{format_bytes(memory.kv_cache)} of KV cache. "
-        f"Run with --kv-cache-memory-bytes {memory.kv_cache // 2}."
-    )

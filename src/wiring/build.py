@@ -27,7 +27,8 @@ from ..domain import EngineOptions, Fields, HexinferError, Op, Plan, make_plan
 from ..domain.checks import brief, one_of
 from ..domain.errors import one_line
 from ..engine import Engine
-from ..engine.startup import Connect, Startup, start_engine, start_follower
+from ..engine.runner.loading import Connect, Startup
+from ..engine.startup import start_engine, start_follower
 from ..models import Architecture, ArchitectureReader
 from ..models.registry import read_architecture
 from ..ports import Adapter, Checkpoint, KernelSettings, ModelSource, Progress, Runtime

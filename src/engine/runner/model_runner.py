@@ -1,16 +1,14 @@
-"""A model bound to its cache and buffers: launches a scheduled step, and collects its tokens."""
+"""Launches a scheduled step, and collects its tokens."""
 
 from collections.abc import Callable, Sequence
 
 import attrs
 
-from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk
-from ...models import Binding, Model
-from ...ports import NO_TOKEN, Command, Program, Runtime, StepShape, Tokenizer, allocate_planes
+from ...ports import NO_TOKEN, Program, StepShape
 from ..requests.completion import Completion
-from .sampler import Sampled, Sampler, SampleRow
-from .step_inputs import StepInputs
+from .bound_model import BoundModel
+from .sampler import Sampled, SampleRow
 
 
 @attrs.frozen
@@ -18,49 +16,6 @@ class LaunchedStep:
     results: list[Callable[[], list[Sampled]]]
     sample_rows: dict[Completion, int] | None
     """Where each new token will be on the device. None if the next step must wait for the host."""
-
-
-class BoundModel:
-    """Allocates the cache and every buffer, and binds the commands of one step to them."""
-
-    def __init__(
-        self, model: Model, runtime: Runtime, plan: Plan, tokenizer: Tokenizer | None, blocks: int
-    ) -> None:
-        self.device = device = runtime.device
-        self.graph_rows = max(plan.limits.graph_buckets) if plan.graphs else 0
-        self.inputs = StepInputs(device, plan)
-        self.sampler = sampler = Sampler(device, plan, tokenizer)
-        self.cache_planes = [
-            allocate_planes(device, spec, plan.kv_cache_layout, blocks, plan.block_size)
-            for spec in plan.cache_specs
-        ]
-        body, head = model.bind(
-            Binding(
-                plan=plan,
-                runtime=attrs.evolve(runtime, embed=self.inputs.embed_op(runtime.embed)),
-                tokens=self.inputs.tokens,
-                batch=self.inputs.batch,
-                cache_planes=self.cache_planes,
-                sample_rows=sampler.rows,
-                logits=sampler.logits,
-            )
-        )
-        sample = runtime.sample.bind(
-            sampler.logits, sampler.settings, sampler.results, vocabulary=sampler.vocabulary
-        )
-        self.head_commands: list[Command] = [*head, sample]
-        self.step_commands: list[Command] = [*body, *self.head_commands]
-
-
-class EagerProgram:
-    """Never a graph, whatever the device would compile."""
-
-    def __init__(self, commands: Sequence[Command]) -> None:
-        self._commands = commands
-
-    def run(self, shape: StepShape) -> None:
-        for command in self._commands:
-            command.run(shape)
 
 
 class Runner:

@@ -11,7 +11,7 @@ from ...ports import Program, StepShape
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from .model_runner import BoundModel
+    from .bound_model import BoundModel
 
 # Both ways run the same kernels. This allows only for a library that varies the order of a sum.
 _TOLERANCE = 0.01

@@ -1,0 +1,54 @@
+"""A model bound to its cache and buffers."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from ...domain.planning.plan import Plan
+from ...models import Binding, Model
+from ...ports import Command, Runtime, StepShape, Tokenizer, allocate_planes
+from .sampler import Sampler
+from .step_inputs import StepInputs
+
+
+class BoundModel:
+    """Allocates the cache and every buffer, and binds the commands of one step to them."""
+
+    def __init__(
+        self, model: Model, runtime: Runtime, plan: Plan, tokenizer: Tokenizer | None, blocks: int
+    ) -> None:
+        self.device = device = runtime.device
+        self.graph_rows = max(plan.limits.graph_buckets) if plan.graphs else 0
+        self.inputs = StepInputs(device, plan)
+        self.sampler = sampler = Sampler(device, plan, tokenizer)
+        self.cache_planes = [
+            allocate_planes(device, spec, plan.kv_cache_layout, blocks, plan.block_size)
+            for spec in plan.cache_specs
+        ]
+        body, head = model.bind(
+            Binding(
+                plan=plan,
+                runtime=attrs.evolve(runtime, embed=self.inputs.embed_op(runtime.embed)),
+                tokens=self.inputs.tokens,
+                batch=self.inputs.batch,
+                cache_planes=self.cache_planes,
+                sample_rows=sampler.rows,
+                logits=sampler.logits,
+            )
+        )
+        sample = runtime.sample.bind(
+            sampler.logits, sampler.settings, sampler.results, vocabulary=sampler.vocabulary
+        )
+        self.head_commands: list[Command] = [*head, sample]
+        self.step_commands: list[Command] = [*body, *self.head_commands]
+
+
+class EagerProgram:
+    """Never a graph, whatever the device would compile."""
+
+    def __init__(self, commands: Sequence[Command]) -> None:
+        self._commands = commands
+
+    def run(self, shape: StepShape) -> None:
+        for command in self._commands:
+            command.run(shape)

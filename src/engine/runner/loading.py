@@ -1,0 +1,147 @@
+"""One rank's model, from a plan and opened ports to programs that are ready to run."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, NamedTuple
+
+import attrs
+
+from ...domain.decision import Decision
+from ...domain.errors import HexinferError
+from ...domain.planning.budget import Footprint
+from ...domain.planning.plan import Plan
+from ...domain.units import format_bytes
+from ...models import Architecture, Model, WeightLoader
+from ...models.split import split_runtime
+from ...ports import (
+    Checkpoint,
+    GraphMeter,
+    ModelSource,
+    Program,
+    Progress,
+    Runtime,
+    Tokenizer,
+)
+from ...ports.collective import Ranks
+from ...ports.connector import KVConnector
+from ..parallel.agreement import check_same, check_same_plan, with_smallest_cache
+from ..parallel.broadcast import BroadcastDevice
+from .bound_model import BoundModel, EagerProgram
+from .replay_check import replay_differs
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_Scales = Sequence[tuple[float, float]]
+Connect = Callable[[Plan, Sequence[Mapping[str, "Tensor"]], _Scales], KVConnector]
+"""Opens a rank's KV connector on each layer's cache planes, and its key and value scales."""
+
+_log = logging.getLogger("hexinfer")
+_NAMES_SHOWN = 12
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Startup:
+    """What one rank starts from."""
+
+    architecture: Architecture
+    source: ModelSource
+    runtime: Runtime
+    plan: Plan
+    checkpoint: Callable[[], Checkpoint]
+    replan: Callable[[Footprint], Plan]
+    progress: Progress
+    resources: ExitStack
+    """Closed when the rank ends."""
+    ranks: Ranks | None = None
+    connect: Connect | None = None
+
+
+class _Ready(NamedTuple):
+    plan: Plan
+    bound: BoundModel
+    programs: Sequence[Program]
+    """The step's, and the head's."""
+    connector: KVConnector | None
+
+
+def load_rank(
+    startup: Startup, tokenizer: Tokenizer | None, broadcast: BroadcastDevice | None
+) -> _Ready:
+    import torch
+
+    runtime, plan, ranks = startup.runtime, startup.plan, startup.ranks
+    try:
+        if ranks:
+            check_same_plan(ranks, plan, startup.source.config())
+            runtime = split_runtime(runtime, ranks.connect(runtime.device), plan)
+        model, weights, kv_scales = _load(startup, runtime)
+        measured = attrs.evolve(
+            plan.memory.footprint, weights=weights, measured=frozenset({"weights"})
+        )
+        if plan.counts_graph_memory and isinstance(runtime.device, GraphMeter):
+            graphs = runtime.device.measure_graphs(
+                BoundModel(model, runtime, plan, tokenizer, blocks=1).step_commands
+            )
+            measured = attrs.evolve(
+                measured, graphs=graphs, measured=measured.measured | {"graphs"}
+            )
+        plan = startup.replan(measured)
+        plan = with_smallest_cache(ranks, plan) if ranks else plan
+        runtime = attrs.evolve(runtime, device=broadcast or runtime.device)
+        bound = BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks)
+        step, plan = _checked_step(bound, plan)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise _out_of_memory(plan) from error
+    if ranks and broadcast:
+        check_same(ranks, {"their buffers": broadcast.mirror_shapes})
+    connector = None
+    if startup.connect:
+        connector = startup.connect(plan, bound.cache_planes, kv_scales)
+        startup.resources.callback(connector.close)
+        if ranks:
+            ranks.share(b"")  # a rank that could not connect says so now
+    return _Ready(plan, bound, (step, EagerProgram(bound.head_commands)), connector)
+
+
+def _load(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
+    plan, checkpoint = startup.plan, startup.checkpoint()
+    total = sum(layer.outputs * layer.inputs for layer in (*plan.model.linears, plan.model.head))
+    with startup.progress("Loading", total) as advance:
+        weights = WeightLoader(checkpoint, runtime, plan, advance)
+        model = startup.architecture.load(weights)
+    if plan.rank == 0 and (unused := weights.unused):
+        more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
+        _log.warning(
+            "The checkpoint has tensors that %s does not use: %s%s. Check its config.json.",
+            plan.model.architecture,
+            ", ".join(unused[:_NAMES_SHOWN]),
+            more,
+        )
+    return model, weights.nbytes, weights.cache_scales or [(1.0, 1.0)] * len(plan.cache_specs)
+
+
+def _checked_step(bound: BoundModel, plan: Plan) -> tuple[Program, Plan]:
+    """Graphs that do not compute what the commands do are dropped, and the plan says so."""
+    program, eager = bound.device.compile(bound.step_commands), EagerProgram(bound.step_commands)
+    bucket = replay_differs(bound, program, eager, plan) if plan.graphs else None
+    if bucket is None:
+        return program, plan
+    note = (
+        f"Graphs are off: on {plan.device.name}, replaying a batch of {bucket} differs from "
+        "running it eagerly. --enforce-eager skips this check."
+    )
+    decisions = {**plan.decisions, "graphs": Decision("off", "replay differs from eager", (note,))}
+    return eager, attrs.evolve(plan, graphs=False, decisions=decisions)
+
+
+def _out_of_memory(plan: Plan) -> HexinferError:
+    memory, footprint = plan.memory, plan.memory.footprint
+    return HexinferError(
+        f"{plan.device.name} ran out of memory at start-up. The budget was "
+        f"{format_bytes(memory.requested.value)}: {format_bytes(footprint.weights)} of weights, "
+        f"{format_bytes(footprint.total - footprint.weights)} of working memory and "
+        f"{format_bytes(memory.kv_cache)} of KV cache. "
+        f"Run with --kv-cache-memory-bytes {memory.kv_cache // 2}."
+    )
