@@ -20,9 +20,9 @@ from triton.runtime.errors import OutOfResources
 
 from hexinfer.adapters.cuda import CudaAdapter
 from hexinfer.adapters.cuda.tuning import choose_tuning
-from hexinfer.adapters.reference.ops import complete
+from hexinfer.adapters.reference.runtime import complete
 from hexinfer.adapters.shared.triton.mla.tuning import LatentJob, LatentTiles, LatentTuning
-from hexinfer.adapters.shared.triton.ops import triton_kernels
+from hexinfer.adapters.shared.triton.runtime import triton_kernels
 from hexinfer.domain import ExpertsSpec, IndexerSpec, KVDType, LatentSpec
 from hexinfer.domain.model.latent import latent_planes
 from hexinfer.ports import AttentionBatch, Command, Expert, LayerCache, Router, Runtime, StepShape

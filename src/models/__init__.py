@@ -1,9 +1,9 @@
 """Architectures, each written once against the ports, and what it takes to add one."""
 
 from .architecture import Architecture, ArchitectureReader, Binding, Model, ModelCommands
-from .llama import Llama
+from .families.llama import Llama
 from .llama_config import LlamaVariant
-from .weights import WeightLoader
+from .loading.weights import WeightLoader
 
 __all__ = [
     "Architecture",

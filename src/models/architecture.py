@@ -11,7 +11,7 @@ from ..domain.json_fields import Fields
 from ..domain.model.spec import ModelSpec
 from ..domain.planning.plan import Plan
 from ..ports import AttentionBackend, AttentionBatch, Command, Runtime
-from .weights import WeightLoader
+from .loading.weights import WeightLoader
 
 if TYPE_CHECKING:
     from torch import Tensor

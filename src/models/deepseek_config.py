@@ -12,7 +12,7 @@ from ..domain.json_fields import Fields
 from ..domain.model.experts import ExpertsSpec
 from ..domain.model.latent import IndexerSpec, LatentSpec
 from ..domain.model.spec import AttentionKind, LinearSpec, ModelSpec
-from .rope import latent_score_gain
+from .layers.rope import latent_score_gain
 
 # Planning lists every expert's layers. V3 has 15,616 experts in all.
 _MOST_LAYERS, _MOST_EXPERTS = 4096, 1 << 17

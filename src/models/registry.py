@@ -6,9 +6,9 @@ from functools import partial
 from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
 from .architecture import Architecture, ArchitectureReader
-from .deepseek import Deepseek
 from .deepseek_config import DEEPSEEK_V2, DEEPSEEK_V3, DEEPSEEK_V32, YOUTU
-from .llama import Llama
+from .families.deepseek import Deepseek
+from .families.llama import Llama
 from .llama_config import LLAMA, MISTRAL, QWEN2, QWEN3
 
 _BUILT_IN: dict[str, tuple[str, ArchitectureReader]] = {

@@ -286,7 +286,7 @@ def _checkpoint(source: ModelSource, options: EngineOptions) -> Checkpoint:
 
 
 def _open(adapter: Adapter, settings: KernelSettings) -> Runtime:
-    from ..adapters.reference.ops import complete
+    from ..adapters.reference.runtime import complete
 
     platform, kernels = adapter.platform, adapter.open(settings)
     runtime = complete(kernels)

@@ -15,7 +15,7 @@ from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from hexinfer.adapters.io.progress import no_progress
 from hexinfer.domain import Fields, make_plan
 from hexinfer.models import Llama, WeightLoader
-from hexinfer.models.split import split_runtime
+from hexinfer.models.parallel.ops import split_runtime
 from hexinfer.ports import KernelSettings, StepShape
 from hexinfer.ports.tensors import torch_dtype
 from hexinfer.wiring import build as wiring

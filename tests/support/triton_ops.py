@@ -19,7 +19,7 @@ BLOCK = 16
 def host_adapter(tuning, capability=None):
     """The CUDA adapter's declaration and ops, with no GPU."""
     from hexinfer.adapters.cuda.prefill import bind_hopper_prefill
-    from hexinfer.adapters.shared.triton.ops import triton_kernels
+    from hexinfer.adapters.shared.triton.runtime import triton_kernels
 
     facts = DeviceFacts(name="Host", total_memory=8 * GIB, cuda_capability=capability)
     platform = attrs.evolve(CudaAdapter.platform, name="host", graphs_by_default=False)

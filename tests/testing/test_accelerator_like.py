@@ -6,7 +6,7 @@ import attrs
 
 from hexinfer.adapters.reference.attention import ReferenceAttention
 from hexinfer.adapters.reference.command import HostCommand, rms_norm
-from hexinfer.adapters.reference.linear import ReferenceLinear
+from hexinfer.adapters.reference.ops.linear import ReferenceLinear
 from hexinfer.adapters.shared.torch_device import Loop, TorchDevice
 from hexinfer.domain import AttentionBackendSpec, DType, KVDType, Layout, Op, Platform
 from hexinfer.ports import Kernels, check_attend, check_declared, check_linear, check_store

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from hexinfer.adapters import reference
-from hexinfer.adapters.reference import experts, latent
+from hexinfer.adapters.reference import latent
+from hexinfer.adapters.reference.ops import experts
 from hexinfer.domain import REFERENCE_SPARSE_MLA, DType, KVDType, Layout
 from hexinfer.testing import AdapterContract
 from hexinfer.testing.contracts.experts import _MIXTURES

@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from hexinfer import HexinferError
-from hexinfer.adapters.reference.linear import ReferenceGatedLinear
-from hexinfer.adapters.shared.native import ops
+from hexinfer.adapters.reference.ops.linear import ReferenceGatedLinear
+from hexinfer.adapters.shared.native import runtime as ops
 from hexinfer.adapters.shared.native.adapter import usable_isas
 from hexinfer.cli import app
 from hexinfer.domain import Op, Platform, UnavailableError

@@ -45,7 +45,7 @@ class CudaAdapter:
     def open(self, settings: KernelSettings) -> Kernels:
         from triton.runtime import driver
 
-        from ..shared.triton.ops import triton_kernels
+        from ..shared.triton.runtime import triton_kernels
         from .device import CudaDevice
         from .prefill import bind_hopper_prefill
         from .tuning import choose_tuning

@@ -33,7 +33,7 @@ class ReferenceAdapter:
 
     def open(self, settings: KernelSettings) -> Kernels:
         from ..shared.torch_device import TorchDevice
-        from .ops import reference_kernels
+        from .runtime import reference_kernels
 
         return reference_kernels(TorchDevice())
 

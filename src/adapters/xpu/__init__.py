@@ -59,7 +59,7 @@ class XpuAdapter:
     def open(self, settings: KernelSettings) -> Kernels:
         import torch
 
-        from ..shared.triton.ops import triton_kernels
+        from ..shared.triton.runtime import triton_kernels
         from ..shared.triton.target import Target
         from ..shared.triton.tuning import Tuning
         from .attention import FlashAttention

@@ -13,7 +13,7 @@ from ...domain.planning.budget import Footprint
 from ...domain.planning.plan import Plan
 from ...domain.units import format_bytes
 from ...models import Architecture, Model, WeightLoader
-from ...models.split import split_runtime
+from ...models.parallel.ops import split_runtime
 from ...ports import (
     Checkpoint,
     GraphMeter,

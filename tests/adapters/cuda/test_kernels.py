@@ -7,7 +7,7 @@ import torch
 from hexinfer.adapters.cuda import CudaAdapter
 from hexinfer.adapters.cuda.tuning import choose_tuning
 from hexinfer.adapters.shared.torch_device import TorchDevice
-from hexinfer.adapters.shared.triton.ops import triton_kernels
+from hexinfer.adapters.shared.triton.runtime import triton_kernels
 from hexinfer.domain import AttentionSpec, DType, HexinferError, KVDType, Layout, kv_dtype_refusal
 from hexinfer.ports import Norm, StepShape, Weight
 from hexinfer.testing.contracts.sample import Sampler

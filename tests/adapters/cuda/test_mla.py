@@ -7,7 +7,7 @@ import triton
 
 from hexinfer import LLM, SamplingParams
 from hexinfer.adapters.cuda import CudaAdapter
-from hexinfer.adapters.reference.experts import ReferenceExperts
+from hexinfer.adapters.reference.ops.experts import ReferenceExperts
 from hexinfer.ports import Expert, Norm, Router, StepShape
 from hexinfer.testing import AdapterContract
 from support.mla import V2_LITE, V2_LITE_EXPERTS, V32, LatentWorkload

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hexinfer.adapters.shared.native.adapter import usable_isas
-from hexinfer.adapters.shared.native.ops import native_kernels
+from hexinfer.adapters.shared.native.runtime import native_kernels
 from hexinfer.ports import InputQuantization, KernelSettings, StepShape, Weight
 
 pytestmark = [pytest.mark.native, pytest.mark.parametrize("isa", usable_isas())]

@@ -166,7 +166,7 @@ def test_the_fakes_refuse_what_torch_would(fake_xpu):
 
 def test_nothing_that_the_adapter_imports_names_cuda():
     code = (
-        "import sys, hexinfer.adapters.shared.triton.ops\n"
+        "import sys, hexinfer.adapters.shared.triton.runtime\n"
         "from hexinfer.adapters.xpu import attention, device\n"
         "for name, module in list(sys.modules.items()):\n"
         "    if name.startswith('hexinfer.'): print(module.__file__)"

@@ -5,7 +5,7 @@ import pytest
 
 from hexinfer import EngineOptions, SamplingParams
 from hexinfer.adapters.reference.attention import ReferenceAttention
-from hexinfer.adapters.reference.ops import reference_kernels
+from hexinfer.adapters.reference.runtime import reference_kernels
 from hexinfer.adapters.shared.torch_device import TorchDevice
 from hexinfer.adapters.xpu import XpuAdapter, facts
 from hexinfer.domain.units import GIB

@@ -33,7 +33,7 @@ def large_kv(tmp_path_factory):
 
 def cached(large_kv, monkeypatch, names, device):
     """The first token's key and value, as attention reads them."""
-    from hexinfer.models import llama
+    from hexinfer.models.families import llama
 
     folder, tensors = large_kv
     scales = {f"{ATTENTION}.{name}": torch.tensor(4.0) for name in names}

@@ -64,7 +64,7 @@ class NativeAdapter:
         return host_facts(self._chosen_isa())
 
     def open(self, settings: KernelSettings) -> Kernels:
-        from .ops import native_kernels
+        from .runtime import native_kernels
 
         return native_kernels(self._chosen_isa(), settings, _BACKEND.name)
 

@@ -6,11 +6,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from ....ports import Command, SampleResults, SampleSettings, StepShape, check_sample
-from .arguments import matrix
-from .kernels.sample import sample
-from .launch import DeviceCommand, Launch, power_of_two, within
-from .target import Target
+from .....ports import Command, SampleResults, SampleSettings, StepShape, check_sample
+from ..arguments import matrix
+from ..kernels.sample import sample
+from ..launch import DeviceCommand, Launch, power_of_two, within
+from ..target import Target
 
 _WIDEST_SPAN = 8192
 # Triton takes tuples, so the port's two groups of tensors become tuples with the same names.

@@ -6,8 +6,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from ...domain.errors import HexinferError
-from ...ports import (
+from ....domain.errors import HexinferError
+from ....ports import (
     Command,
     Norm,
     PackedWeight,
@@ -17,9 +17,9 @@ from ...ports import (
     check_linear,
     check_weights,
 )
-from ...ports.ops.checks import FOREIGN_WEIGHT
-from .command import HostCommand, indices, leading, rms_norm
-from .int8 import exact_sums, quantize, quantize_weights, rotate, slices
+from ....ports.ops.checks import FOREIGN_WEIGHT
+from ..command import HostCommand, indices, leading, rms_norm
+from ..int8 import exact_sums, quantize, quantize_weights, rotate, slices
 
 
 @attrs.frozen(eq=False)

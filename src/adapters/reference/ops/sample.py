@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ...domain.errors import HexinferError
-from ...ports import NO_TOKEN, Command, SampleResults, SampleSettings, StepShape, check_sample
-from .command import HostCommand, indices, leading
+from ....domain.errors import HexinferError
+from ....ports import NO_TOKEN, Command, SampleResults, SampleSettings, StepShape, check_sample
+from ..command import HostCommand, indices, leading
 
 
 class ReferenceSample:

@@ -6,12 +6,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from ....domain.errors import HexinferError
-from ....ports import Command, Norm, PackedWeight, StepShape, Weight, check_embed, check_linear
-from .launch import DeviceCommand, within
-from .matmul import Epilogue, Step, bind_matmul
-from .packing import Packed, Panel, Prepared, Scheme, bind_prepare, pack, panels_of
-from .target import Target
+from .....domain.errors import HexinferError
+from .....ports import Command, Norm, PackedWeight, StepShape, Weight, check_embed, check_linear
+from ..launch import DeviceCommand, within
+from ..matmul import Epilogue, Step, bind_matmul
+from ..packing import Packed, Panel, Prepared, Scheme, bind_prepare, pack, panels_of
+from ..target import Target
 
 
 @attrs.frozen

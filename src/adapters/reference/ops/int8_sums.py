@@ -4,13 +4,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from ...domain.errors import HexinferError
-from ...domain.model.quantization import rotation_block
-from ...ports import Command, PackedWeight, StepShape, Weight
-from ...ports.ops.checks import FOREIGN_WEIGHT
-from ...ports.ops.int8_sums import check_extremes, check_finish, check_share, check_sums
-from .command import HostCommand, leading
-from .int8 import choose_scale, exact_sums, quantize_weights, rotate, to_whole
+from ....domain.errors import HexinferError
+from ....domain.model.quantization import rotation_block
+from ....ports import Command, PackedWeight, StepShape, Weight
+from ....ports.ops.checks import FOREIGN_WEIGHT
+from ....ports.ops.int8_sums import check_extremes, check_finish, check_share, check_sums
+from ..command import HostCommand, leading
+from ..int8 import choose_scale, exact_sums, quantize_weights, rotate, to_whole
 
 
 @attrs.frozen(kw_only=True, eq=False)

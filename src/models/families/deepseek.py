@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..domain.dtypes import DType
-from ..domain.errors import HexinferError
-from ..domain.json_fields import Fields
-from ..ports import Command, LayerCache, LayerNorm, Norm, PackedWeight, SparseLatentBackend
-from .architecture import Binding, ModelCommands
-from .deepseek_config import DeepseekShape, DeepseekVariant, describe, read_shape
-from .rope import Rope, read_rope
-from .weights import WeightLoader
+from ...domain.dtypes import DType
+from ...domain.errors import HexinferError
+from ...domain.json_fields import Fields
+from ...ports import Command, LayerCache, LayerNorm, Norm, PackedWeight, SparseLatentBackend
+from ..architecture import Binding, ModelCommands
+from ..deepseek_config import DeepseekShape, DeepseekVariant, describe, read_shape
+from ..layers.rope import Rope, read_rope
+from ..loading.weights import WeightLoader
 
 if TYPE_CHECKING:
     from torch import Tensor

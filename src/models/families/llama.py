@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..domain.json_fields import Fields
-from ..ports import LayerCache, Norm, PackedWeight
-from .architecture import Binding, ModelCommands
-from .llama_config import LLAMA, LlamaVariant, describe
-from .rope import Rope, read_rope
-from .weights import WeightLoader
+from ...domain.json_fields import Fields
+from ...ports import LayerCache, Norm, PackedWeight
+from ..architecture import Binding, ModelCommands
+from ..layers.rope import Rope, read_rope
+from ..llama_config import LLAMA, LlamaVariant, describe
+from ..loading.weights import WeightLoader
 
 if TYPE_CHECKING:
     from torch import Tensor

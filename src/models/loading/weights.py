@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..domain.dtypes import MODEL_DTYPES, DType
-from ..domain.errors import HexinferError
-from ..domain.model.experts import ExpertsSpec
-from ..domain.model.quantization import W8A8
-from ..domain.model.spec import LinearSpec
-from ..domain.planning.plan import Plan
-from ..ports import Checkpoint, InputQuantization, Norm, PackedWeight, Runtime, Weight
-from ..ports.ops.experts import Expert
-from ..ports.tensors import dtype_name, torch_dtype
-from .split import SplitTable, SplitWeight
+from ...domain.dtypes import MODEL_DTYPES, DType
+from ...domain.errors import HexinferError
+from ...domain.model.experts import ExpertsSpec
+from ...domain.model.quantization import W8A8
+from ...domain.model.spec import LinearSpec
+from ...domain.planning.plan import Plan
+from ...ports import Checkpoint, InputQuantization, Norm, PackedWeight, Runtime, Weight
+from ...ports.ops.experts import Expert
+from ...ports.tensors import dtype_name, torch_dtype
+from ..parallel.ops import SplitTable, SplitWeight
 from .stored_experts import stored_experts, stored_router
 
 if TYPE_CHECKING:

@@ -7,21 +7,21 @@ import attrs
 import torch
 from torch import Tensor
 
-from ....domain.errors import HexinferError
-from ....domain.model.experts import ExpertsSpec
-from ....ports import Command, Norm, PackedWeight, StepShape, Weight
-from ....ports.ops.checks import FOREIGN_WEIGHT
-from ....ports.ops.experts import Expert, Router
-from ....ports.ops.latent_checks import check_experts, checked_experts
-from .arguments import matrix, triton_dtype
-from .kernels.experts import combine, group, grouped_matmul, route
-from .kernels.gemv import pair_gemv
-from .launch import DeviceCommand, Launch, pieces, power_of_two, within
+from .....domain.errors import HexinferError
+from .....domain.model.experts import ExpertsSpec
+from .....ports import Command, Norm, PackedWeight, StepShape, Weight
+from .....ports.ops.checks import FOREIGN_WEIGHT
+from .....ports.ops.experts import Expert, Router
+from .....ports.ops.latent_checks import check_experts, checked_experts
+from ..arguments import matrix, triton_dtype
+from ..kernels.experts import combine, group, grouped_matmul, route
+from ..kernels.gemv import pair_gemv
+from ..launch import DeviceCommand, Launch, pieces, power_of_two, within
+from ..matmul import Step
+from ..packing import Panel, Prepared, Scheme, bind_prepare, pack
+from ..target import Target
+from ..tuning import MatmulJob, MatmulTiles
 from .linear import TritonLinear
-from .matmul import Step
-from .packing import Panel, Prepared, Scheme, bind_prepare, pack
-from .target import Target
-from .tuning import MatmulJob, MatmulTiles
 
 _SPAN = 1024
 

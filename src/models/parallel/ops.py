@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..domain.dtypes import DType
-from ..domain.errors import HexinferError
-from ..domain.planning.plan import Plan
-from ..ports import (
+from ...domain.dtypes import DType
+from ...domain.errors import HexinferError
+from ...domain.planning.plan import Plan
+from ...ports import (
     Command,
     Device,
     EmbedOp,
@@ -23,7 +23,7 @@ from ..ports import (
     Weight,
     check_linear,
 )
-from ..ports.collective import Collective
+from ...ports.collective import Collective
 
 if TYPE_CHECKING:
     import torch

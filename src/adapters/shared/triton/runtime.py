@@ -6,11 +6,11 @@ from ....ports import Device, Kernels
 from ....ports.ops.turboquant import TurboQuant
 from .attention import OwnPrefill, TritonAttention
 from .declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
-from .experts import TritonExperts
-from .linear import TritonEmbed, TritonGatedLinear, TritonLinear
 from .mla.attention import TritonLatent
 from .mla.indexer import TritonSparseLatent
-from .sample import TritonSample
+from .ops.experts import TritonExperts
+from .ops.linear import TritonEmbed, TritonGatedLinear, TritonLinear
+from .ops.sample import TritonSample
 from .target import Target
 from .tuning import Tuning
 from .turboquant import TritonPackedAttention

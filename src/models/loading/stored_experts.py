@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
 
-from ..domain.model.experts import ExpertsSpec
-from ..ports.ops.experts import Router
+from ...domain.model.experts import ExpertsSpec
+from ...ports.ops.experts import Router
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..domain.checks import one_of, real_number
-from ..domain.dtypes import DType
-from ..domain.errors import HexinferError
-from ..domain.json_fields import Fields
-from ..ports import Device
+from ...domain.checks import one_of, real_number
+from ...domain.dtypes import DType
+from ...domain.errors import HexinferError
+from ...domain.json_fields import Fields
+from ...ports import Device
 
 if TYPE_CHECKING:
     from torch import Tensor

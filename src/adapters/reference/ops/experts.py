@@ -7,17 +7,17 @@ import attrs
 import torch
 from torch import Tensor
 
-from ...domain.dtypes import DType
-from ...domain.errors import HexinferError
-from ...domain.model.experts import ExpertsSpec
-from ...ports.device import Device
-from ...ports.ops.checks import FOREIGN_WEIGHT
-from ...ports.ops.experts import Expert, Router
-from ...ports.ops.latent_checks import check_experts, checked_experts
-from ...ports.ops.linear import GatedLinearOp, LinearOp, Norm, PackedWeight, Weight
-from ...ports.program import Command, StepShape
-from ...ports.tensors import dtype_name
-from .command import HostCommand, leading, rms_norm
+from ....domain.dtypes import DType
+from ....domain.errors import HexinferError
+from ....domain.model.experts import ExpertsSpec
+from ....ports.device import Device
+from ....ports.ops.checks import FOREIGN_WEIGHT
+from ....ports.ops.experts import Expert, Router
+from ....ports.ops.latent_checks import check_experts, checked_experts
+from ....ports.ops.linear import GatedLinearOp, LinearOp, Norm, PackedWeight, Weight
+from ....ports.program import Command, StepShape
+from ....ports.tensors import dtype_name
+from ..command import HostCommand, leading, rms_norm
 
 
 @attrs.frozen(eq=False)

@@ -8,11 +8,11 @@ from ...ports import Device, Kernels, Runtime
 from ...ports.ops.turboquant import TurboQuant
 from ..shared.torch_device import TorchDevice
 from .attention import ReferenceAttention
-from .experts import ReferenceExperts
-from .int8_sums import ReferenceInt8Sums
 from .latent import ReferenceLatent
-from .linear import ReferenceEmbed, ReferenceGatedLinear, ReferenceLinear
-from .sample import ReferenceSample
+from .ops.experts import ReferenceExperts
+from .ops.int8_sums import ReferenceInt8Sums
+from .ops.linear import ReferenceEmbed, ReferenceGatedLinear, ReferenceLinear
+from .ops.sample import ReferenceSample
 from .turboquant import ReferencePackedAttention
 
 

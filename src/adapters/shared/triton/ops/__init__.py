@@ -1,0 +1,1 @@
+"""The Triton ops: a file for each, under the op's name."""

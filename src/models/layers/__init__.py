@@ -1,0 +1,1 @@
+"""What families are put together from: attention, MLPs and rotary positions."""

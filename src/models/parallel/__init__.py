@@ -1,0 +1,1 @@
+"""Tensor parallelism, behind the ports that a graph binds."""
