@@ -5,20 +5,21 @@ from __future__ import annotations
 import functools
 import json
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+import attrs
+
+from ..domain.checks import brief
 from ..domain.errors import RequestError
 from ..domain.requests.structured import StructuredOutputsParams
 from ..ports import Matcher, OpenTokenizer
+from .lark import grammars
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits
 
-# Bounded, because a model that is denied its preferred token may pad with spaces for ever.
-_WHITESPACE = r"[ \n\r\t]{1,32}"
-_ANY_TEXT = "/(?s:.*)/"
 _REASON_LENGTH = 400
 _GRAMMARS_KEPT = 32
 # llguidance recurses along references, and a few thousand overflow an ordinary stack. This one
@@ -29,7 +30,7 @@ _STACK_BYTES = 1 << 29
 class LLGuidanceCompiler:
     def __init__(self, tokenizer: OpenTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._vocabularies: dict[frozenset[int], LLTokenizer] = {}
+        self._vocabulary: _Vocabulary | None = None
         self._lock = threading.Lock()
         self._starting = threading.Lock()
         self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile_on_a_deep_stack)
@@ -50,98 +51,106 @@ class LLGuidanceCompiler:
             return compiled.result()
 
     def _compile(self, structure: StructuredOutputsParams, end_ids: frozenset[int]) -> Matcher:
-        from llguidance import LLMatcher, LLParserLimits
-
-        try:
-            vocabulary = self._vocabulary(end_ids)
-            grammars = [{"name": "answer", **_grammar(structure)}]
-            if structure.reasoning_markers:
-                grammars.insert(0, _after_reasoning(structure.reasoning_markers, vocabulary))
-            matcher = LLMatcher(
-                vocabulary,
-                json.dumps({"grammars": grammars}),
-                log_level=0,
-                limits=LLParserLimits(verbose_errors=False),
-            )
-        except ValueError as error:
-            raise _refusal(str(error)) from None
-        return _Matcher(matcher, _next_tokens(matcher))
-
-    def _vocabulary(self, end_ids: frozenset[int]) -> LLTokenizer:
-        from llguidance import LLTokenizer
+        from llguidance import LLMatcher
 
         if not end_ids:
             raise RequestError(
                 "Structured output needs an end token. Set eos_token_id in the model's config.json."
             )
-        with self._lock:
-            if end_ids not in self._vocabularies:
-                self._vocabularies[end_ids] = LLTokenizer(
-                    self._tokenizer.definition(),
-                    n_vocab=max(self._tokenizer.vocabulary, max(end_ids) + 1),
-                    eos_token=sorted(end_ids),
-                )
-            return self._vocabularies[end_ids]
+        try:
+            with self._lock:
+                vocabulary = self._vocabulary = self._vocabulary or _Vocabulary(self._tokenizer)
+            for choice in structure.choice or ():
+                vocabulary.check_spelling(choice)
+            grammar = grammars(structure, vocabulary.special)
+            matcher = LLMatcher(vocabulary.index, grammar, log_level=0, limits=_limits(grammar))
+        except (ValueError, RecursionError) as error:
+            raise _refusal(str(error)) from None
+        start = _Matcher(matcher, vocabulary, sum(1 << token for token in end_ids))
+        start.compute_mask()
+        return start
 
 
+class _Vocabulary:
+    def __init__(self, tokenizer: OpenTokenizer) -> None:
+        from llguidance import LLTokenizer
+
+        definition, size = json.loads(tokenizer.definition()), tokenizer.vocabulary
+        added = definition.get("added_tokens", [])
+        # Its end token is one that no model has, because a model's own may also be plain text.
+        end = {"id": size, "content": "<|hexinfer_end|>", "special": True}
+        end |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        extended = json.dumps(definition | {"added_tokens": [*added, end]})
+        self.index = LLTokenizer(extended, eos_token=size)
+        self.usable = (1 << size) - 1
+        self.special: dict[str, int] = {}
+        for token in (entry["id"] for entry in added):
+            text = self.index.decode_str([token])
+            if self.index.is_special_token(token):
+                self.special[tokenizer.decode([token])] = token
+            elif tokenizer.decode([token, token]) not in (text * 2, (text * 2).removeprefix(" ")):
+                self.usable &= ~(1 << token)  # the grammar and the answer would read it differently
+
+    def check_spelling(self, text: str) -> None:
+        if self.index.decode_str(self.index.greedy_tokenize(text)) != text:
+            raise ValueError(f"the model's vocabulary cannot spell {brief(text)}")
+
+
+@attrs.define
 class _Matcher:
-    def __init__(self, matcher: LLMatcher, allowed: int) -> None:
-        self._matcher = matcher
-        self.allowed = allowed
-
-    @property
-    def complete(self) -> bool:
-        return self._matcher.is_stopped()
+    _matcher: LLMatcher
+    _vocabulary: _Vocabulary
+    _ends: int
+    _tokens: list[int] = attrs.Factory(list)
+    allowed: int = 0
+    accepting: bool = False
+    complete: bool = False
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self.allowed = _next_tokens(self._matcher)
+        self._tokens.append(token)
+        self.compute_mask()
+
+    def compute_mask(self) -> None:
+        matcher = self._matcher
+        text = int.from_bytes(matcher.compute_bitmask(), "little") & self._vocabulary.usable
+        # llguidance never raises: it stays in an error state, in which it allows its end token.
+        if matcher.is_error():
+            raise _refusal(matcher.get_error())
+        self.accepting = matcher.is_accepting()
+        self.complete = self.accepting and not text
+        self.allowed = text | self._ends if self.accepting else text
+
+    def accepts_without(self, tail: str) -> bool:
+        index, dropped = self._vocabulary.index, tail.encode()
+        recent, count = b"", 0
+        while count < len(self._tokens) and (dropped not in recent or _starts_midway(recent)):
+            count += 1
+            recent = index.decode_bytes([self._tokens[-count]]) + recent
+        kept = index.greedy_tokenize(recent[: recent.rfind(dropped)].decode(errors="replace"))
+        matcher = self._matcher.deep_copy()
+        return matcher.rollback(count) and matcher.consume_tokens(kept) and matcher.is_accepting()
 
     def copy(self) -> Matcher:
-        return _Matcher(self._matcher.deep_copy(), self.allowed)
+        return attrs.evolve(self, matcher=self._matcher.deep_copy(), tokens=self._tokens.copy())
 
 
-def _next_tokens(matcher: LLMatcher) -> int:
-    mask = matcher.compute_bitmask()
-    # llguidance never raises: it stays in an error state, in which it allows the end tokens.
-    if matcher.is_error():
-        raise _refusal(matcher.get_error())
-    return int.from_bytes(mask, "little")
+def _starts_midway(text: bytes) -> bool:
+    return b"\x80" <= text < b"\xc0"
 
 
-def _grammar(structure: StructuredOutputsParams) -> dict[str, object]:
-    from llguidance import grammar_from, regex_to_lark
+def _limits(grammar: str) -> LLParserLimits:
+    """They grow with the grammar, so that only ambiguity, and never size, reaches them."""
+    from llguidance import LLParserLimits
 
-    if structure.regex is not None:
-        return {"lark_grammar": f"start: /{regex_to_lark(structure.regex, 'dw') or '(?:)'}/"}
-    if structure.choice is not None:
-        return {"lark_grammar": "start: " + " | ".join(map(_literal, structure.choice))}
-    if structure.grammar is not None:
-        return {"lark_grammar": grammar_from("grammar", structure.grammar)}
-    schema = json.loads(str(structure.json)) if structure.json else {"type": "object"}
-    spacing: dict[str, object] = {"whitespace_pattern": structure.whitespace_pattern or _WHITESPACE}
-    if structure.disable_any_whitespace:
-        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return {"json_schema": schema | {"x-guidance": spacing}}
-
-
-def _after_reasoning(markers: Sequence[str], vocabulary: LLTokenizer) -> dict[str, object]:
-    opening, closing = (_marker(text, vocabulary) for text in markers)
-    # Text never matches a special token, so only a plain marker needs the shortest match.
-    lazy = "[lazy]" if closing.startswith('"') else ""
-    thought = f'{opening} thought "\\n\\n"?' if markers[0] else 'thought "\\n\\n"?'
-    rules = f"start: ({thought}){'?' if markers[0] else ''} @answer\n"
-    return {"lark_grammar": f"{rules}thought{lazy}: {_ANY_TEXT} {closing}"}
-
-
-def _marker(text: str, vocabulary: LLTokenizer) -> str:
-    tokens = vocabulary.tokenize_str(text, parse_special=True)
-    special = len(tokens) == 1 and vocabulary.is_special_token(tokens[0])
-    return f"<[{tokens[0]}]>" if special else _literal(text)
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    size = len(grammar)
+    return LLParserLimits(
+        max_items_in_row=2_000 + size,
+        step_max_items=500_000 + 100 * size,
+        initial_lexer_fuel=1_000_000 + 200 * size,
+        step_lexer_fuel=1_000_000 + 200 * size,
+        verbose_errors=False,
+    )
 
 
 def _refusal(reason: str) -> RequestError:

@@ -13,6 +13,7 @@ import attrs
 
 from ..domain.errors import HexinferError, RequestError
 from ..domain.planning.plan import Plan
+from ..domain.requests.generation_config import GenerationRules
 from ..domain.requests.outputs import OutputDelta
 from ..domain.requests.sampling import SamplingParams
 from ..domain.scheduling.scheduler import Scheduler
@@ -20,7 +21,10 @@ from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
 from ..ports.connector import KVConnector
 from .kv_transfer.blocks import TransferBlocks
 from .kv_transfer.transfer import KVTransfer
+from .requests.chat_prompt import ChatRenderer
 from .requests.completion import Completion
+from .requests.grammar_workers import GrammarWorkers, NewToken
+from .requests.model_rules import ModelRules
 from .requests.reader import Prompt, Request, RequestReader
 from .runner.model_runner import LaunchedStep, Runner
 from .speculation.drafter import Drafter
@@ -58,7 +62,8 @@ class Engine:
         tokenizer: Tokenizer | None,
         *,
         end_ids: Collection[int],
-        default_params: SamplingParams,
+        suggested_params: Callable[[], SamplingParams],
+        rules: GenerationRules,
         grammars: GrammarCompiler | None,
         connector: KVConnector | None = None,
         resources: ExitStack | None = None,
@@ -66,14 +71,16 @@ class Engine:
     ) -> None:
         self.plan = plan
         self.tokenizer = tokenizer
-        self.default_params = default_params
-        """The sampling settings that the model's `generation_config.json` suggests."""
         self.kv_transfer = KVTransfer(connector) if connector else None
         """Present when the engine has a `kv_role`."""
         self._runner: Runner | None = runner
         self._resources = resources or ExitStack()
         self._fault = fault  # what broke outside any step, as when a rank dies
         self._end_ids = end_ids
+        self._suggested_params = suggested_params
+        self._rules = None
+        if rules != GenerationRules():
+            self._rules = ModelRules(rules, plan.model.vocab_size, end_ids)
         embeds = plan.options.enable_prompt_embeds
         self._reader = RequestReader(
             tokenizer=tokenizer,
@@ -93,6 +100,9 @@ class Engine:
         self._transfer_blocks = TransferBlocks(self._scheduler)
         self._drafter = Drafter(plan, self._scheduler)
         self._requests: dict[str, set[Completion]] = {}
+        # The other answers to a prompt that this one is scoring. No delta comes before its scores.
+        self._after_scores: dict[Completion, list[Completion]] = {}
+        self._grammar_workers = GrammarWorkers(plan.limits.sequences)
         self._launched: LaunchedStep | None = None
         self._numbers = itertools.count()
         self._seeds = random.Random(plan.options.seed)
@@ -100,16 +110,27 @@ class Engine:
         self._driver: threading.Thread | None = None  # an AsyncEngine's, once it has taken over
         self._late_aborts: list[str] | None = None  # a list while a step is under way
 
+    @property
+    def default_params(self) -> SamplingParams:
+        """What the model's `generation_config.json` suggests. Raises if hexinfer cannot do that."""
+        return self._suggested_params()
+
     def prepare(
         self,
         prompt: Prompt,
         params: SamplingParams | None = None,
         *,
         add_special_tokens: bool = True,
+        keep_tags: Collection[str] = (),
     ) -> Request:
-        """Tokenises and checks a prompt and compiles its grammar, or raises `RequestError`."""
+        """Tokenises and checks a prompt and compiles its grammar, or raises `RequestError`.
+
+        Special tokens spelled as one of `keep_tags` stay in the answer's text.
+        """
         params = self.default_params if params is None else params
-        return self._reader.read(prompt, params, add_special_tokens=add_special_tokens)
+        return self._reader.read(
+            prompt, params, add_special_tokens=add_special_tokens, keep_tags=keep_tags
+        )
 
     def prepare_chat(
         self,
@@ -128,10 +149,13 @@ class Engine:
             "continue_final_message": continue_final_message,
             **(chat_template_kwargs or {}),
         }
-        text = self._reader.render_chat(messages, chat_template, variables)
+        tokenizer = self._reader.need_tokenizer("Chat")
+        prompt = ChatRenderer(tokenizer, chat_template, variables).prompt(messages)
         params = self.default_params.replace(max_tokens=None) if params is None else params
         # The template has written the special tokens already.
-        return self._reader.read(text, params, add_special_tokens=False)
+        return self._reader.read(
+            prompt.text, params, add_special_tokens=False, keep_tags=prompt.tags
+        )
 
     def add(self, request: Request, request_id: str | None = None) -> str:
         """Queues a prepared request, and returns its id."""
@@ -157,10 +181,13 @@ class Engine:
                     max_model_len=self.plan.max_model_len,
                     end_ids=self._end_ids,
                     tokenizer=self.tokenizer,
+                    rules=self._rules,
                 )
                 for index in range(request.params.n)
             ]
             self._requests[request_id] = set(completions)
+            if request.params.prompt_logprobs is not None:
+                self._after_scores[completions[0]], completions = completions[1:], completions[:1]
             self._transfer_blocks.enqueue(completions)
             return request_id
 
@@ -173,6 +200,7 @@ class Engine:
                 return
             for completion in self._requests.pop(request_id, ()):
                 completion.finished = True
+                self._after_scores.pop(completion, None)
                 self._scheduler.remove(completion)
                 self._transfer_blocks.forget(completion)
 
@@ -202,9 +230,10 @@ class Engine:
             if self._late_aborts is None:
                 self._transfer_blocks.settle()
             scheduler, pool = self._scheduler, self._scheduler.pool
+            held = self._transfer_blocks.waiting + sum(map(len, self._after_scores.values()))
             return EngineStats(
                 running=len(scheduler.running),
-                waiting=len(scheduler.waiting) + self._transfer_blocks.waiting,
+                waiting=len(scheduler.waiting) + held,
                 used_blocks=pool.total - pool.free,
                 total_blocks=pool.total,
                 preemptions=scheduler.preemptions,
@@ -219,6 +248,7 @@ class Engine:
         with self._lock:
             self._drop_everything()
             self._runner = None
+            self._grammar_workers.close()
             self._resources.close()
 
     def __enter__(self) -> Self:
@@ -241,8 +271,11 @@ class Engine:
 
     def _drop_everything(self) -> None:
         for completion in itertools.chain(*self._requests.values()):
+            completion.finished = True
             self._transfer_blocks.forget(completion)
         self._requests.clear()
+        self._after_scores.clear()
+        self._grammar_workers.forget()
         self._scheduler.reset()
         self._launched = None
 
@@ -256,15 +289,20 @@ class Engine:
         launched = runner.launch(chunks, before, wait=drafting) if chunks else None
         deltas = self._collect(before) if before else []
         self._transfer_blocks.start_fetches()
-        if self._requests and not (launched or before):
+        if self._requests and not (launched or before or self._grammar_workers.wait()):
             self._transfer_blocks.settle(_PATIENCE)
         if launched and launched.sample_rows is None:
-            return deltas + self._collect(launched)
-        self._launched = launched
+            deltas += self._collect(launched)
+        else:
+            self._launched = launched
+        for completion, delta in self._grammar_workers.finished():
+            if completion in self._requests.get(completion.request_id, ()):
+                deltas.append(self._report(completion, delta))
         return deltas
 
     def _collect(self, step: LaunchedStep) -> list[OutputDelta]:
         deltas = []
+        structured: list[NewToken] = []
         for wait in step.results:
             for row, token, logprobs in wait():
                 completion = row.completion
@@ -277,12 +315,21 @@ class Engine:
                 if row.target == NO_TOKEN or token == NO_TOKEN:
                     if completion.export is not None and token != NO_TOKEN:
                         self._transfer_blocks.export(completion)
-                    deltas.append(completion.accept(token, logprobs))
-                    if completion.finished:
-                        deltas[-1].finished = self._retire(completion)
+                    if completion.matcher and token != NO_TOKEN:
+                        structured.append((completion, token, logprobs))
+                    else:
+                        deltas.append(self._report(completion, completion.accept(token, logprobs)))
                 elif completion.prompt_logprobs is not None:
                     completion.prompt_logprobs.append(logprobs)
+        self._grammar_workers.submit(structured)
         return deltas
+
+    def _report(self, completion: Completion, delta: OutputDelta) -> OutputDelta:
+        for sibling in self._after_scores.pop(completion, ()):
+            self._scheduler.add(sibling)
+        if delta.finish_reason is not None:
+            delta.finished = self._retire(completion)
+        return delta
 
     def _retire(self, completion: Completion) -> bool:
         """Returns whether it was its request's last."""

@@ -1,13 +1,13 @@
 """From a plan and opened ports to a running engine."""
 
+import functools
 import logging
 from collections.abc import Callable
 
 import attrs
 
-from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
-from ..domain.requests.sampling import SamplingParams
+from ..domain.requests.generation_config import read_rules, suggested_params
 from ..ports import (
     Command,
     GrammarCompiler,
@@ -21,7 +21,6 @@ from .runner.loading import Startup, load_rank
 from .runner.model_runner import Runner
 
 _log = logging.getLogger("hexinfer")
-_SUGGESTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCompiler]) -> Engine:
@@ -33,7 +32,8 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
     end_ids = generation.counts("eos_token_id") or config.counts("eos_token_id")
     if tokenizer is not None and tokenizer.end_id is not None:
         end_ids += (tokenizer.end_id,)
-    default_params = _suggested_params(generation)
+    # transformers looks in config.json when there is no generation_config.json.
+    rules = read_rules(generation or config, startup.plan.model.vocab_size, end_ids)
     broadcast = BroadcastDevice(startup.runtime.device, ranks) if ranks else None
     plan, bound, programs, connector = load_rank(startup, tokenizer, broadcast)
     for note in plan.notes:
@@ -44,7 +44,8 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
         Runner(bound, *(broadcast.lead(programs) if broadcast else programs)),
         tokenizer,
         end_ids={token for token in end_ids if token < plan.model.vocab_size},
-        default_params=default_params,
+        suggested_params=functools.cache(lambda: suggested_params(generation)),
+        rules=rules,
         grammars=grammars(tokenizer) if isinstance(tokenizer, OpenTokenizer) else None,
         connector=connector,
         resources=startup.resources,
@@ -63,14 +64,3 @@ def start_follower(startup: Startup, ranks: Ranks) -> Callable[[], None]:
 class _NoSampling:
     def bind(self, *tensors: object, **settings: object) -> Command:
         return EagerProgram(())
-
-
-def _suggested_params(generation: Fields) -> SamplingParams:
-    suggested = {name: generation[name] for name in _SUGGESTED if generation.has(name)}
-    if not generation.flag("do_sample", True):
-        suggested["temperature"] = 0
-    try:
-        return SamplingParams.from_keywords(suggested)
-    except HexinferError as error:
-        _log.warning("Ignoring the sampling settings in %s: %s", generation.source, error)
-        return SamplingParams()

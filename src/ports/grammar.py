@@ -17,8 +17,18 @@ class Matcher(Protocol):
     def complete(self) -> bool:
         """Whether the text matches, and nothing may follow it."""
 
+    @property
+    def accepting(self) -> bool:
+        """Whether the text matches."""
+
+    def accepts_without(self, tail: str) -> bool:
+        """Whether the text, which ends with `tail`, matches once that is cut off."""
+
     def advance(self, token: int) -> None:
-        """Takes an allowed token. Raises `RequestError` if the grammar proves too complex."""
+        """Takes an allowed token as text. Raises `RequestError` if that is too much work.
+
+        It may take long, and any thread may call it.
+        """
 
     def copy(self) -> "Matcher": ...
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from ..domain import HexinferError, SamplingParams
+from ..domain.chat.reasoning import REASONING_PARSERS
+from ..domain.chat.tool_calls import TOOL_CALL_PARSERS
 from ..domain.checks import one_of
-from .formats.reasoning import REASONING_PARSERS
-from .formats.tool_calls import TOOL_CALL_PARSERS
 
 MAX_JSON_DEPTH = 64
 MAX_N = 128

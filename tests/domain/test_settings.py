@@ -23,7 +23,7 @@ from hexinfer.domain.requests.sampling import uniform
             )
             for bad in (math.nan, math.inf, -3, "1", None, 10**400)
         ],
-        ("top_p", 0),
+        ("top_p", -0.01),
         ("top_p", 1.01),
         ("repetition_penalty", 0),
         ("top_k", -2),

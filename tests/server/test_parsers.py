@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hexinfer.server.formats.reasoning import ReasoningSplitter
-from hexinfer.server.formats.tool_calls import JSON_LIST, TOOL_CALL_PARSERS, CallParser
+from hexinfer.domain.chat.reasoning import ReasoningSplitter
+from hexinfer.domain.chat.tool_calls import JSON_LIST, TOOL_CALL_PARSERS, CallParser
 
 HERMES, LLAMA = TOOL_CALL_PARSERS["hermes"], TOOL_CALL_PARSERS["llama3_json"]
 TRICKY = r'{"a": ["}", {"b": "\"</tool_call>\\"}]}'
@@ -119,3 +119,12 @@ def test_reasoning_is_split_from_the_answer(opening, text, expected):
         splitter = ReasoningSplitter(opening, "</think>")
         parts = [splitter.feed(p, last=n == len(pieces)) for n, p in enumerate(pieces, start=1)]
         assert tuple(map("".join, zip(*parts, strict=True))) == expected
+
+
+@pytest.mark.parametrize("before", ['{"note": "', "<tool_", " "])
+def test_beside_a_response_format_only_a_call_that_begins_the_answer_counts(before):
+    text = f"{before}<tool_call>{G}"
+    for first, second in ((text[:at], text[at:]) for at in range(len(text))):
+        parser = CallParser(HERMES, {"g"}, only_first=True)
+        parts = parser.feed(first, last=False), parser.feed(second, last=True)
+        assert (parts[0][0] + parts[1][0], parser.whole_calls()) == (text, [])

@@ -16,7 +16,7 @@ USUAL = {
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 BARE_SCHEMA = {"type": "json_schema", "json_schema": {"type": "object"}}
-BROKEN_CALL = {"function": {"name": "f", "arguments": "{"}}
+BROKEN_CALL = {"function": {"name": "f", "arguments": 1}}
 
 
 def refusal(reply):

@@ -36,12 +36,12 @@ class LogitRecorder(LogitHook):
 
 
 class Ventriloquist(LogitHook):
-    """Makes the model say `script`, a token a step."""
+    """Makes the model say `script`, a token a step, wherever that token is allowed."""
 
     def __init__(self):
         super().__init__()
         self.script = []
 
     def visit(self, logits):
-        if len(logits):
+        if len(logits) and self.script:
             logits[:, self.script.pop(0)] = 1000

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -95,6 +96,31 @@ def starting(command, *arguments, key="", program=("-m", "hexinfer"), prefix=())
         finally:
             process.kill()
             process.wait()
+
+
+@contextlib.contextmanager
+def serving_in_process(engine, **settings):
+    """For an engine with a test's own adapter. Yields an OpenAI client."""
+    import openai
+    import uvicorn
+
+    from hexinfer.server.app import build_app
+    from hexinfer.server.settings import ServerSettings
+
+    app = build_app(engine, ServerSettings(model="tiny", names=["tiny"], **settings))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as bound:
+        thread = threading.Thread(target=server.run, args=([bound],))
+        thread.start()
+        url = f"http://127.0.0.1:{bound.getsockname()[1]}/v1"
+        try:
+            with openai.OpenAI(
+                base_url=url, api_key="-", max_retries=0, timeout=PATIENCE
+            ) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 @contextlib.contextmanager

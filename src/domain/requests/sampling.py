@@ -23,6 +23,7 @@ class SamplingParams:
     top_k: int = 0
     """0 or -1 keeps every token."""
     top_p: float = 1.0
+    """0 takes the likeliest token."""
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -43,16 +44,16 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
-    """Each is banned as the tokenizer spells it, with and without a space before it."""
+    """Strings that the answer never contains, even inside a longer word."""
     structured_outputs: StructuredOutputsParams | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, low, high in _WHOLE_RANGES:
             if getattr(self, name) is not None or name not in _OPTIONAL:
                 self._keep(name, whole_number(name, getattr(self, name), low, high, RequestError))
-        for name, least, most, above in _REAL_RANGES:
+        for name, least, most in _REAL_RANGES:
             value = getattr(self, name)
-            self._keep(name, real_number(name, value, least, most, RequestError, above=above))
+            self._keep(name, real_number(name, value, least, most, RequestError))
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
             switch(name, getattr(self, name), RequestError)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -99,12 +100,12 @@ _WHOLE_RANGES = (
     ("prompt_logprobs", 0, MAX_LOGPROBS),
 )
 _REAL_RANGES = (
-    ("temperature", 0, 1e6, False),
-    ("top_p", 0, 1, True),
-    ("min_p", 0, 1, False),
-    ("presence_penalty", -2, 2, False),
-    ("frequency_penalty", -2, 2, False),
-    ("repetition_penalty", 1e-6, 1e6, False),
+    ("temperature", 0, 1e6),
+    ("top_p", 0, 1),
+    ("min_p", 0, 1),
+    ("presence_penalty", -2, 2),
+    ("frequency_penalty", -2, 2),
+    ("repetition_penalty", 1e-6, 1e6),
 )
 
 

@@ -34,6 +34,8 @@ class TokenSequence:
     """Runs of tokens that attend to each other, in order. No step ends inside one."""
     offered: int | None = None
     """Tokens that another engine can supply, until it is admitted."""
+    paused: bool = False
+    """The host is still working on its last token, so it sits out."""
 
     @property
     def length(self) -> int:
@@ -133,7 +135,8 @@ class Scheduler(Generic[S]):
         ready = [
             sequence
             for sequence in list(self.running)
-            if sequence.length < sequence.max_length
+            if not sequence.paused
+            and sequence.length < sequence.max_length
             and sequence in self.running
             and self._grow(sequence)
         ]
@@ -219,8 +222,8 @@ class Scheduler(Generic[S]):
     def _give_blocks(self, most_tokens: int | None) -> S | None:
         if not self.waiting or len(self.running) + len(self.parked) >= self._limits.sequences:
             return None
-        sequence = next(iter(self.waiting))
-        if sequence is self._stuck:
+        sequence = next((each for each in self.waiting if not each.paused), None)
+        if sequence is None or sequence is self._stuck:
             return None
         hits = self._cached_prefix(sequence)
         spared = max(len(hits) * self._block_size, sequence.offered or 0)

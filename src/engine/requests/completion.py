@@ -10,7 +10,9 @@ from ...domain.scheduling.speculation import PromptLookup
 from ...ports import NO_TOKEN, Matcher, Tokenizer
 from .detokenizer import Detokenizer
 from .logit_edits import LogitEdits
+from .model_rules import AnswerRules, ModelRules
 from .reader import Request
+from .token_filter import TokenFilter
 
 _NOT_FINITE = "The model's logits are not finite. Check the weights, or try dtype float32."
 _RULED_OUT = (
@@ -30,6 +32,7 @@ class Completion(TokenSequence):
         max_model_len: int,
         end_ids: Collection[int],
         tokenizer: Tokenizer | None,
+        rules: ModelRules | None,
     ) -> None:
         params, prompt = request.params, request.token_ids
         room = min(max_model_len, len(prompt) + (params.max_tokens or max_model_len))
@@ -55,15 +58,40 @@ class Completion(TokenSequence):
         self._ends = {*(params.stop_token_ids or ()), *(() if endless else end_ids)}
         known = request.real_ids
         self.edits = LogitEdits(params, known, self._ends)
-        self._stops = StopScanner(params.stop or (), include_stop=params.include_stop_str_in_output)
+        self.matcher: Matcher | None = self.filter.matcher if self.filter else None
+        self._rules: AnswerRules | None = None
+        if rules:
+            own, structured = bool(params.min_tokens), self.matcher is not None
+            self._rules = AnswerRules(
+                rules, len(prompt), room, own_minimum=own, structured=structured
+            )
+            self.edits.set_model_biases(self._rules.biases(prompt))
+        self._stops = StopScanner(
+            params.stop or (),
+            include_stop=params.include_stop_str_in_output,
+            may_drop=self.matcher.accepts_without if self.matcher else lambda tail: True,
+        )
+        self._tokenizer, self._hidden = tokenizer, request.hidden
         self._text: Detokenizer | None = None
         if tokenizer is not None:
-            self._text = Detokenizer(tokenizer, known, skip_special=params.skip_special_tokens)
+            self._text = Detokenizer(tokenizer, known, hidden=request.hidden)
 
     @property
     def needs_host(self) -> bool:
         """Whether the host must see each token before the next can be sampled."""
-        return self.params.has_penalties or bool(self.filter and self.filter.follows_tokens)
+        follows = (self.filter and self.filter.follows_tokens) or (
+            self._rules and self._rules.follows_tokens
+        )
+        return self.params.has_penalties or bool(follows)
+
+    def mask(self) -> int | None:
+        """The tokens that may come next, as bits. None allows all."""
+        asked = self.filter.mask() if self.filter else None
+        if self._rules is None:
+            return asked
+        usual = self._rules.mask(self.tokens)
+        # The request has its way where the model's rules would leave it nothing.
+        return usual if asked is None else asked & usual or asked
 
     def confirms(self, draft_token: int, position: int) -> bool:
         """Whether a draft was right up to It. If so, the token after it is now in flight."""
@@ -94,39 +122,54 @@ class Completion(TokenSequence):
             self._extend(token, delta)
             if logprobs is not None:
                 delta.logprobs = [logprobs]
-        self.finished = delta.finish_reason is not None
+        if delta.finish_reason is not None:
+            self.finished = True
         return delta
 
     def _extend(self, token: int, delta: OutputDelta) -> None:
-        params = self.params
+        params, rules = self.params, self._rules
         self.tokens.append(token)
         self.edits.count(token)
+        if rules:
+            self.edits.set_model_biases(rules.biases(self.tokens))
         delta.token_ids.append(token)
-        if token in self._ends:
+        # Until a structure is whole, a stop token is text like any other.
+        ends = token in self._ends and (self.matcher is None or self.matcher.accepting)
+        full = len(self.tokens) >= self.max_length
+        if ends and full and rules and rules.forced(len(self.tokens) - 1) == token:
+            delta.finish_reason = "length"
+        elif ends:
             delta.finish_reason = "stop"
             delta.stop_reason = token if token in (params.stop_token_ids or ()) else None
-        elif self.filter and self.filter.matcher:
-            _follow_grammar(self.filter.matcher, token, delta)
-        if not delta.finish_reason and len(self.tokens) >= self.max_length:
+        elif self.filter:
+            _follow(self.filter, token, delta)
+        if full and not delta.finish_reason:
             delta.finish_reason = "length"
-        if self._text is None:
+        self._write(token if not ends or params.include_stop_str_in_output else None, delta)
+
+    def _write(self, token: int | None, delta: OutputDelta) -> None:
+        if self._text is None or self._tokenizer is None:
             return
-        shown = token not in self._ends or params.include_stop_str_in_output
-        text = self._text.push(token) if shown else ""
-        if delta.finish_reason:
-            text += self._text.flush()
-        may_stop = len(self.tokens) - self.prompt_length > params.min_tokens
-        delta.text = self._stops.feed(text, may_stop=may_stop)
-        if self._stops.matched is not None:
-            delta.finish_reason, delta.stop_reason = "stop", self._stops.matched
-        elif delta.finish_reason:
-            delta.text += self._stops.flush()
+        stops = self._stops
+        may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
+        may_stop &= delta.finish_reason != "error"
+        if token is not None and token in self._hidden:
+            delta.text = stops.feed(self._tokenizer.decode([token]), may_stop=may_stop, hidden=True)
+        elif token is not None:
+            delta.text = stops.feed(self._text.push(token), may_stop=may_stop)
+        if delta.finish_reason and stops.matched is None:
+            delta.text += stops.feed(self._text.flush(), may_stop=may_stop) + stops.flush()
+        if stops.matched is not None:
+            delta.finish_reason, delta.stop_reason = "stop", stops.matched
 
 
-def _follow_grammar(matcher: Matcher, token: int, delta: OutputDelta) -> None:
-    try:
-        matcher.advance(token)
-    except RequestError as error:
-        delta.finish_reason, delta.stop_reason = "error", str(error)
-    else:
-        delta.finish_reason = "stop" if matcher.complete else None
+def _follow(token_filter: TokenFilter, token: int, delta: OutputDelta) -> None:
+    if token_filter.bad_words:
+        token_filter.bad_words.advance(token)
+    if matcher := token_filter.matcher:
+        try:
+            matcher.advance(token)
+        except RequestError as error:
+            delta.finish_reason, delta.stop_reason = "error", str(error)
+        else:
+            delta.finish_reason = "stop" if matcher.complete else None

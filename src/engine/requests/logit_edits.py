@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from ...domain.requests.sampling import SamplingParams
 
@@ -20,6 +20,7 @@ class LogitEdits:
         self.biases = array("f", [0]) * len(self.tokens)
         self._places = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         self._counts: Counter[int] = Counter()
+        self._model_biases: Mapping[int, float] = {}
         self._banned = ends if params.min_tokens else ()
         for token in (*(params.logit_bias or ()), *self._banned):
             self._update(token)
@@ -29,6 +30,12 @@ class LogitEdits:
         if self._params.has_penalties:
             self._counts[token] += 1
             self.penalties[self._update(token)] = self._params.repetition_penalty
+
+    def set_model_biases(self, biases: Mapping[int, float]) -> None:
+        """Replaces the last ones, which must have had the same tokens."""
+        self._model_biases = biases
+        for token in biases:
+            self._update(token)
 
     def allow_eos(self) -> None:
         banned, self._banned = self._banned, ()
@@ -42,7 +49,7 @@ class LogitEdits:
             self.penalties.append(1)
             self.biases.append(0)
         params, count = self._params, self._counts[token]
-        bias = (params.logit_bias or {}).get(token, 0.0)
+        bias = (params.logit_bias or {}).get(token, 0.0) + self._model_biases.get(token, 0.0)
         bias -= count * params.frequency_penalty + (count > 0) * params.presence_penalty
         self.biases[place] = -math.inf if token in self._banned else bias
         return place

@@ -1,5 +1,6 @@
 """Turning what a caller hands in into a checked request. All of it is safe on any thread."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Protocol, cast
@@ -9,10 +10,13 @@ import attrs
 from ...domain.cache.block_pool import CacheKey
 from ...domain.checks import as_list, brief, whole_number
 from ...domain.errors import RequestError
+from ...domain.requests.context import ContextLengthError
 from ...domain.requests.sampling import SamplingParams
-from ...ports import GrammarCompiler, Matcher, Message, Tokenizer
+from ...ports import GrammarCompiler, Matcher, Tokenizer
+from .bad_words import BadWords
 from .prompt_embeds import PromptEmbeds, Ranges, cache_keys, read_embeds, read_ranges
 from .token_filter import TokenFilter, token_bits
+from .vocabulary import Vocabulary
 
 Prompt = str | Mapping[str, object]
 """Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`; see docs/prompt-embeddings.md too."""
@@ -53,6 +57,8 @@ class Request:
     cache_keys: tuple[CacheKey, ...] = attrs.field(repr=False)
     export: Export | None = attrs.field(default=None, eq=False, repr=False)
     fetch: Fetch | None = attrs.field(default=None, eq=False, repr=False)
+    hidden: frozenset[int] = attrs.field(default=frozenset(), repr=False)
+    """The tokens that the answer's text leaves out."""
 
     @cache_keys.default
     def _keys(self) -> tuple[CacheKey, ...]:
@@ -68,7 +74,7 @@ class Request:
         return [token for token, given in pairs if not given]
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class RequestReader:
     tokenizer: Tokenizer | None
     vocab_size: int
@@ -80,7 +86,14 @@ class RequestReader:
     widest_range: int | None = None
     """None unless prompts may have ranges."""
 
-    def read(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool) -> Request:
+    def read(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        add_special_tokens: bool,
+        keep_tags: Collection[str] = (),
+    ) -> Request:
         self._check_params(params)
         spans = embeds = None
         if isinstance(prompt, Mapping) and _RANGES in prompt:
@@ -96,7 +109,24 @@ class RequestReader:
             raise RequestError(
                 "A token in a range sees what follows it. Leave out prompt_logprobs."
             )
-        return Request(text, ids, params, self._filter(params), self, embeds, ranges)
+        hidden = self._hidden(params, keep_tags)
+        token_filter = self._filter(params, hidden)
+        return Request(text, ids, params, token_filter, self, embeds, ranges, hidden=hidden)
+
+    def _hidden(self, params: SamplingParams, tags: Collection[str]) -> frozenset[int]:
+        # A grammar has read every token that it allows as part of the text.
+        if params.structured_outputs or not params.skip_special_tokens:
+            return frozenset()
+        return frozenset(token for token, text in self._special.items() if text not in tags)
+
+    @functools.cached_property
+    def _special(self) -> dict[int, str]:
+        tokenizer = self.tokenizer
+        return {t: tokenizer.decode([t]) for t in tokenizer.special_ids} if tokenizer else {}
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.need_tokenizer("bad_words"), self.vocab_size)
 
     def _embedded(
         self, prompt: Mapping[str, object], params: SamplingParams
@@ -126,14 +156,7 @@ class RequestReader:
             )
         return text, self._checked_ids(self._encode(text, add_special_tokens))
 
-    def render_chat(
-        self, messages: Sequence[Message], template: str | None, variables: Mapping[str, object]
-    ) -> str:
-        return self._need_tokenizer("Chat").render_chat(
-            messages, template=template, variables=variables
-        )
-
-    def _need_tokenizer(self, feature: str) -> Tokenizer:
+    def need_tokenizer(self, feature: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(
                 f"{feature} needs a tokenizer, and the model has no tokenizer.json. Save one "
@@ -145,35 +168,45 @@ class RequestReader:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Sampling settings must be a SamplingParams, not {brief(params)}.")
         if params.stop:
-            self._need_tokenizer("A stop string")
+            self.need_tokenizer("A stop string")
         for token in params.stop_token_ids or ():
             self._check_id("A stop token id", token)
         for token in params.logit_bias or ():
             self._check_id("A logit_bias token id", token)
         self._check_id("An allowed token id", max(params.allowed_token_ids or (0,)))
 
-    def _filter(self, params: SamplingParams) -> TokenFilter | None:
+    def _filter(self, params: SamplingParams, hidden: frozenset[int]) -> TokenFilter | None:
         if not (params.allowed_token_ids or params.bad_words or params.structured_outputs):
             return None
         allowed = params.allowed_token_ids
-        words = (word.lstrip() or word for word in params.bad_words or ())
-        spellings = {tuple(self._encode(gap + word, False)) for word in words for gap in ("", " ")}
+        words = {word.lstrip() or word for word in params.bad_words or ()}
+        ends = {*self.end_ids, *(params.stop_token_ids or ())}
+        # An end token adds no text, unless the answer may run past it or show it.
+        if params.structured_outputs:
+            hidden = frozenset(ends & self._special.keys())
+        elif not (params.ignore_eos or params.include_stop_str_in_output):
+            hidden |= ends
         return TokenFilter(
             token_bits(allowed) if allowed else (1 << self.vocab_size) - 1,
-            spellings - {()},
-            self._matcher(params),
+            BadWords(words, self._vocabulary, hidden) if words else None,
+            self._matcher(params, words, ends),
         )
 
-    def _matcher(self, params: SamplingParams) -> Matcher | None:
-        if params.structured_outputs is None:
+    def _matcher(
+        self, params: SamplingParams, bad_words: Collection[str], ends: Collection[int]
+    ) -> Matcher | None:
+        if (structure := params.structured_outputs) is None:
             return None
-        self._need_tokenizer("Structured output")
+        self.need_tokenizer("Structured output")
         if self.grammars is None:
             raise RequestError("Structured output needs a tokenizer that is an OpenTokenizer.")
-        return self.grammars.compile(params.structured_outputs, self.end_ids)
+        # A choice with a bad word could be begun, and never finished.
+        if fit := [c for c in structure.choice or () if not any(w in c for w in bad_words)]:
+            structure = attrs.evolve(structure, choice=fit)
+        return self.grammars.compile(structure, ends)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        tokenizer = self._need_tokenizer("A text prompt")
+        tokenizer = self.need_tokenizer("A text prompt")
         if not text:
             return []
         try:
@@ -210,9 +243,10 @@ class RequestReader:
         return whole_number(name, token, 0, self.vocab_size - 1, RequestError)
 
     def _too_long(self, count: str) -> RequestError:
-        return RequestError(
+        return ContextLengthError(
+            self.max_model_len,
             f"The prompt has {count} tokens, and max_model_len is {self.max_model_len}, answer "
-            "included. Shorten it, or raise --max-model-len if the model allows."
+            "included. Shorten it, or raise --max-model-len if the model allows.",
         )
 
 

@@ -12,6 +12,8 @@ from ..requests.completion import Completion
 
 # Below this, dividing by the temperature overflows float32, and the choice is all but greedy.
 _COLDEST = 1e-6
+# No vocabulary is so large that its likeliest token has less than this share.
+_NARROWEST = 1e-9
 _GREEDY = (0.0, 1.0, 0.0, 0.0)
 _IDLE = (0, 0, -1, NO_TOKEN, False, 0, 0)
 
@@ -102,14 +104,14 @@ class Sampler:
             completion, params, count = row.completion, row.completion.params, row.edits
             if count:
                 self._write_edits(row, edits)
-            if params.temperature < _COLDEST:
+            if params.temperature < _COLDEST or params.top_p < _NARROWEST:
                 floats.append(_GREEDY)
             else:
                 draw = uniform(completion.seed, completion.index, row.position)
                 floats.append((params.temperature, params.top_p, params.min_p, draw))
             top_k = params.top_k if 0 < params.top_k < self.vocabulary else 0
             logprobs = -1 if row.logprobs is None else min(row.logprobs, self.vocabulary)
-            masked = completion.filter is not None and self._write_mask(row, index)
+            masked = row.target == NO_TOKEN and self._write_mask(completion.mask(), index)
             mask_rows = index + 1 if masked else mask_rows
             integers.append((row.row, top_k, logprobs, row.target, masked, edits, count))
             edits += count
@@ -151,11 +153,10 @@ class Sampler:
         self._edit_values.host[0, place] = edits.penalties
         self._edit_values.host[1, place] = edits.biases
 
-    def _write_mask(self, row: SampleRow, index: int) -> bool:
-        completion, words = row.completion, self._masks.host[index]
-        if completion.filter is None or row.target != NO_TOKEN:
+    def _write_mask(self, mask: int | None, index: int) -> bool:
+        if mask is None:
             return False
-        mask = completion.filter.mask(completion.tokens, completion.prompt_length)
+        words = self._masks.host[index]
         words[:] = memoryview(mask.to_bytes(words.nbytes, "little")).cast("i")
         return True
 

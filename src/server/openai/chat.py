@@ -6,27 +6,29 @@ import string
 
 import attrs
 
-from ...domain import OutputDelta, StructuredOutputsParams
-from ...domain.checks import brief
-from ..formats.reasoning import REASONING_PARSERS, ReasoningSplitter
-from ..formats.tool_calls import JSON_LIST, TOOL_CALL_PARSERS, CallFormat, CallParser, CallPiece
-from ..formats.tool_schema import calls_schema
+from ...domain import OutputDelta
+from ...domain.chat.messages import read_messages
+from ...domain.chat.reasoning import REASONING_PARSERS, THINK_TAGS, Phase, ReasoningSplitter
+from ...domain.chat.tool_calls import CallParser, CallPiece
 from ..http.errors import ApiError
 from ..job import Job, envelope
-from ..settings import ServerSettings
 from .logprobs import LogprobWriter, prompt_logprobs
-from .prompts import PromptReader, requested_structure
+from .prompts import PromptReader
 from .schema import ChatBody, JsonObject, Tool
+from .tool_choice import tool_use
 
 
 def chat_job(body: ChatBody, reader: PromptReader) -> Job:
     settings = reader.settings
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-    form, forced = _tool_use(body, settings)
-    text = reader.render(body)
-    markers = _reasoning_markers(text, settings)
-    structure = forced or requested_structure(body)
+    use = tool_use(body, settings)
+    prompt, structure = reader.render(body, use.tools), use.structure
+    markers, may_omit_opening = None, False
+    if settings.reasoning_parser and prompt.phase is not Phase.ANSWER:
+        markers = THINK_TAGS if prompt.phase is Phase.START else ("", THINK_TAGS[1])
+        # Under a grammar, reasoning always has its opening tag.
+        may_omit_opening = REASONING_PARSERS[settings.reasoning_parser] and not structure
     if structure and markers:
         structure = attrs.evolve(structure, reasoning_markers=markers)
     params = reader.params(
@@ -34,18 +36,17 @@ def chat_job(body: ChatBody, reader: PromptReader) -> Job:
         max_tokens=body.length_limit,
         logprobs=body.top_logprobs if body.logprobs else None,
         structured_outputs=structure,
-        # Some tokenizers count a call's tags as special.
-        skip_special_tokens=False if form else body.skip_special_tokens,
     )
-    request = reader.prepare(text, params, body, add_special_tokens=body.add_special_tokens)
-    tools = {tool.function.name for tool in body.tools}
+    request = reader.prepare(
+        prompt.text, params, body, add_special_tokens=body.add_special_tokens, keep_tags=prompt.tags
+    )
     writers = [
         _Writer(
             index,
             body,
             LogprobWriter(reader.tokenizer, as_ids=body.return_tokens_as_token_ids),
-            ReasoningSplitter(*markers) if markers else None,
-            CallParser(form, tools) if form else None,
+            ReasoningSplitter(*markers, may_omit_opening=may_omit_opening) if markers else None,
+            use.parser(),
         )
         for index in range(body.n)
     ]
@@ -66,41 +67,6 @@ def _describe_prompt(body: ChatBody, tokens: tuple[int, ...], first: OutputDelta
     return fields
 
 
-def _tool_use(
-    body: ChatBody, settings: ServerSettings
-) -> tuple[CallFormat | None, StructuredOutputsParams | None]:
-    """The format in which to look for calls, and the grammar that forces one."""
-    choice, functions = body.tool_choice, [tool.function for tool in body.tools]
-    if choice == "none" or (choice == "auto" and not functions):
-        return None, None
-    if choice == "auto":
-        if not (settings.auto_tool_choice and settings.tool_call_parser):
-            raise ApiError(
-                400,
-                'tool_choice "auto" needs a server started with --enable-auto-tool-choice and '
-                '--tool-call-parser. Or send "required", "none" or a named tool.',
-                "tool_choice",
-            )
-        return TOOL_CALL_PARSERS[settings.tool_call_parser], None
-    if isinstance(choice, Tool):
-        functions = [function for function in functions if function.name == choice.function.name]
-    if not functions:
-        wanted = brief(choice.function.name) if isinstance(choice, Tool) else "a tool"
-        raise ApiError(400, f"tool_choice asks for {wanted}. Add it to tools.", "tool_choice")
-    schema = calls_schema(functions, several=choice == "required" and body.parallel_tool_calls)
-    return JSON_LIST, StructuredOutputsParams(json=schema)
-
-
-def _reasoning_markers(prompt: str, settings: ServerSettings) -> tuple[str, str] | None:
-    if settings.reasoning_parser is None:
-        return None
-    opening, closing = REASONING_PARSERS[settings.reasoning_parser]
-    # A template may begin the reasoning itself, or switch it off by writing an empty one.
-    if prompt.rstrip().endswith(closing):
-        return None
-    return "" if prompt.rstrip().endswith(opening) else opening, closing
-
-
 def _call_id() -> str:
     """Mistral's template takes back only ids of nine letters and digits."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
@@ -117,8 +83,8 @@ class _Writer:
 
     def write(self, delta: OutputDelta) -> JsonObject | None:
         body, finish = self.body, delta.finish_reason
-        message = self._message(delta.text, last=finish is not None)
-        if finish == "stop" and self.parser and self.parser.calls:
+        message = self._message(delta)
+        if finish == "stop" and self._made_calls():
             finish = "stop" if isinstance(body.tool_choice, Tool) else "tool_calls"
         choice: JsonObject = {
             "index": self.index,
@@ -133,10 +99,17 @@ class _Writer:
             choice["token_ids"] = delta.token_ids
         return choice if message or finish or body.logprobs or body.return_token_ids else None
 
-    def _message(self, content: str, *, last: bool) -> JsonObject:
+    def _made_calls(self) -> bool:
+        """A call whose arguments are broken was not made."""
+        whole = self.parser.whole_calls() if self.parser else []
+        return bool(whole) and all(whole if self.body.parallel_tool_calls else whole[:1])
+
+    def _message(self, delta: OutputDelta) -> JsonObject:
         message: JsonObject = {}
+        content, last = delta.text, delta.finish_reason is not None
         if self.splitter:
-            reasoning, content = self.splitter.feed(content, last=last)
+            cut_short = delta.finish_reason == "length" or isinstance(delta.stop_reason, str)
+            reasoning, content = self.splitter.feed(content, last=last, cut_short=cut_short)
             if reasoning and self.body.include_reasoning:
                 message["reasoning"] = message["reasoning_content"] = reasoning
         if self.parser:
@@ -157,8 +130,7 @@ class _Writer:
         last = self.body.messages[-1]
         if not self.body.echo or last.role != "assistant":
             return ""
-        parts = last.content
-        return parts if isinstance(parts, str) else "\n".join(part["text"] for part in parts)
+        return str(read_messages([last.model_dump()])[0]["content"])
 
     def _call(self, piece: CallPiece) -> JsonObject:
         call: JsonObject = {"index": piece.index} if self.body.stream else {}

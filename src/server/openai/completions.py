@@ -1,5 +1,6 @@
 """`/v1/completions`."""
 
+import bisect
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -37,14 +38,14 @@ def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
         for prompt in prompts
     ]
     writers: list[_Writer] = []
-    tokenizer, skip = reader.engine.tokenizer, params.skip_special_tokens
+    tokenizer = reader.engine.tokenizer
     scores = LogprobWriter(tokenizer, as_ids=body.return_tokens_as_token_ids)
     for request in requests:
         prompt = _Prompt(request, _echo(request, reader) if body.echo else "")
         if body.echo and body.logprobs is not None:
             prompt.offsets = echo_offsets(tokenizer, request.token_ids, prompt.echo)
         for _ in range(body.n):
-            offsets = TextOffsets(tokenizer, request.real_ids, len(prompt.echo), skip_special=skip)
+            offsets = TextOffsets(tokenizer, request.real_ids, len(prompt.echo), request.hidden)
             writers.append(_Writer(len(writers), body, prompt, scores, offsets, prompt_only))
     return Job(
         body=body,
@@ -92,7 +93,7 @@ def _echo(request: Request, reader: PromptReader) -> str:
 
 @attrs.define
 class _Prompt:
-    """Shared by a prompt's choices. Its scores come with the first, which never comes late."""
+    """Shared by a prompt's choices. Its scores come with the first, which the others wait for."""
 
     request: Request
     echo: str
@@ -109,6 +110,10 @@ class _Writer:
     offsets: TextOffsets
     prompt_only: bool
     started: bool = False
+    length: int = 0
+    """Of the text so far."""
+    unsent: list[tuple[int, int, TokenLogprobs | None]] = attrs.Factory(list)
+    """The offset, id and scores of tokens past that, which a stop string may yet remove."""
 
     def write(self, delta: OutputDelta) -> JsonObject | None:
         body = self.body
@@ -123,23 +128,34 @@ class _Writer:
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
-        tokens: Sequence[int] = delta.token_ids
-        steps: Sequence[TokenLogprobs | None] = delta.logprobs or ()
-        echoed: Sequence[int] = ()
         if not self.started:
             self.started, prompt = True, self.prompt
             prompt.scores = delta.prompt_logprobs or prompt.scores
             if body.echo:
                 choice["text"] = prompt.echo + delta.text
-                tokens, steps = [*prompt.request.token_ids, *tokens], [*prompt.scores, *steps]
-                echoed = prompt.offsets
+                if body.logprobs is not None:
+                    echoed = (prompt.offsets, prompt.request.token_ids, prompt.scores)
+                    self.unsent += zip(*echoed, strict=True)
             if body.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = prompt_logprobs(prompt.scores)
             if body.return_token_ids:
                 choice["prompt_token_ids"] = prompt.request.real_ids
         if body.logprobs is not None:
-            offsets = [*echoed, *map(self.offsets.place, delta.token_ids)]
-            choice["logprobs"] = self.scores.for_completion(tokens, steps, offsets)
+            self.length += len(choice["text"])
+            choice["logprobs"] = self._logprobs(delta)
         if body.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
+
+    def _logprobs(self, delta: OutputDelta) -> JsonObject:
+        offsets = map(self.offsets.place, delta.token_ids)
+        self.unsent += zip(offsets, delta.token_ids, delta.logprobs or (), strict=True)
+        count = len(self.unsent)
+        if not delta.finish_reason:
+            count = bisect.bisect(self.unsent, self.length, key=lambda each: each[0])
+        sent, self.unsent = self.unsent[:count], self.unsent[count:]
+        return self.scores.for_completion(
+            [token for _, token, _ in sent],
+            [step for _, _, step in sent],
+            [min(offset, self.length) for offset, _, _ in sent],
+        )

@@ -1,45 +1,34 @@
 """`text_offset`: where each token begins in a completion's text. A hidden token has no width."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ...engine.requests.detokenizer import Detokenizer
 from ...ports import Tokenizer
-
-_LONGEST_SILENCE = 16
 
 
 class TextOffsets:
     """One for each choice, because the offsets run on from chunk to chunk."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, before: Sequence[int], start: int, *, skip_special: bool
+        self,
+        tokenizer: Tokenizer | None,
+        before: Sequence[int],
+        start: int,
+        hidden: Collection[int] = (),
     ) -> None:
         self.position = start
-        self._tokenizer, self._skip_special = tokenizer, skip_special
-        self._detokenizer = self._after(before)
-        self._silent = 0
+        self._detokenizer = Detokenizer(tokenizer, before, hidden=hidden) if tokenizer else None
 
     def place(self, token: int) -> int:
         offset = self.position
         if self._detokenizer:
-            text = self._detokenizer.push(token)
-            self._silent = 0 if text else self._silent + 1
-            # Bytes that never make a character would be decoded again with every token.
-            if self._silent == _LONGEST_SILENCE and (text := self._detokenizer.flush()):
-                self._detokenizer = self._after(())
-            self._silent %= _LONGEST_SILENCE
-            self.position += len(text)
+            self.position += len(self._detokenizer.push(token))
         return offset
-
-    def _after(self, tokens: Sequence[int]) -> Detokenizer | None:
-        if self._tokenizer is None:
-            return None
-        return Detokenizer(self._tokenizer, tokens, skip_special=self._skip_special)
 
 
 def echo_offsets(tokenizer: Tokenizer | None, tokens: Sequence[int], echo: str) -> list[int]:
     """A special token shows only if the prompt spells it, and not if the tokenizer added it."""
-    offsets, found = TextOffsets(tokenizer, (), 0, skip_special=False), []
+    offsets, found = TextOffsets(tokenizer, (), 0), []
     for token in tokens:
         hidden = (
             tokenizer is not None

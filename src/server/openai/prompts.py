@@ -1,17 +1,19 @@
 """From a checked body to the engine's requests. It runs on worker threads."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
 from ...domain import RequestError, SamplingParams, StructuredOutputsParams
+from ...domain.chat.tool_calls import TOOL_CALL_PARSERS
 from ...domain.checks import brief
+from ...domain.requests.context import ContextLengthError
 from ...engine import Engine, Request
+from ...engine.requests.chat_prompt import ChatPrompt, ChatRenderer
 from ...ports import Message, Tokenizer
-from ..http.bodies import parse_json
 from ..http.errors import ApiError
 from ..settings import ServerSettings
-from .schema import ChatMessage, Conversation, JsonObject, SamplingBody
+from .schema import ChatMessage, Conversation, JsonObject, SamplingBody, Tool
 
 _READ_APART = {"logit_bias", "logprobs", "max_tokens", "stop", "structured_outputs"}
 _PASSED_ON = tuple(attrs.fields_dict(SamplingParams).keys() - _READ_APART)
@@ -39,23 +41,22 @@ class PromptReader:
         limit = {"max_tokens": self.settings.sampling_overrides.get("max_tokens")}
         return SamplingParams.from_keywords(self._defaults | limit | kept)
 
-    def render(self, body: Conversation) -> str:
+    def render(self, body: Conversation, tools: Sequence[Tool]) -> ChatPrompt:
         variables: dict[str, object] = dict(self.settings.chat_template_kwargs)
         if body.reasoning_effort is not None:
             variables["reasoning_effort"] = body.reasoning_effort
             variables["enable_thinking"] = body.reasoning_effort != "none"
         variables |= body.chat_template_kwargs
         variables |= {
-            "tools": [tool.model_dump(exclude_none=True) for tool in body.tools] or None,
+            "tools": [tool.model_dump(exclude_none=True) for tool in tools]
+            or variables.get("tools"),
             "documents": body.documents or variables.get("documents"),
             "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
             "continue_final_message": body.continue_final_message,
         }
-        return self.tokenizer.render_chat(
-            [_message(message) for message in body.messages],
-            template=self.settings.chat_template,
-            variables=variables,
-        )
+        form = TOOL_CALL_PARSERS[self.settings.tool_call_parser or "hermes"]
+        renderer = ChatRenderer(self.tokenizer, self.settings.chat_template, variables, form)
+        return renderer.prompt([_message(message) for message in body.messages])
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Any length of text, unlike `Engine.prepare`."""
@@ -72,6 +73,7 @@ class PromptReader:
         body: SamplingBody,
         *,
         add_special_tokens: bool,
+        keep_tags: Collection[str] = (),
     ) -> Request:
         context, wanted = self.engine.plan.max_model_len, body.length_limit or 0
         if (keep := body.truncate_prompt_tokens) is not None:
@@ -89,13 +91,13 @@ class PromptReader:
             {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt,
             params,
             add_special_tokens=add_special_tokens,
+            keep_tags=keep_tags,
         )
         if wanted > (room := context - len(request.token_ids)):
-            raise ApiError(
-                400,
-                f"This model's maximum context length is {context} tokens, and the prompt has "
-                f"{len(request.token_ids)}. Ask for at most {room} more, not {brief(wanted)}.",
-                "max_tokens",
+            raise ContextLengthError(
+                context,
+                f"The prompt has {len(request.token_ids)}, so max_tokens can be at most {room}, "
+                f"not {brief(wanted)}.",
             )
         return request
 
@@ -125,15 +127,9 @@ def _biases(biases: Mapping[str, float] | None) -> dict[int, float] | None:
 
 
 def _message(message: ChatMessage) -> Message:
-    """As chat templates expect it, which is not quite as OpenAI's clients send it."""
     if message.role != "assistant" and "content" not in message.model_fields_set:
         raise ApiError(400, f"A {brief(message.role)} message needs its content.", "messages")
     values = message.model_dump(exclude=None if message.tool_calls else {"tool_calls"})
     if message.role == "developer":
         values["role"] = "system"
-    if "reasoning" in values:
-        values.setdefault("reasoning_content", values["reasoning"])
-    for call in values.get("tool_calls", ()):
-        if isinstance(arguments := call["function"]["arguments"], str):
-            call["function"]["arguments"] = parse_json(arguments or "{}", "A tool call's arguments")
     return values

@@ -144,6 +144,16 @@ class Tool(_Object):
     function: Function
 
 
+class ToolSubset(_Object):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedTools(_Object):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 class PastFunction(_Object):
     name: str
     arguments: str | JsonObject = ""
@@ -173,7 +183,7 @@ class Conversation(Body):
 class ChatBody(SamplingBody, Conversation):
     logprobs: _Switch = False
     top_logprobs: _Whole = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: _Switch = True
     include_reasoning: _Switch = True
 

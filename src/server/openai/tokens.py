@@ -11,7 +11,7 @@ def tokenize(values: JsonObject, reader: PromptReader) -> JsonObject:
     body: TokenizeChat | TokenizeText
     if "messages" in values:
         body = checked_body(TokenizeChat, values, reader.settings)
-        text = reader.render(body)
+        text = reader.render(body, body.tools).text
     else:
         body = checked_body(TokenizeText, values, reader.settings)
         text = body.prompt

@@ -9,6 +9,7 @@ from hexinfer import SamplingParams
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from hexinfer.engine.requests.detokenizer import Detokenizer
 from hexinfer.wiring import build_engine
+from support.closed_tokenizer import ClosedTokenizer
 from support.logits import Ventriloquist
 from support.models import SMOLLM_135M
 
@@ -48,7 +49,8 @@ def byte_fallback(tmp_path_factory):
 
 
 def streamed(tokenizer, prompt, ids, skip_special=False):
-    detokenizer = Detokenizer(tokenizer, prompt, skip_special=skip_special)
+    hidden = tokenizer.special_ids if skip_special else ()
+    detokenizer = Detokenizer(tokenizer, prompt, hidden=hidden)
     return [*map(detokenizer.push, ids), detokenizer.flush()]
 
 
@@ -62,12 +64,26 @@ def test_streamed_text_equals_whole_text_in_any_script(byte_level, byte_fallback
         before, ids = (tokenizer.encode(part, add_special_tokens=False) for part in (prompt, sent))
         whole = tokenizer.decode(before + ids).removeprefix(prompt)
         assert "".join(streamed(tokenizer, before, ids)) == whole
+        assert "".join(streamed(ClosedTokenizer(tokenizer), before, ids)) == whole
 
 
 @settings(max_examples=200)
-@given(ids=st.lists(st.integers(90, 260) | st.integers(0, 49151), max_size=12))
+@given(ids=st.lists(st.integers(90, 260) | st.integers(0, 49151), max_size=40))
 def test_even_broken_characters_stream_as_they_decode(byte_level, ids):
-    assert "".join(streamed(byte_level, [504], ids)) == byte_level.decode(ids)
+    for tokenizer in (byte_level, ClosedTokenizer(byte_level)):
+        assert "".join(streamed(tokenizer, [504], ids)) == byte_level.decode(ids)
+
+
+@pytest.mark.parametrize("piece", ["ï¿½", "â", "¿"], ids=["whole", "first-byte", "later-byte"])
+@pytest.mark.parametrize("closed", [False, True])
+def test_replacement_characters_stream_in_linear_time(byte_level, monkeypatch, piece, closed):
+    token = Tokenizer.from_str(byte_level.definition()).token_to_id(piece)
+    decode, decoded = byte_level.decode, []
+    monkeypatch.setattr(byte_level, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
+    pieces = streamed(ClosedTokenizer(byte_level) if closed else byte_level, [504], [token] * 8000)
+    assert "".join(pieces) == "\ufffd" * 8000
+    assert max(map(len, pieces)) <= (16 if closed else 1)
+    assert sum(decoded) < 20 * 8000
 
 
 def test_a_skipped_special_token_does_not_swallow_the_next_space(byte_fallback):
@@ -78,7 +94,7 @@ def test_a_skipped_special_token_does_not_swallow_the_next_space(byte_fallback):
 @pytest.fixture
 def say(model_copy):
     tokenizer = Tokenizer.from_file(str(model_copy / "tokenizer.json"))
-    tokenizer.add_tokens(["DEF", "HI", "?\n"])
+    tokenizer.add_tokens(["DEF", "HI", "?\n", "\ufffd"])
     tokenizer.save(str(model_copy / "tokenizer.json"))
     speaker = Ventriloquist()
     engine = build_engine(model_copy, adapters=[speaker])
@@ -113,6 +129,25 @@ def test_held_text_is_released_at_the_end_token(say):
 
 def test_a_stop_string_within_min_tokens_does_not_stop(say):
     assert say(["G", "J", "G", "J"], stop="G", min_tokens=1) == (["G", "J", ""], "stop")
+
+
+def test_a_stop_string_of_replacement_characters_stops_at_once(say):
+    assert say(["G", *"\ufffd" * 50], stop="\ufffd" * 3) == (["G", "", "", ""], "stop")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "finish"),
+    [
+        ("<s>", "GJ", "stop"),
+        ("J<s>K", "G", "stop"),
+        ("JK", "G", "stop"),
+        ("s>", "GJKG", "length"),
+        ("J<s>G", "GJKG", "length"),
+    ],
+)
+def test_a_stop_string_may_name_a_hidden_token_or_run_across_it(say, stop, text, finish):
+    pieces, reason = say(["G", "J", "<s>", "K", "G"], stop=stop)
+    assert ("".join(pieces), reason) == (text, finish)
 
 
 def test_special_tokens_show_only_when_asked_for(say):

@@ -170,6 +170,7 @@ def test_reasoning_markers_may_be_plain_text(llm):
         ({"json": [1]}, "must be an object"),
         ({"json": {"type": "text"}}, "Invalid type"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "object", "minProperties": 2}}, "minProperties"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json": {"$ref": "#"}}, "no text matches"),
         ({"json": {"title": "x" * 200_000}}, "the limit is 131072"),

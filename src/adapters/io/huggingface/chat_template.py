@@ -13,6 +13,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from ....domain.chat.messages import read_messages
 from ....domain.checks import brief
 from ....domain.errors import HexinferError, RequestError
 from ....domain.json_fields import Fields
@@ -33,11 +34,11 @@ class ChatTemplates:
     def render(
         self, messages: Sequence[Message], template: str | None, variables: Mapping[str, object]
     ) -> str:
-        conversation = _conversation(messages)
+        conversation = read_messages(messages)
         values = {**self._special_tokens, "tools": None, "documents": None, **variables}
         continuing = values.pop("continue_final_message", False)
         if continuing:
-            conversation[-1]["content"] = f"{conversation[-1].get('content', '')}{_END_MARK}"
+            conversation[-1]["content"] = f"{conversation[-1].get('content') or ''}{_END_MARK}"
         source = self._source(template, has_tools=values["tools"] is not None)
         try:
             text = _compiled(source).render({**values, "messages": conversation})
@@ -85,36 +86,6 @@ def _from_config(config: Fields) -> dict[str, str]:
         entries = [Fields(entry, f"{config.source}: chat_template") for entry in stored]
         return {entry.text("name"): entry.text("template") for entry in entries}
     return {} if stored is None else {"default": config.text("chat_template")}
-
-
-def _conversation(messages: object) -> list[dict[str, object]]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError(f"messages must be a non-empty list, not {brief(messages)}.")
-    conversation = []
-    for message in messages:
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise RequestError(f"A message needs a role and content, not {brief(message)}.")
-        kept = {key: value for key, value in message.items() if value is not None}
-        content = kept.get("content", "" if "tool_calls" in kept else None)
-        # A tool may answer with any data, which templates write out as JSON.
-        is_data = kept["role"] in ("tool", "ipython") and content is not None
-        if isinstance(content, list) and (not is_data or all(map(_is_part, content))):
-            kept["content"] = "\n".join(map(_text_part, content))
-        elif not (is_data or isinstance(content, str)):
-            raise RequestError(f"A message's content must be text: {brief(message)}.")
-        conversation.append(kept)
-    return conversation
-
-
-def _is_part(item: object) -> bool:
-    return isinstance(item, Mapping) and item.get("type") == "text"
-
-
-def _text_part(part: object) -> str:
-    text = part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else None
-    if not isinstance(text, str):
-        raise RequestError(f"Only text parts are supported in a message, not {brief(part)}.")
-    return text
 
 
 def _cut_at_mark(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
+from .messages import json_object
 from .reasoning import split_at
 
 
@@ -18,11 +19,21 @@ class CallFormat(NamedTuple):
     fillers: tuple[str, ...]
     closing: str = ""
     """It ends a call even if the object is unfinished."""
+    separator: str = "\n"
+    """What a model writes between two calls."""
+
+    @property
+    def tags(self) -> tuple[str, str]:
+        """Before and after a call. With no `opening`, the first is optional."""
+        return self.opening or self.fillers[0], self.closing
+
+    def write(self, call: str) -> str:
+        return "\n".join(filter(None, (self.opening, call, self.closing)))
 
 
 TOOL_CALL_PARSERS = {
     "hermes": CallFormat("<tool_call>", ("<tool_call>", "</tool_call>"), "</tool_call>"),
-    "llama3_json": CallFormat("", ("<|python_tag|>", ";", ",")),
+    "llama3_json": CallFormat("", ("<|python_tag|>", ";", ","), separator="; "),
 }
 JSON_LIST = CallFormat("", ("[", ",", "]"))
 
@@ -43,11 +54,26 @@ class CallPiece:
 
 
 class CallParser:
-    """Text that turns out not to be a call is given back as content, unchanged."""
+    """Text that turns out not to be a call is given back as content, unchanged.
 
-    def __init__(self, form: CallFormat, tools: Collection[str]) -> None:
-        self.calls = 0
+    With `only_known`, a call must name one of `tools`. With `only_first`, calls count only where
+    they begin the answer.
+    """
+
+    def __init__(
+        self,
+        form: CallFormat,
+        tools: Collection[str],
+        *,
+        only_known: bool = False,
+        only_first: bool = False,
+    ) -> None:
         self._form, self._tools = form, tools
+        # With no opening tag, only the name tells a call from an answer that happens to be JSON.
+        self._only_known = only_known or not form.opening
+        self._only_first = only_first
+        self._opening = form.opening
+        self._arguments: list[list[str]] = []
         self._in_prose = bool(form.opening)
         self._unread = ""
         self._held = ""  # content, unless a call follows
@@ -69,6 +95,10 @@ class CallParser:
         self._content, self._pieces = "", []
         return result
 
+    def whole_calls(self) -> list[bool]:
+        """For each call so far, whether its arguments are a valid JSON object."""
+        return [json_object("".join(pieces)) is not None for pieces in self._arguments]
+
     def _advance(self, last: bool) -> bool:
         """Returns False if it needs more text."""
         if self._object is not None:
@@ -76,7 +106,9 @@ class CallParser:
         return self._read_prose() if self._in_prose else self._read_gap()
 
     def _read_prose(self) -> bool:
-        opening = self._form.opening
+        if self._only_first and not self._opening.startswith(self._unread[: len(self._opening)]):
+            self._opening = ""
+        opening = self._opening
         parts = split_at(self._unread, opening) if opening else (self._unread, False, "")
         prose, opened, self._unread = parts
         self._content += prose
@@ -155,19 +187,20 @@ class CallParser:
         return True
 
     def _is_tool(self, name: str) -> bool:
-        # With no opening tag, only the name tells a call from an answer that happens to be JSON.
-        return bool(self._form.opening) or name in self._tools
+        return not self._only_known or name in self._tools
 
     def _resume_prose(self, text: str) -> None:
         self._content += ("" if self._after_call else self._held) + text
         self._in_prose, self._held, self._after_call = True, "", False
 
     def _add(self, name: str | None, arguments: str) -> None:
+        if name is not None:
+            self._arguments.append([])
+        self._arguments[-1].append(arguments)
         if name is None and self._pieces:
             self._pieces[-1].arguments += arguments
         else:
-            self.calls += name is not None
-            self._pieces.append(CallPiece(self.calls - 1, name, arguments))
+            self._pieces.append(CallPiece(len(self._arguments) - 1, name, arguments))
 
 
 def _as_object(arguments: object) -> str | None:

@@ -1,0 +1,1 @@
+"""Conversations, and how models write reasoning and tool calls."""

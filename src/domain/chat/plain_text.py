@@ -1,0 +1,74 @@
+"""Tools, documents, calls and reasoning as message text, for a template with no place for them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from .messages import TOOL_ROLES, Turn, as_text, tool_calls
+from .reasoning import THINK_TAGS
+from .tool_calls import CallFormat
+
+
+def describe_tools(tools: Iterable[object], form: CallFormat) -> str:
+    example = form.write('{"name": "the tool\'s name", "arguments": {"a parameter": "its value"}}')
+    listed = "\n".join(map(as_text, tools))
+    return f"You can use these tools:\n{listed}\n\nTo use one, write:\n{example}"
+
+
+def describe_documents(documents: Iterable[object]) -> str:
+    return "\n".join(["You can draw on these documents:", *map(as_text, documents)])
+
+
+def with_note(turns: Sequence[Turn], note: str) -> Iterator[list[Turn]]:
+    """The conversation with the note in each place where it could go, the best first."""
+    first, *rest = turns
+    if first["role"] == "system":
+        yield [first | {"content": f"{first['content']}\n\n{note}"}, *rest]
+    else:
+        yield [{"role": "system", "content": note}, *turns]
+    asked = [place for place, turn in enumerate(turns) if turn["role"] == "user"]
+    for place in asked[:1] + asked[-1:]:
+        noted = turns[place] | {"content": f"{note}\n\n{turns[place]['content']}"}
+        yield [*turns[:place], noted, *turns[place + 1 :]]
+
+
+def reasoning_in_content(turn: Turn) -> Turn:
+    if not turn.get("reasoning"):
+        return turn
+    opening, closing = THINK_TAGS
+    return turn | {"content": f"{opening}{turn['reasoning']}{closing}{turn['content']}"}
+
+
+def calls_in_content(turn: Turn, form: CallFormat) -> Turn:
+    if not turn.get("tool_calls"):
+        return turn
+    functions = (call.get("function") or call for call in tool_calls(turn))
+    calls = form.separator.join(form.write(as_text(function)) for function in functions)
+    rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, (as_text(turn["content"]), calls)))}
+
+
+def results_as_user(turns: Sequence[Turn]) -> list[Turn]:
+    marked = [
+        turn | {"content": f"<tool_response>\n{as_text(turn['content'])}\n</tool_response>"}
+        if turn["role"] in TOOL_ROLES
+        else turn
+        for turn in turns
+    ]
+    return as_user(marked, TOOL_ROLES)
+
+
+def as_user(turns: Sequence[Turn], roles: Sequence[str]) -> list[Turn]:
+    """These roles' turns join the user's next to them, since many templates want alternation."""
+    merged: list[Turn] = []
+    joins = False
+    for turn in turns:
+        moved = turn["role"] in roles
+        if (
+            (moved or (joins and turn["role"] == "user"))
+            and merged
+            and merged[-1]["role"] == "user"
+        ):
+            merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{turn['content']}"}
+        else:
+            merged.append({"role": "user", "content": turn["content"]} if moved else turn)
+        joins = moved
+    return merged

@@ -1,0 +1,69 @@
+"""Keeping strings out of an answer, however its tokens would spell them."""
+
+import copy
+from collections.abc import Collection, Iterator
+
+from .vocabulary import Vocabulary
+
+
+class BadWords:
+    """Bans each token that would complete a word.
+
+    A `hidden` token adds no text, so a word runs across it. It counts only in a word that has its
+    whole spelling.
+    """
+
+    def __init__(
+        self, words: Collection[str], vocabulary: Vocabulary, hidden: Collection[int]
+    ) -> None:
+        self._vocabulary, self._hidden = vocabulary, hidden
+        self._words = {word.encode(errors="surrogatepass") for word in words}
+        self._longest = max(map(len, self._words))
+        spellings = vocabulary.spellings
+        unseen = [token for token in hidden if token < len(spellings)]
+        self._visible = ~sum(1 << token for token in unseen)
+        self._named = {t for t in unseen if any(spellings[t] in word for word in self._words)}
+        self._always = vocabulary.containing(self._words)
+        self._opaque = () if all(map(str.isascii, words)) else vocabulary.opaque
+        # The end of the answer: as it is shown, with the named tokens too, and as tokens.
+        self._shown = self._spelled = b""
+        self._recent: tuple[int, ...] = ()
+
+    def copy(self) -> "BadWords":
+        return copy.copy(self)
+
+    def advance(self, token: int) -> None:
+        spelling, keep = self._vocabulary.spellings[token], -self._longest
+        if token not in self._hidden or token in self._named:
+            self._spelled = (self._spelled + spelling)[keep:]
+        if token not in self._hidden:
+            self._shown = (self._shown + spelling)[keep:]
+            if self._opaque:
+                self._recent = (*self._recent, token)[keep:]
+                self._shown = self._decode(self._recent)[keep:]
+
+    def banned(self) -> int:
+        """As bits."""
+        rests = {rest for tail in {self._shown, self._spelled} for rest in self._rests(tail)}
+        banned = self._always | (self._vocabulary.starting_with(rests) if rests else 0)
+        for token in self._opaque:
+            text = self._decode((*self._recent, token))
+            banned |= any(word in text for word in self._words) << token
+        banned &= self._visible
+        for token in self._named:
+            text = self._spelled + self._vocabulary.spellings[token]
+            spelling = self._vocabulary.spellings[token]
+            banned |= any(spelling in word and text.endswith(word) for word in self._words) << token
+        return banned
+
+    def _rests(self, tail: bytes) -> Iterator[bytes]:
+        """What is missing of each word that `tail` has begun."""
+        for word in self._words:
+            at = tail.find(word[:1], max(0, len(tail) - len(word) + 1))
+            while at >= 0:
+                if word.startswith(tail[at:]):
+                    yield word[len(tail) - at :]
+                at = tail.find(word[:1], at + 1)
+
+    def _decode(self, tokens: tuple[int, ...]) -> bytes:
+        return self._vocabulary.tokenizer.decode(tokens).encode()

@@ -1,1 +1,0 @@
-"""How models write reasoning and tool calls."""
