@@ -81,7 +81,7 @@ void run_hexinfer(Problem& p, bool onednn) {
   }
   const LinearTensors tensors = {
       view(p.x, Type::f32, p.inputs), view(p.out, Type::f32, p.outputs), {}, {}, {}};
-  const auto linear = bind_linear(kernels, {layer}, false, tensors);
+  const auto linear = bind_linear(kernels, {layer}, std::nullopt, tensors);
   p.measure([&] { executor.run({&linear, 1}, {p.rows, 1, 0}, nullptr); });
 }
 

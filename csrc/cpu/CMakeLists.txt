@@ -28,7 +28,9 @@ set_target_properties(cpu_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIB
 find_package(Threads REQUIRED)
 target_link_libraries(cpu_core PUBLIC cpu_options Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
-pybind11_add_module(_kernels NO_EXTRAS module.cpp)
+# Nothing refers to these, so a static library would drop them.
+file(GLOB named_ops CONFIGURE_DEPENDS ops/named/*.cpp)
+pybind11_add_module(_kernels NO_EXTRAS module.cpp ${named_ops})
 target_link_libraries(_kernels PRIVATE cpu_core)
 install(TARGETS _kernels LIBRARY DESTINATION ${destination})
 

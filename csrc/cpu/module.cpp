@@ -2,7 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "ops/ops.h"
+#include "ops/named.h"
 #include "runtime/dispatch.h"
 #include "runtime/executor.h"
 #include "runtime/riscv.h"
@@ -97,6 +97,7 @@ AttentionLayer attention_from(py::handle spec, py::handle cache) {
       .size = spec.attr("head_size").cast<Index>(),
       .window = spec.attr("window").cast<std::optional<Index>>(),
       .scale = spec.attr("scale").cast<float>(),
+      .softcap = spec.attr("softcap").cast<std::optional<float>>(),
       .planes = named_tensors(py::dict(cache.attr("planes"))),
       .key_scale = cache.attr("key_scale").cast<float>(),
       .value_scale = cache.attr("value_scale").cast<float>(),
@@ -137,7 +138,7 @@ void define_int8_sums(py::class_<Executor, ExecutorPointer>& executor) {
                           py::handle extremes, py::handle out) {
     const LinearTensors tensors = {tensor_from(x),       tensor_from(out), {}, {}, {},
                                    tensor_from(extremes)};
-    return Program{self, {bind_linear(self->kernels, {layer_from(layer)}, false, tensors)}};
+    return Program{self, {bind_linear(self->kernels, {layer_from(layer)}, std::nullopt, tensors)}};
   });
   executor.def("finish", [](const ExecutorPointer& self, py::handle layer, py::handle sums,
                             py::handle extremes, py::handle out, py::handle residual) {
@@ -165,15 +166,15 @@ void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
                    {bind_embed_packed(self->kernels, tensor_from(tokens), layer_from(table),
                                       tensor_from(out))}};
   });
-  executor.def(
-      "linear", [](const ExecutorPointer& self, const py::sequence& parts, bool gated, py::handle x,
-                   py::handle out, py::handle norm, py::handle residual, py::handle rows) {
-        std::vector<Layer> layers;
-        for (const auto& part : parts) layers.push_back(layer_from(part));
-        const LinearTensors tensors = {tensor_from(x), tensor_from(out), norm_from(norm),
-                                       optional_tensor(residual), optional_tensor(rows)};
-        return Program{self, {bind_linear(self->kernels, std::move(layers), gated, tensors)}};
-      });
+  executor.def("linear", [](const ExecutorPointer& self, const py::sequence& parts,
+                            std::optional<Activation> gate, py::handle x, py::handle out,
+                            py::handle norm, py::handle residual, py::handle rows) {
+    std::vector<Layer> layers;
+    for (const auto& part : parts) layers.push_back(layer_from(part));
+    const LinearTensors tensors = {tensor_from(x), tensor_from(out), norm_from(norm),
+                                   optional_tensor(residual), optional_tensor(rows)};
+    return Program{self, {bind_linear(self->kernels, std::move(layers), gate, tensors)}};
+  });
   executor.def("store", [](const ExecutorPointer& self, py::handle spec, py::handle cache,
                            const py::dict& batch, py::handle qkv, py::handle rope,
                            py::handle query_norm, py::handle key_norm) {
@@ -193,6 +194,11 @@ void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
     return Program{self,
                    {bind_sample(self->kernels, tensor_from(logits), named_tensors(settings),
                                 named_tensors(results), vocabulary)}};
+  });
+  executor.def("bind", [](const ExecutorPointer& self, const std::string& name,
+                          const py::dict& tensors, const std::map<std::string, float>& numbers) {
+    require(named_ops().contains(name), "The native kernels have no op named ", name, ".");
+    return Program{self, {named_ops().at(name)(self->kernels, {named_tensors(tensors), numbers})}};
   });
   executor.def("join", [](const ExecutorPointer& self, const std::vector<Program>& programs) {
     Program joined = {self, {}};
@@ -223,6 +229,9 @@ PYBIND11_MODULE(_kernels, module) {
   });
 #endif
 
+  py::enum_<Activation>(module, "Activation", py::module_local())
+      .value("SILU", Activation::silu)
+      .value("GELU_TANH", Activation::gelu_tanh);
   py::class_<Program>(module, "Program").def("run", &Program::run);
   py::class_<Executor, ExecutorPointer> executor(module, "Executor");
   executor.def(py::init([](const std::string& isa, int threads) {

@@ -26,6 +26,7 @@ from .platform.declaration import (
     Op,
     Platform,
     Profile,
+    WeightFormat,
 )
 from .requests.outputs import CompletionOutput, Logprob, OutputDelta, RequestOutput
 from .requests.sampling import SamplingParams
@@ -72,6 +73,7 @@ __all__ = [
     "StepLimits",
     "StructuredOutputsParams",
     "UnavailableError",
+    "WeightFormat",
     "choose_kv_dtype",
     "choose_layout",
     "dense_cache",

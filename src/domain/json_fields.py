@@ -1,8 +1,8 @@
 """Typed reads from a parsed JSON object, refusing a wrong value by file and key."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
-from .checks import brief, real_number, switch, whole_number
+from .checks import brief, one_of, real_number, switch, whole_number
 from .errors import HexinferError
 
 
@@ -56,6 +56,18 @@ class Fields(Mapping[str, object]):
         values = self._read(key, ())
         listed = values if isinstance(values, list | tuple) else [values]
         return tuple(whole_number(self._name(key), value, 0) for value in listed)
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        values = self._read(key, None)
+        if not isinstance(values, list | tuple) or len(values) != length:
+            raise self.refusal(key, f"must list {length} numbers")
+        return tuple(real_number(self._name(key), value, 0, above=True) for value in values)
+
+    def choice(self, key: str, options: Collection[str], default: str | None = None) -> str:
+        return one_of(self._name(key), self.text(key, default), options)
+
+    def refusal(self, key: str, rule: str) -> HexinferError:
+        return HexinferError(f"{self._name(key)} {rule}, and is {brief(self.raw(key))}.")
 
     def section(self, key: str) -> "Fields":
         return Fields(self._read(key, {}), self._name(key))

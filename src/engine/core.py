@@ -96,6 +96,7 @@ class Engine:
             plan.block_size,
             plan.limits,
             prefix_caching=plan.options.enable_prefix_caching,
+            long_rope_after=plan.long_rope_after,
         )
         self._transfer_blocks = TransferBlocks(self._scheduler)
         self._drafter = Drafter(plan, self._scheduler)

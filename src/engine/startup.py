@@ -14,6 +14,7 @@ from ..ports import (
     OpenTokenizer,
 )
 from ..ports.collective import Ranks
+from ..ports.ops.sample import SAMPLE
 from .core import Engine
 from .parallel.broadcast import BroadcastDevice
 from .runner.bound_model import EagerProgram
@@ -30,6 +31,7 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
     config = Fields(source.config(), "config.json")
     generation = Fields(source.generation_config(), "generation_config.json")
     end_ids = generation.counts("eos_token_id") or config.counts("eos_token_id")
+    end_ids = end_ids or config.section("text_config").counts("eos_token_id")
     if tokenizer is not None and tokenizer.end_id is not None:
         end_ids += (tokenizer.end_id,)
     # transformers looks in config.json when there is no generation_config.json.
@@ -56,7 +58,7 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
 def start_follower(startup: Startup, ranks: Ranks) -> Callable[[], None]:
     """Loads a rank above 0. Calling the result follows rank 0 until that closes."""
     broadcast = BroadcastDevice(startup.runtime.device, ranks)
-    runtime = attrs.evolve(startup.runtime, sample=_NoSampling())
+    runtime = startup.runtime.replacing(SAMPLE, _NoSampling())
     programs = load_rank(attrs.evolve(startup, runtime=runtime), None, broadcast).programs
     return lambda: broadcast.follow(programs)
 

@@ -1,17 +1,37 @@
-"""Architectures, each written once against the ports, and what it takes to add one."""
+"""What it takes to write a family: one `forward`, over a builder and some shared layers."""
 
-from .architecture import Architecture, ArchitectureReader, Binding, Model, ModelCommands
+from .architecture import Architecture, ArchitectureReader
+from .config import Config
 from .families.llama import Llama
-from .llama_config import LlamaVariant
-from .loading.weights import WeightLoader
+from .family import Family, family, multimodal
+from .graph.builder import Scope, Value, gelu_tanh, silu, softcap
+from .layers.attention import attention, layer_types, qkv, window_of
+from .layers.mlp import activation, gated_mlp
+from .layers.rope import Rope
+from .layers.rope_config import read_rope, read_ropes
+from .layers.variant import LlamaVariant
 
 __all__ = [
     "Architecture",
     "ArchitectureReader",
-    "Binding",
+    "Config",
+    "Family",
     "Llama",
     "LlamaVariant",
-    "Model",
-    "ModelCommands",
-    "WeightLoader",
+    "Rope",
+    "Scope",
+    "Value",
+    "activation",
+    "attention",
+    "family",
+    "gated_mlp",
+    "gelu_tanh",
+    "layer_types",
+    "multimodal",
+    "qkv",
+    "read_rope",
+    "read_ropes",
+    "silu",
+    "softcap",
+    "window_of",
 ]

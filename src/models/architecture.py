@@ -1,62 +1,47 @@
-"""What an architecture is: a config reader, a weight loader and a list of commands."""
+"""One checkpoint's model: a family's `forward`, traced on its config, and all that follows."""
 
-from __future__ import annotations
+from collections.abc import Callable, Mapping
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-import attrs
-
+from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.json_fields import Fields
-from ..domain.model.spec import ModelSpec
-from ..domain.planning.plan import Plan
-from ..ports import AttentionBackend, AttentionBatch, Command, Runtime
-from .loading.weights import WeightLoader
+from ..domain.model.quantization import declares_fp8_cache, read_quantization
+from .config import Config
+from .graph.builder import Scope, Value
+from .graph.describe import describe
+from .graph.graph import trace
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class Binding:
-    """The kernels and fixed buffers that a model binds its commands to."""
-
-    plan: Plan
-    runtime: Runtime
-    tokens: Tensor
-    batch: AttentionBatch
-    cache_planes: Sequence[Mapping[str, Tensor]]
-    sample_rows: Tensor
-    """The rows of the last hidden state that the output head runs on."""
-    logits: Tensor
-
-    @property
-    def attention(self) -> AttentionBackend:
-        return self.runtime.attention[self.plan.attention_backend]
-
-    def buffer(self, width: int) -> Tensor:
-        """A new [tokens, width] buffer. Its width counts towards `ModelSpec.activation_width`."""
-        shape = (self.plan.limits.tokens, width)
-        return self.runtime.device.zeros(shape, self.plan.activation_dtype)
+Forward = Callable[[Scope, Config], Value]
+"""From the scope of `model.` to the logits. It computes nothing, and imports no torch."""
 
 
-class ModelCommands(NamedTuple):
-    body: Sequence[Command]
-    """From tokens to the last hidden state."""
-    head: Sequence[Command]
-    """From its selected rows to logits. It may run several times after one body."""
+class Architecture:
+    """`spec` is what the plan reads, and `graph` what the engine loads and binds."""
 
-
-class Model(Protocol):
-    def bind(self, binding: Binding) -> ModelCommands: ...
-
-
-class Architecture(Protocol):
-    @property
-    def spec(self) -> ModelSpec: ...
-
-    def load(self, weights: WeightLoader) -> Model: ...
+    def __init__(
+        self, config: Fields, forward: Forward, defaults: Mapping[str, object] | None = None
+    ) -> None:
+        settings = Config(config, defaults)
+        _refuse_other_models(settings)
+        self.graph = trace(lambda model: forward(model, settings))
+        quantization = config.section("quantization_config") or config.section("compression_config")
+        dtype_key = "dtype" if config.has("dtype") else "torch_dtype"
+        self.spec = describe(
+            self.graph,
+            architecture=(config.texts("architectures") or (config.text("model_type"),))[0],
+            dtype=DType(config.choice(dtype_key, MODEL_DTYPES, "float32")),
+            tied_embeddings=settings.flag("tie_word_embeddings", False),
+            quantization=read_quantization(quantization),
+            fp8_cache=declares_fp8_cache(quantization),
+        )
 
 
 ArchitectureReader = Callable[[Fields], Architecture]
-"""Reads a `config.json`. It must not import torch, so that planning stays quick."""
+"""Reads a `config.json`. A `Family` is one."""
+
+
+def _refuse_other_models(config: Config) -> None:
+    """With these settings, transformers makes any family something else than a causal decoder."""
+    if not config.get("is_causal", True):
+        raise config.refusal("is_causal", "must be true or left out: only causal models run")
+    if config.raw("per_layer_config"):
+        raise config.refusal("per_layer_config", "must be left out: it is not supported")

@@ -1,39 +1,67 @@
-"""Finding the architecture that a config names."""
+"""Finding the family that a config names."""
 
-from collections.abc import Mapping
-from functools import partial
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
 
 from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
+from . import families
 from .architecture import Architecture, ArchitectureReader
-from .deepseek_config import DEEPSEEK_V2, DEEPSEEK_V3, DEEPSEEK_V32, YOUTU
-from .families.deepseek import Deepseek
-from .families.llama import Llama
-from .llama_config import LLAMA, MISTRAL, QWEN2, QWEN3
+from .family import Family
 
-_BUILT_IN: dict[str, tuple[str, ArchitectureReader]] = {
-    "llama": ("LlamaForCausalLM", partial(Llama, variant=LLAMA)),
-    "mistral": ("MistralForCausalLM", partial(Llama, variant=MISTRAL)),
-    "qwen2": ("Qwen2ForCausalLM", partial(Llama, variant=QWEN2)),
-    "qwen3": ("Qwen3ForCausalLM", partial(Llama, variant=QWEN3)),
-    "deepseek_v2": ("DeepseekV2ForCausalLM", partial(Deepseek, variant=DEEPSEEK_V2)),
-    "deepseek_v3": ("DeepseekV3ForCausalLM", partial(Deepseek, variant=DEEPSEEK_V3)),
-    "deepseek_v32": ("DeepseekV32ForCausalLM", partial(Deepseek, variant=DEEPSEEK_V32)),
-    "youtu": ("YoutuForCausalLM", partial(Deepseek, variant=YOUTU)),
-}
+_GENERATES = ("ForCausalLM", "ForConditionalGeneration")
 
 
-def read_architecture(config: Fields, extra: Mapping[str, ArchitectureReader]) -> Architecture:
-    """`extra` is keyed by the class names in `architectures`, and wins over what is built in."""
-    names = config.texts("architectures")
-    for name in names:
-        if name in extra:
-            return extra[name](config)
-    model_type = config.text("model_type", "unnamed")
-    for known_type, (name, read) in _BUILT_IN.items():
-        if name in names or (not names and known_type == model_type):
-            return read(config)
-    known = ", ".join([*(name for name, _ in _BUILT_IN.values()), *extra])
-    raise HexinferError(
-        f"The architecture {', '.join(names) or model_type} is not supported. These are: {known}."
+def built_in_families() -> dict[str, Family]:
+    """By `model_type`."""
+    modules = (
+        importlib.import_module(f".{found.name}", families.__name__)
+        for found in pkgutil.iter_modules(families.__path__)
     )
+    found = (each for module in modules for each in vars(module).values())
+    return dict(
+        sorted({each.model_type: each for each in found if isinstance(each, Family)}.items())
+    )
+
+
+def read_architecture(
+    config: Fields,
+    given: Mapping[str, ArchitectureReader],
+    installed: Mapping[str, Callable[[], Family]],
+) -> Architecture:
+    """`given` is keyed by class name, and wins. Else `model_type` decides, as in transformers."""
+    names = config.texts("architectures")
+    reader = next((given[name] for name in names if name in given), None)
+    model = (reader or _family(config, installed))(config)
+    if not isinstance(model, Architecture):
+        raise HexinferError(
+            f"The reader of {', '.join(names)} returned a {type(model).__name__}, and not an "
+            "Architecture. Write its `forward`, and decorate that with hexinfer.models.family."
+        )
+    return model
+
+
+def _family(config: Fields, installed: Mapping[str, Callable[[], Family]]) -> Family:
+    names, built_in = config.texts("architectures"), built_in_families()
+    by_class = [each.model_type for each in built_in.values() if each.class_name in names]
+    model_type = config.text("model_type", by_class[0] if by_class else "unnamed")
+    if model_type not in built_in and model_type in installed:
+        return installed[model_type]()
+    if model_type not in built_in:
+        cure = (
+            f' If it computes just what {by_class[0]} does, set it to "{by_class[0]}".'
+            if by_class
+            else ""
+        )
+        raise HexinferError(
+            f"{config.source}: the model_type {model_type}"
+            + (f", of {', '.join(names)}," if names else "")
+            + f" is not supported. These are: {', '.join([*built_in, *installed])}.{cure}"
+        )
+    if names and not any(name.endswith(_GENERATES) for name in names):
+        raise HexinferError(
+            f"{config.source}: architectures has {', '.join(names)}, which does not generate text. "
+            f"Use a checkpoint of {built_in[model_type].class_name}."
+        )
+    return built_in[model_type]

@@ -18,6 +18,7 @@ from .ops.experts import Expert, ExpertsOp, Router
 from .ops.int8_sums import Int8SumsOp
 from .ops.latent import LatentBackend, LayerNorm, SparseLatentBackend
 from .ops.linear import (
+    GEGLU,
     EmbedOp,
     GatedLinearOp,
     InputQuantization,
@@ -26,13 +27,18 @@ from .ops.linear import (
     PackedWeight,
     Weight,
 )
+from .ops.rms_norm import RMS_NORM, RMSNormOp, check_rms_norm
 from .ops.sample import NO_TOKEN, SampleOp, SampleResults, SampleSettings
+from .ops.scale import SCALE, ScaleOp, Scaling, check_scale
 from .program import Command, Program, StepShape
 from .tensors import allocate_planes
 
 __all__ = [
+    "GEGLU",
     "NO_TOKEN",
     "PORTS_VERSION",
+    "RMS_NORM",
+    "SCALE",
     "Adapter",
     "AttentionBackend",
     "AttentionBatch",
@@ -63,11 +69,14 @@ __all__ = [
     "PackedWeight",
     "Program",
     "Progress",
+    "RMSNormOp",
     "Router",
     "Runtime",
     "SampleOp",
     "SampleResults",
     "SampleSettings",
+    "ScaleOp",
+    "Scaling",
     "SparseLatentBackend",
     "StepShape",
     "Tokenizer",
@@ -77,7 +86,9 @@ __all__ = [
     "check_declared",
     "check_embed",
     "check_linear",
+    "check_rms_norm",
     "check_sample",
+    "check_scale",
     "check_store",
     "check_weights",
     "hookimpl",

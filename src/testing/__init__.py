@@ -1,11 +1,15 @@
-"""The contracts of the ports, as a pytest suite for any adapter.
+"""Contracts as pytest suites: the ports' for any adapter, and transformers' for any family.
 
     class TestMyAdapter(AdapterContract):
         adapter = MyAdapter()
 
-It needs pytest: `pip install hexinfer[testing]`.
+    class TestMyFamily(FamilyContract):
+        model_type = "mine"
+
+They need the `testing` extra, and the second needs transformers too.
 """
 
+from .family import FamilyContract
 from .suite import AdapterContract
 
-__all__ = ["AdapterContract"]
+__all__ = ["AdapterContract", "FamilyContract"]

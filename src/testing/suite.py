@@ -12,12 +12,15 @@ from ..ports import Adapter
 from .contracts.attention import AttentionContract
 from .contracts.device import DeviceContract
 from .contracts.experts import ExpertsContract
+from .contracts.geglu import GegluContract
 from .contracts.int8 import Int8Contract
 from .contracts.int8_sums import Int8SumsContract
 from .contracts.latent import LatentContract
 from .contracts.linear import EmbedContract, LinearContract
 from .contracts.refusals import RefusalContract
+from .contracts.rms_norm import RMSNormContract
 from .contracts.sample import SampleContract
+from .contracts.scale import ScaleContract
 from .contracts.turboquant import TurboQuantContract
 from .harness.harness import Harness
 from .harness.variants import Axis, Coverage, Variant, share
@@ -38,6 +41,9 @@ class AdapterContract(
     TurboQuantContract,
     LatentContract,
     ExpertsContract,
+    GegluContract,
+    RMSNormContract,
+    ScaleContract,
     SampleContract,
     RefusalContract,
 ):
@@ -65,6 +71,8 @@ class AdapterContract(
         for dtype in (KVDType(variant.dtype.value), variant.kv_dtype):
             if refusal := kv_dtype_refusal(dtype, facts):
                 pytest.skip(refusal)
+        if request.function.__name__ in vars(Int8Contract):
+            harness.needs_w8a8()
         return harness
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:

@@ -23,7 +23,7 @@ from ..adapters.distributed.launcher import (
 from ..adapters.grammar import LLGuidanceCompiler
 from ..adapters.io.huggingface import HuggingFaceModel
 from ..adapters.io.progress import no_progress, terminal_progress
-from ..domain import EngineOptions, Fields, HexinferError, Op, Plan, make_plan
+from ..domain import EngineOptions, Fields, HexinferError, Plan, make_plan
 from ..domain.checks import brief, one_of
 from ..domain.errors import one_line
 from ..engine import Engine
@@ -34,6 +34,7 @@ from ..models.registry import read_architecture
 from ..ports import Adapter, Checkpoint, KernelSettings, ModelSource, Progress, Runtime
 from ..ports.collective import Ranks
 from .discovery import Plugin, installed_plugins
+from .families import installed_families
 from .selection import Selection, select_device, select_profile
 
 if TYPE_CHECKING:
@@ -257,7 +258,9 @@ def _source(model: _Model, options: EngineOptions) -> ModelSource:
 def _architecture(
     source: ModelSource, extra: Mapping[str, ArchitectureReader] | None
 ) -> Architecture:
-    return read_architecture(Fields(source.config(), "config.json"), extra or {})
+    return read_architecture(
+        Fields(source.config(), "config.json"), extra or {}, installed_families()
+    )
 
 
 def _plugins(adapters: Sequence[Adapter] | None) -> list[Plugin]:
@@ -290,14 +293,11 @@ def _open(adapter: Adapter, settings: KernelSettings) -> Runtime:
 
     platform, kernels = adapter.platform, adapter.open(settings)
     runtime = complete(kernels)
-    missing = [op for op in Op if op in platform.ops and getattr(kernels, op) is None]
-    opened = {*runtime.attention, *runtime.latent_attention}
-    absent = [backend.name for backend in platform.backends if backend.name not in opened]
-    optional = [name for name in ("experts", "int8_sums") if getattr(platform, name)]
-    absent += [name for name in optional if getattr(kernels, name) is None]
-    if missing or absent:
+    opened = {*kernels.table, *runtime.attention, *runtime.latent_attention}
+    declared = [*sorted(platform.own_ops), *(backend.name for backend in platform.backends)]
+    if missing := [name for name in declared if name not in opened]:
         raise HexinferError(
-            f"The {platform.name} adapter declares {', '.join([*missing, *absent])}, and its "
-            "open() does not return them."
+            f"The {platform.name} adapter declares {', '.join(missing)}, and its open() does not "
+            "return them."
         )
     return runtime

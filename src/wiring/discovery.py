@@ -71,21 +71,26 @@ def load_all(plugins: Sequence[Plugin]) -> list[Adapter | str]:
     return outcomes.copy()
 
 
-def installed_plugins() -> list[Plugin]:
-    """By name. Of two with one name, ours wins, and else the first on the path."""
-    found: list[Plugin] = []
+def entry_points(*groups: str) -> list[importlib.metadata.EntryPoint]:
+    """In the order of the path."""
+    found = []
     for distribution in importlib.metadata.distributions():
         with contextlib.suppress(Exception):  # one package's damaged metadata
-            found += [
-                Plugin(
-                    point.name,
-                    point.group == AUTO_GROUP,
-                    _loader(point),
-                    trusted=point.value.startswith(_OUR_MODULES),
-                )
-                for point in distribution.entry_points
-                if point.group in (NAMED_GROUP, AUTO_GROUP)
-            ]
+            found += [point for point in distribution.entry_points if point.group in groups]
+    return found
+
+
+def installed_plugins() -> list[Plugin]:
+    """By name. Of two with one name, ours wins, and else the first on the path."""
+    found = [
+        Plugin(
+            point.name,
+            point.group == AUTO_GROUP,
+            _loader(point),
+            trusted=point.value.startswith(_OUR_MODULES),
+        )
+        for point in entry_points(NAMED_GROUP, AUTO_GROUP)
+    ]
     plugins: dict[str, Plugin] = {}
     for plugin in sorted(found, key=lambda each: (not each.trusted, not each.automatic)):
         plugins.setdefault(plugin.name.lower(), plugin)

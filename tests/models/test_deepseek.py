@@ -122,7 +122,7 @@ def test_chunks_decoding_and_cache_hits_match_transformers(saved, variant, devic
 
 def test_sparse_equals_dense_up_to_the_top_k_and_no_further(saved, copy_of):
     dense = copy_of("v32")
-    edit_json(dense / "config.json", architectures=["DeepseekV3ForCausalLM"])
+    edit_json(dense / "config.json", model_type="deepseek_v3")
     differences = (prompt_logprobs(saved("v32")) - prompt_logprobs(dense)).abs()
     assert differences[:24].max() < 1e-5 and differences[24:].max() > 0.1
 
@@ -224,7 +224,7 @@ def test_the_real_v32_has_its_published_size_and_a_bounded_indexer(tmp_path):
         (
             {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
             {},
-            "quantised with fp8.*bfloat16 conversion",
+            "quantised with fp8.*Use the float model",
         ),
         ({}, {"kv_cache_dtype": "int8_per_token_head"}, "Run with --kv-cache-dtype bfloat16"),
         ({}, {"kv_cache_dtype": "turboquant_4bit_nc"}, "Run with --kv-cache-dtype bfloat16"),
@@ -236,7 +236,7 @@ def test_the_real_v32_has_its_published_size_and_a_bounded_indexer(tmp_path):
         ({"n_routed_experts": 2**40}, {}, "n_routed_experts"),
         ({"qk_rope_head_dim": 63}, {}, "must be even"),
         ({"q_lora_rank": None}, {}, "has no q_lora_rank"),
-        ({"mlp_layer_types": ["dense"]}, {}, "1 entries for 4 layers"),
+        ({"mlp_layer_types": ["dense"]}, {}, "mlp_layer_types must call 4 layers"),
     ],
     ids=str,
 )

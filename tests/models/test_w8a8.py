@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
-from hexinfer.adapters.io.huggingface import HuggingFaceModel
-from hexinfer.models import WeightLoader
 from hexinfer.ports import KernelSettings, StepShape
+from hexinfer.ports.ops.linear import GATED_LINEAR
 from hexinfer.wiring import open_runtime, plan_model
 from support.accuracy import all_logprobs, divergence, perplexity
 from support.models import SMOLLM_135M, edit_json, oracle_logprobs, random_prompt
 from support.prose import PROSE
+from support.weights import weight_loader
 
 FIXTURES = Path(__file__).parents[1] / "data" / "llmcompressor"
 SCHEMES = ["dynamic-symmetric", "dynamic-asymmetric", "static-symmetric", "static-asymmetric"]
@@ -44,7 +44,7 @@ def exact_layer(tensors, name, scheme, x):
 def assert_each_layer_is_exact(folder, scheme, device, backend):
     plan = plan_model(folder, EngineOptions(device=device, linear_backend=backend))
     runtime = open_runtime(device, KernelSettings(linear_backend=backend, threads=2))
-    weights = WeightLoader(HuggingFaceModel(str(folder)).checkpoint(), runtime, plan)
+    weights = weight_loader(folder, runtime, plan)
     tensors = load_file(folder / "model.safetensors")
     torch.manual_seed(0)
 
@@ -64,11 +64,14 @@ def assert_each_layer_is_exact(folder, scheme, device, backend):
         return expected
 
     for layer in plan.model.linears:
-        check(runtime.linear, weights.linear(layer.name), side_by_side(layer.name))
+        check(runtime.linear, weights.linear(layer), side_by_side(layer.name))
+    layers = {layer.name: layer for layer in plan.model.linears}
     qkv = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
-    check(runtime.linear, weights.linear(*qkv), side_by_side(*qkv))
+    check(runtime.linear, weights.linear(*map(layers.get, qkv)), side_by_side(*qkv))
     mlp = [f"model.layers.0.mlp.{part}_proj" for part in ("gate", "up")]
-    check(runtime.gated_linear, weights.gated_linear(*mlp), gated(mlp))
+    check(
+        runtime.gated_linear, weights.gated_linear(GATED_LINEAR, *map(layers.get, mlp)), gated(mlp)
+    )
     return plan
 
 
@@ -113,7 +116,7 @@ def test_a_whole_checkpoint_matches_transformers_with_exact_layers(scheme, caplo
 def test_a_checkpoint_with_a_kv_scheme_gets_an_fp8_cache_with_its_scales():
     folder, ids = FIXTURES / "static-symmetric", random_prompt(24)["prompt_token_ids"]
     plan = plan_model(folder, EngineOptions(device="cpu"))
-    weights = WeightLoader(HuggingFaceModel(str(folder)).checkpoint(), open_runtime("cpu"), plan)
+    weights = weight_loader(folder, open_runtime("cpu"), plan)
     tensors, attention = load_file(folder / "model.safetensors"), "model.layers.1.self_attn"
     assert plan.kv_cache_dtype == "fp8_e4m3"
     assert weights.kv_scales(attention) == tuple(

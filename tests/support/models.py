@@ -32,7 +32,7 @@ _ROUTED = _LATENT | {
     "n_group": 4,
     "topk_group": 2,
 }
-_SHAPES = {
+LATENT_SHAPES = {
     "youtu": _LATENT,
     "deepseek_v2": _ROUTED,
     "deepseek_v3": _ROUTED,
@@ -60,7 +60,7 @@ def save_tiny_model(
         "max_position_embeddings": 512,
         "bos_token_id": 256,
         "eos_token_id": 257,
-        **_SHAPES.get(model_type, {}),
+        **LATENT_SHAPES.get(model_type, {}),
     }
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | settings))

@@ -14,11 +14,12 @@ from hexinfer.adapters.distributed.group import TorchRanks
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from hexinfer.adapters.io.progress import no_progress
 from hexinfer.domain import Fields, make_plan
-from hexinfer.models import Llama, WeightLoader
+from hexinfer.models import Llama
 from hexinfer.models.parallel.ops import split_runtime
 from hexinfer.ports import KernelSettings, StepShape
 from hexinfer.ports.tensors import torch_dtype
 from hexinfer.wiring import build as wiring
+from support.weights import weight_loader
 
 
 @contextlib.contextmanager
@@ -86,7 +87,7 @@ def split_layer(model, name, collective, x, residual, adapter, **options):
         plan = make_plan(spec, adapter.platform, adapter.probe(), settings, rank=rank)
         runtime = wiring.open_runtime(adapter, KernelSettings(linear_backend=plan.linear_backend))
         runtime = split_runtime(runtime, collective, plan) if size > 1 else runtime
-        weight = WeightLoader(source.checkpoint(), runtime, plan).linear(name)
+        weight = weight_loader(model, runtime, plan).linear(layer)
         own, dtype = plan.sharding.shares(layer)[1][rank], torch_dtype(plan.activation_dtype)
         part, out = x[:, own.start : own.stop].to(dtype), residual.to(dtype, copy=True)
         runtime.linear.bind(part, weight, out, residual=out).run(StepShape(len(x)))

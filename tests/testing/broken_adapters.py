@@ -7,8 +7,9 @@ import torch
 
 from hexinfer.adapters.reference.attention import ReferenceAttention
 from hexinfer.adapters.reference.command import HostCommand
+from hexinfer.adapters.reference.ops.embed import ReferenceEmbed
 from hexinfer.adapters.reference.ops.int8_sums import ReferenceInt8Sums
-from hexinfer.adapters.reference.ops.linear import ReferenceEmbed, ReferenceLinear
+from hexinfer.adapters.reference.ops.linear import ReferenceLinear
 from hexinfer.adapters.reference.ops.sample import ReferenceSample
 from hexinfer.adapters.shared.torch_device import Loop, TorchDevice
 from hexinfer.domain import REFERENCE_BACKEND, HexinferError, KVDType, Layout, Platform

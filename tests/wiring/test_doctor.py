@@ -6,9 +6,10 @@ import pytest
 from typer.testing import CliRunner
 
 from hexinfer import HexinferError
-from hexinfer.adapters.reference.ops.linear import ReferenceGatedLinear
-from hexinfer.adapters.shared.native import runtime as ops
+from hexinfer.adapters.reference.ops.gated_linear import ReferenceGatedLinear
+from hexinfer.adapters.shared.native import runtime
 from hexinfer.adapters.shared.native.adapter import usable_isas
+from hexinfer.adapters.shared.native.ops.gated_linear import NativeGatedLinear
 from hexinfer.cli import app
 from hexinfer.domain import Op, Platform, UnavailableError
 from hexinfer.ports import Kernels
@@ -51,8 +52,8 @@ def test_it_reports_a_wrong_isa_setting_and_goes_on(monkeypatch, tiny_model):
 
 
 def test_it_fails_when_the_adapter_that_auto_takes_computes_wrongly(monkeypatch):
-    pack = ops._GatedLinear.pack
-    monkeypatch.setattr(ops._GatedLinear, "pack", lambda self, gate, up: pack(self, up, gate))
+    pack = NativeGatedLinear.pack
+    monkeypatch.setattr(NativeGatedLinear, "pack", lambda self, gate, up: pack(self, up, gate))
     result = doctor()
     assert result.exit_code == 1 and "self-check FAILED" in result.stdout
 
@@ -61,7 +62,7 @@ def test_a_missing_onednn_is_a_remark_and_no_failure(monkeypatch):
     def missing(threads):
         raise UnavailableError("The oneDNN backend is not installed.")
 
-    monkeypatch.setattr(ops, "open_session", missing)
+    monkeypatch.setattr(runtime, "open_session", missing)
     result = doctor()
     assert result.exit_code == 0 and "passed. The oneDNN backend is not installed." in result.stdout
 

@@ -72,9 +72,12 @@ struct Factor {
   Index product_stride;
 };
 
+enum class Activation { silu, gelu_tanh };
+
 struct LinearArgs {
   Factor main, up;
   bool gated;
+  Activation activation;
   Index padded_inputs, outputs;
   float* out;
   const float* residual;  // or null
@@ -98,6 +101,7 @@ struct Attention {
   Index heads, kv_heads, size;
   Index window;
   float scale;
+  float softcap;  // or 0
   Type type;
   CacheSide key, value;
   Index blocks, block_size;
@@ -173,6 +177,12 @@ struct Kernels {
   RowScale (*choose_scale)(const float* row, Index count, const InputScheme&);
   void (*finish_sums)(const std::int32_t* sums, float scale, const Panels&, Index outputs,
                       const float* residual, float* out);
+
+  // `residual` may be null, and so may `softcap` be 0. work: count
+  void (*rms_norm)(const float* x, Index count, const Norm&, const float* residual, float* work,
+                   float* out);
+  void (*scale)(const float* x, Index count, float factor, float softcap, const float* residual,
+                float* out);
 
   void (*store)(const Attention&, const StoreArgs&);
   Index (*attend_work)(const Attention&, Index tokens);

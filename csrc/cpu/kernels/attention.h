@@ -203,6 +203,12 @@ inline void attend_rows(const Attention& layer, const AttendTile& tile, Index se
   for (Index first = span.first / kPanel * kPanel; first < span.end; first += kPanel)
     float_matmul(rows, work + places.queries + first_row * width, width,
                  work + places.keys + first * width, layer.size, scores + first, kSegment);
+  for (Index i = 0; layer.softcap > 0 && i < rows; ++i) {
+    for (Index first = span.first / kLanes * kLanes; first < span.end; first += kLanes) {
+      float* at = scores + i * kSegment + first;
+      softcap(FP32Vec16::load(at), layer.softcap).store(at);
+    }
+  }
   for (Index i = 0; i < rows; ++i)
     soften(scores + i * kSegment, seen[i], span, partials + i * record + width);
   for (Index d = 0; d < width; d += kPanel)

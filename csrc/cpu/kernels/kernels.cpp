@@ -3,6 +3,7 @@
 #include "kernels/int8_sums.h"
 #include "kernels/linear.h"
 #include "kernels/pack.h"
+#include "kernels/rows.h"
 #include "kernels/sample.h"
 #ifdef HEXINFER_MATRIX_UNIT
 #include "kernels/matrix_linear.h"
@@ -27,6 +28,8 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
     .extremes = extremes,
     .choose_scale = choose_scale,
     .finish_sums = finish_sums,
+    .rms_norm = rms_norm_and_add,
+    .scale = scale,
     .store = store_token,
     .attend_work = attend_work,
     .partial_size = partial_size,

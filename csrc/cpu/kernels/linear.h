@@ -93,8 +93,11 @@ HEXINFER_INLINE FP32Vec16 dequantize(const std::int32_t* sums, RowScale input, c
   return scaled(exact, input.scale, panels, channel);
 }
 
-HEXINFER_INLINE FP32Vec16 gate(const FP32Vec16& y, const FP32Vec16& up) {
-  return y / (all(1) + exp(all(0) - y)) * up;
+// Both are y times a sigmoid: GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
+HEXINFER_INLINE FP32Vec16 gate(Activation activation, const FP32Vec16& y, const FP32Vec16& up) {
+  const FP32Vec16 z =
+      activation == Activation::silu ? y : y * fma(y * y, all(0.0713548163f), all(1.59576912f));
+  return y / (all(1) + exp(all(0) - z)) * up;
 }
 
 HEXINFER_INLINE void write_output(const LinearArgs& args, FP32Vec16 y, Index row, Index column) {
@@ -190,7 +193,7 @@ void linear(const LinearArgs& args, Index panel, Index first_row, Index end_row)
       for (Index column = first_column; column < end_column; column += kLanes) {
         const Index row = tile.first_row + i, place = i * kPanel + column - first_column;
         FP32Vec16 y = FP32Vec16::load(values + place);
-        if (args.gated) y = gate(y, FP32Vec16::load(up + place));
+        if (args.gated) y = gate(args.activation, y, FP32Vec16::load(up + place));
         write_output(args, y, row, column);
       }
     }

@@ -1,4 +1,4 @@
-// Reductions, exp, log and the RMS norm, from operations that every ISA rounds alike.
+// Reductions, exp, tanh, log and the RMS norm, from operations that every ISA rounds alike.
 #pragma once
 
 #include "kernels/formats.h"
@@ -69,6 +69,21 @@ HEXINFER_INLINE FP32Vec16 exp(const FP32Vec16& x) {
   series = fma(series, rest, all(1));
   series = fma(series, rest, all(1));
   return if_less(x, all(-80), all(0), series * exponent.low_bits_as_exponent());
+}
+
+// Within 1e-6, relatively. Near 0 the quotient would cancel, so the series takes over.
+HEXINFER_INLINE FP32Vec16 tanh(const FP32Vec16& x) {
+  const FP32Vec16 square = x * x;
+  FP32Vec16 series = fma(all(62.0f / 2835), square, all(-17.0f / 315));
+  series = fma(series, square, all(2.0f / 15));
+  series = fma(series, square, all(-1.0f / 3));
+  series = fma(series, square, all(1));
+  const FP32Vec16 growth = exp(min(all(40), x + x));
+  return if_less(all(0.3f), abs(x), (growth - all(1)) / (growth + all(1)), series * x);
+}
+
+HEXINFER_INLINE FP32Vec16 softcap(const FP32Vec16& x, float cap) {
+  return tanh(x * all(1 / cap)) * all(cap);
 }
 
 // For a positive, normal number.

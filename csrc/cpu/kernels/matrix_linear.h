@@ -133,7 +133,8 @@ class Finisher {
       for (Index column = first_column; column < end_column; column += kLanes) {
         const Index place = done_ % kStripRows * kPanel + column - first_column;
         FP32Vec16 y = layer_value(args_.main, sums.main + place, row, column);
-        if (args_.gated) y = gate(y, layer_value(args_.up, sums.up + place, row, column));
+        if (args_.gated)
+          y = gate(args_.activation, y, layer_value(args_.up, sums.up + place, row, column));
         write_output(args_, y, row, column);
       }
       if (done_ + kStripRows < count_) prefetch_outputs(args_, panel_, row + kStripRows);

@@ -13,6 +13,7 @@ struct CheckedAttention : Attention {
 
   explicit CheckedAttention(const AttentionLayer& layer) : Attention{}, planes(layer.planes) {
     heads = layer.heads, kv_heads = layer.kv_heads, size = layer.size, scale = layer.scale;
+    softcap = checked_softcap(layer.softcap);
     window = std::min(layer.window.value_or(kNoWindow), kNoWindow);
     require(std::min({heads, kv_heads, size, window}) > 0 && std::max(heads, size) <= kMostHeads &&
                 heads % kv_heads == 0 && size % 2 == 0,

@@ -46,7 +46,7 @@ class Finish final : public Op {
         out_("out", out, layer_.outputs) {
     require_apart(as_words("sums", sums), out_);
     require_apart(extremes_, out_);
-    if (residual) residual_ = checked_residual(*residual, out_);
+    if (residual) residual_ = checked_operand("residual", *residual, out_);
   }
 
   void plan(const StepShape& shape, Schedule& schedule) override {

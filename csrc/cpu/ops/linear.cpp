@@ -19,9 +19,11 @@ auto fields(const InputScheme& s) {
 
 class Linear final : public Op {
  public:
-  Linear(const Kernels& isa, std::vector<Layer> layers, bool gated, const LinearTensors& tensors)
+  Linear(const Kernels& isa, std::vector<Layer> layers, std::optional<Activation> gate,
+         const LinearTensors& tensors)
       : Op(isa),
-        gated_(gated),
+        gated_(gate),
+        activation_(gate.value_or(Activation::silu)),
         x_("x", tensors.x, layers[0].inputs),
         out_(tensors.extremes ? as_words("out", tensors.out) : Matrix<float>("out", tensors.out)),
         norm_("The norm's weight", tensors.norm, x_.columns),
@@ -31,7 +33,7 @@ class Linear final : public Op {
       require(layer.inputs == x_.columns, "Layers that share an input must have its width.");
       const Panels panels = layer.checked_panels();
       const std::size_t input = input_for(layer.input_scheme(panels.type), bool(layer.matmul));
-      const bool is_up = gated && !parts_.empty();
+      const bool is_up = gated_ && !parts_.empty();
       parts_.push_back({layer, panels, input, columns, panel_count_, 0});
       library_ |= bool(layer.matmul);
       if (is_up) continue;
@@ -41,7 +43,7 @@ class Linear final : public Op {
     tensors.out.expect("out", {kAnySize, columns}, {tensors.out.type});
     require_apart(x_, out_);
     if (tensors.rows) selected_.emplace("rows", *tensors.rows);
-    if (tensors.residual) residual_ = checked_residual(*tensors.residual, out_);
+    if (tensors.residual) residual_ = checked_operand("residual", *tensors.residual, out_);
     if (!tensors.extremes) return;
     require(parts_.size() == 1 && parts_[0].panels.type == Type::i8,
             "Only an int8 layer has int32 sums.");
@@ -182,6 +184,7 @@ class Linear final : public Op {
         .main = factor(*part, scratch),
         .up = gated_ ? factor(parts_[1], scratch) : Factor{},
         .gated = gated_,
+        .activation = activation_,
         .padded_inputs = padded_inputs_,
         .outputs = part->layer.outputs,
         .out = out_.data + part->first_column,
@@ -197,6 +200,7 @@ class Linear final : public Op {
   }
 
   const bool gated_;
+  const Activation activation_;
   const Matrix<float> x_, out_;
   const CheckedNorm norm_;
   const Index padded_inputs_;
@@ -214,12 +218,12 @@ class Linear final : public Op {
 
 }  // namespace
 
-std::shared_ptr<Op> bind_linear(const Kernels& isa, std::vector<Layer> layers, bool gated,
-                                const LinearTensors& tensors) {
+std::shared_ptr<Op> bind_linear(const Kernels& isa, std::vector<Layer> layers,
+                                std::optional<Activation> gate, const LinearTensors& tensors) {
   require(!layers.empty(), "A linear op needs at least one layer.");
-  require(!gated || (layers.size() == 2 && layers[0].outputs == layers[1].outputs),
+  require(!gate || (layers.size() == 2 && layers[0].outputs == layers[1].outputs),
           "A gated op needs two layers of one shape.");
-  return std::make_shared<Linear>(isa, std::move(layers), gated, tensors);
+  return std::make_shared<Linear>(isa, std::move(layers), gate, tensors);
 }
 
 }  // namespace hexinfer

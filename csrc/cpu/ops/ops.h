@@ -49,8 +49,8 @@ struct LinearTensors {
   std::optional<Tensor> extremes = {};
 };
 
-// If `gated`, the layers are the gate and up.
-std::shared_ptr<Op> bind_linear(const Kernels&, std::vector<Layer>, bool gated,
+// With a `gate`, the layers are the gate and up.
+std::shared_ptr<Op> bind_linear(const Kernels&, std::vector<Layer>, std::optional<Activation> gate,
                                 const LinearTensors&);
 
 Matrix<float> checked_extremes(const Tensor&);
@@ -62,6 +62,7 @@ struct AttentionLayer {
   Index heads, kv_heads, size;
   std::optional<Index> window;
   float scale;
+  std::optional<float> softcap;
   NamedTensors planes;
   float key_scale, value_scale;
 };

@@ -1,5 +1,6 @@
 #include "ops/tensor.h"
 
+#include <cmath>
 #include <string>
 
 namespace hexinfer {
@@ -52,10 +53,15 @@ void require_apart(const Matrix<float>& a, const Matrix<float>& b) {
   require(side_by_side, a.name, " and ", b.name, " must not overlap.");
 }
 
-Matrix<float> checked_residual(const Tensor& residual, const Matrix<float>& out) {
-  Matrix<float> checked("residual", residual, out.columns);
+Matrix<float> checked_operand(const char* name, const Tensor& operand, const Matrix<float>& out) {
+  Matrix<float> checked(name, operand, out.columns);
   if (checked.data != out.data || checked.stride != out.stride) require_apart(checked, out);
   return checked;
+}
+
+float checked_softcap(std::optional<float> cap) {
+  require(!cap || (*cap > 0 && std::isfinite(*cap)), "A softcap must be positive and finite.");
+  return cap.value_or(0);
 }
 
 Matrix<float> as_words(const char* name, Tensor sums) {

@@ -83,10 +83,13 @@ struct Matrix {
 void require_apart(const Matrix<float>& a, const Matrix<float>& b);
 
 // It may be `out` itself, and must not overlap it otherwise.
-Matrix<float> checked_residual(const Tensor& residual, const Matrix<float>& out);
+Matrix<float> checked_operand(const char* name, const Tensor& operand, const Matrix<float>& out);
 
 // An int32 matrix, for code that only needs to know where its elements lie.
 Matrix<float> as_words(const char* name, Tensor sums);
+
+// 0 stands for none.
+float checked_softcap(std::optional<float> cap);
 
 struct NormTensor {
   Tensor weight;

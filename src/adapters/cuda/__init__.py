@@ -6,12 +6,11 @@ from ...domain.platform.declaration import (
     REFERENCE_MLA,
     REFERENCE_SPARSE_MLA,
     DeviceFacts,
-    Op,
     Platform,
 )
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..shared.triton.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
+from ..shared.triton.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA, TRITON_OPS
 from .facts import PROFILES, probe_gpu
 
 
@@ -28,8 +27,7 @@ class CudaAdapter:
             REFERENCE_MLA,
             REFERENCE_SPARSE_MLA,
         ),
-        ops=frozenset(Op),
-        experts=True,
+        ops=TRITON_OPS,
         priority=100,
         float32_activations=False,
         graphs_by_default=True,

@@ -40,6 +40,7 @@ def _covers(heads: Heads, shared: Mapping[str, Any]) -> bool:
     offsets = [at for t in tensors for at in (t.data_ptr(), *t.stride()[:-1])]
     return (
         heads.window is None
+        and heads.softcap is None
         and shared["horizons"] is None
         and heads.size in (64, 128)
         and {tensor.dtype for tensor in tensors} in ({torch.float16}, {torch.bfloat16})

@@ -7,11 +7,12 @@ from ...domain.platform.declaration import (
     REFERENCE_SPARSE_MLA,
     DeviceFacts,
     LinearBackendSpec,
-    Op,
     Platform,
 )
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
 from ..shared.host import HOST_OVERHEAD, host_facts
+from ..shared.op_table import op_names
+from . import ops
 
 
 class ReferenceAdapter:
@@ -19,9 +20,7 @@ class ReferenceAdapter:
     platform = Platform(
         name="reference",
         backends=(REFERENCE_BACKEND, TURBOQUANT_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
-        ops=frozenset(Op),
-        experts=True,
-        int8_sums=True,
+        ops=op_names(ops),
         linear_backends=(LinearBackendSpec(name="torch"),),
         priority=-100,
         host_memory=True,

@@ -18,7 +18,7 @@ from ...ports import (
     check_attend,
     check_store,
 )
-from .command import HostCommand, indexable, indices, leading, rms_norm, sequences
+from .command import HostCommand, indexable, indices, leading, rms_norm, sequences, softcap
 from .int8 import quantize
 
 Places = tuple[Tensor, Tensor]
@@ -120,7 +120,7 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
 
 def _attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, spec: AttentionSpec) -> Tensor:
     grouped = q.unflatten(1, (spec.kv_heads, -1, spec.head_size))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
+    scores = softcap(torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale, spec.softcap)
     weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
 

@@ -37,6 +37,10 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x / (x.square().mean(-1, keepdim=True) + norm.eps).sqrt() * norm.weight
 
 
+def softcap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else (x / cap).tanh() * cap
+
+
 def indexable(tensor: Tensor) -> Tensor:
     """Not every torch can index fp8."""
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

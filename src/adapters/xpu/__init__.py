@@ -8,12 +8,11 @@ from ...domain.platform.declaration import (
     REFERENCE_MLA,
     REFERENCE_SPARSE_MLA,
     DeviceFacts,
-    Op,
     Platform,
 )
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..shared.triton.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
+from ..shared.triton.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA, TRITON_OPS
 from .declaration import FLASH_ATTENTION
 from .facts import PROFILES, probe_gpu
 from .queue import Submit, on_current_stream
@@ -42,8 +41,7 @@ class XpuAdapter:
             REFERENCE_MLA,
             REFERENCE_SPARSE_MLA,
         ),
-        ops=frozenset(Op),
-        experts=True,
+        ops=TRITON_OPS,
         priority=90,
         float32_activations=False,
         graph_switches=("HEXINFER_XPU_ENABLE_GRAPH", "VLLM_XPU_ENABLE_XPU_GRAPH"),

@@ -40,7 +40,7 @@ class ExpertsSpec:
             raise HexinferError(
                 f"A token cannot take {self.chosen} experts from {self.chosen_groups} of "
                 f"{self.groups} groups of {self.group_size}, each ranked by its best "
-                f"{self.group_leaders}. Check the model's config."
+                f"{self.group_leaders}. Check num_experts_per_tok, n_group and topk_group."
             )
 
     @property

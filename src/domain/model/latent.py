@@ -43,6 +43,7 @@ class LatentSpec(AttentionSpec):
     indexer: IndexerSpec | None = None
     kv_heads: int = attrs.field(default=1, init=False)
     window: None = attrs.field(default=None, init=False)
+    softcap: None = attrs.field(default=None, init=False)
     head_size: int = attrs.field(init=False)
     scale: float = attrs.field()
 

@@ -29,20 +29,28 @@ class W8A8:
 
 @attrs.frozen
 class Quantization:
-    """The scheme of each linear layer. The first group whose targets match a layer wins."""
+    """The scheme of each linear layer. The first target that matches a layer wins."""
 
     name: str
-    groups: tuple[tuple[tuple[str, ...], W8A8], ...] = ()
+    targets: tuple[tuple[str, W8A8 | None], ...] = ()
     ignore: tuple[str, ...] = ()
     at_load: tuple[str, ...] = ()
     """Float layers to rotate and quantise while loading."""
+    renames: tuple[tuple[str, str], ...] = ()
+    """Prefixes of layers' names as the checkpoint may spell them, and as the model does."""
 
     def scheme(self, layer: str) -> W8A8 | None:
         if _matches(layer, self.at_load):
             return W8A8(at_load=True)
-        if _matches(layer, self.ignore):
-            return None
-        return next((scheme for targets, scheme in self.groups if _matches(layer, targets)), None)
+        names = [
+            stored + layer.removeprefix(ours)
+            for stored, ours in self.renames
+            if layer.startswith(ours)
+        ] or [layer]
+        for target, scheme in (*((ignored, None) for ignored in self.ignore), *self.targets):
+            if any(_matches(name, (target,)) for name in names):
+                return scheme
+        return None
 
 
 UNQUANTIZED = Quantization("none")
@@ -65,17 +73,19 @@ def read_quantization(config: Fields) -> Quantization:
     if sparsity != "dense" or config.section("transform_config"):
         raise HexinferError(f"The checkpoint uses sparse storage or transforms. {_SUPPORTED}")
     declared = config.section("config_groups")
-    groups = [
-        (group.texts("targets"), _read_scheme(group, config.text("format", "int-quantized")))
+    schemes = {
+        target: _read_scheme(group, config.text("format", "int-quantized"))
         for group in map(declared.section, declared)
-        if group.section("weights") or group.section("input_activations")
-    ]
-    # A group that names layers is more specific than one for the whole class.
-    groups.sort(key=lambda group: "Linear" in group[0])
+        for target in group.texts("targets")
+    }
+    # compressed-tensors tries names, then patterns in alphabetical order, then the class.
+    order = sorted(schemes, key=lambda target: (target == "Linear", "re:" in target, target))
     ignore = config.texts("ignore")
-    for pattern in (*ignore, *(target for targets, _ in groups for target in targets)):
+    for pattern in (*ignore, *order):
         _check_pattern(pattern)
-    return Quantization(method, tuple(groups), ignore) if groups else UNQUANTIZED
+    if not any(schemes.values()):
+        return UNQUANTIZED
+    return Quantization(method, tuple((target, schemes[target]) for target in order), ignore)
 
 
 def declares_fp8_cache(config: Fields) -> bool:
@@ -87,8 +97,10 @@ def declares_fp8_cache(config: Fields) -> bool:
     return bool(scheme)
 
 
-def _read_scheme(group: Fields, default_format: str) -> W8A8:
+def _read_scheme(group: Fields, default_format: str) -> W8A8 | None:
     weights, inputs = group.section("weights"), group.section("input_activations")
+    if not (weights or inputs):
+        return None
     dynamic = inputs.flag("dynamic", False) if inputs.raw("dynamic") != "local" else False
     storage = group.text("format", default_format)
     if (

@@ -25,6 +25,8 @@ class AttentionSpec:
     head_size: int
     window: int | None = None
     scale: float = attrs.field()
+    softcap: float | None = None
+    """Each scaled score becomes `softcap * tanh(score / softcap)`."""
 
     @scale.default
     def _inverse_root(self) -> float:
@@ -51,6 +53,10 @@ class LinearSpec:
     bias: bool = False
     split: Split | None = None
     """With None, every rank holds all of it."""
+    stacked: tuple[int, int] | None = None
+    """Its first row in a tensor that holds several layers, and that tensor's rows."""
+    head_order: tuple[int, ...] = ()
+    """The order that each head's outputs are loaded in, if it is not the stored one."""
 
 
 @attrs.frozen(kw_only=True)
@@ -68,6 +74,16 @@ class ModelSpec:
     """Those kept in float32: of the norms, and of any routers."""
     activation_width: int
     """Values that one token takes in the buffers between ops."""
+    ops: frozenset[str] = frozenset()
+    """The names of the ops that its graph binds."""
+    position_width: int = 0
+    """float32 values that one position takes in the rope tables."""
+    long_rope_after: int | None = None
+    """A sequence that is longer takes other rope tables, at all of its positions."""
+    spread_norm_width: int = 0
+    """Of the widest norm over values that tensor parallelism spreads over the ranks."""
+    overflows_float16: bool = False
+    """Its activations are too large for float16."""
     kind: AttentionKind = AttentionKind.DENSE
     experts: ExpertsSpec | None = None
     """Of the layers that route. `linears` lists each expert's three layers too."""

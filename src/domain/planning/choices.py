@@ -18,6 +18,7 @@ from ..platform.declaration import (
     LinearBackendSpec,
     Op,
     Platform,
+    WeightFormat,
 )
 from .options import EngineOptions
 from .routing import AttentionRequest, route_attention
@@ -26,11 +27,10 @@ from .routing import AttentionRequest, route_attention
 def borrowed_ops(
     platform: Platform, model: ModelSpec, backend: AttentionBackendSpec
 ) -> Decision[str]:
-    borrowed: list[str] = [op for op in Op if op not in platform.ops]
-    if backend in (REFERENCE_MLA, REFERENCE_SPARSE_MLA):
-        borrowed.append(backend.kind)
-    if model.experts and not platform.experts:
-        borrowed.append("experts")
+    borrowed = [backend.kind.value] if backend in (REFERENCE_MLA, REFERENCE_SPARSE_MLA) else []
+    borrowed += [
+        op for op in dict.fromkeys((*Op, *sorted(model.ops))) if op not in platform.own_ops
+    ]
     if borrowed:
         return Decision(", ".join(borrowed), f"{platform.name} has no kernels for them")
     return Decision("none", f"{platform.name} implements every op")
@@ -74,6 +74,7 @@ def choose_attention(
         head_size=max(layer.head_size for layer in model.attention),
         kind=model.kind,
         prefix_lm=model.prefix_lm or options.enable_prompt_embeds,
+        softcap=any(layer.softcap for layer in model.attention),
     )
     chosen = options.attention_backend or "auto"
     named = None if chosen.lower() == "auto" else chosen
@@ -90,6 +91,14 @@ def choose_linear_backend(
         return Decision(platform.linear_backends[0], "the fastest exact one")
     widened = "; it keeps float weights as float32" if backends[name].widens_floats else ""
     return Decision(backends[name], f"as requested{widened}")
+
+
+def check_weight_formats(linear: LinearBackendSpec, quantization: Quantization) -> None:
+    if quantization != UNQUANTIZED and WeightFormat.W8A8 not in linear.weight_formats:
+        raise HexinferError(
+            f"The {linear.name} linear backend lacks W8A8 weights. Run a float checkpoint with no "
+            "--quantization, or choose another --device."
+        )
 
 
 def choose_graphs(

@@ -79,8 +79,8 @@ def estimate_footprint(
     logits = limits.samples * model.vocab_size * _FLOAT
     token_masks = limits.samples * -(-model.vocab_size // 32) * _FLOAT
     logit_edits = 3 * model.vocab_size * _FLOAT
-    rotated = [layer.rotary_size for layer in _latents(model)]
-    rope_table = context * max(rotated or (layer.head_size for layer in model.attention)) * _FLOAT
+    rope_rows = context + min(context, model.long_rope_after or 0)
+    rope_table = rope_rows * model.position_width * _FLOAT
     block_tables = limits.sequences * -(-context // block_size) * _FLOAT
     # A linear op keeps a normalised or quantised copy of its input.
     scratch = limits.tokens * max(layer.inputs for layer in model.linears) * _FLOAT
@@ -115,7 +115,7 @@ def _latent_scratch(
 
 
 def _experts_scratch(spec: ExpertsSpec, platform: Platform, tokens: int, value_bytes: int) -> int:
-    if platform.host_memory or not platform.experts:
+    if platform.host_memory or "experts" not in platform.own_ops:
         # One expert at a time: its three buffers, and float32 copies of the input and the sum.
         return tokens * (6 * spec.width + spec.inner + 4 * spec.count) * _FLOAT
     # Each of a token's experts has a result, an inner row, its int8 copy and five numbers.

@@ -31,10 +31,11 @@ def choose_dtype(requested: str, model: ModelSpec, device: DeviceFacts) -> Decis
     shortfall = _shortfall(device, _BFLOAT16_CAPABILITY) if dtype is DType.BFLOAT16 else None
     if shortfall is None:
         return Decision(dtype, "the checkpoint's dtype" if requested == "auto" else "as requested")
+    instead = DType.FLOAT32 if model.overflows_float16 else DType.FLOAT16
     if requested != "auto":
-        raise HexinferError(f"bfloat16 {shortfall}. Run with --dtype float16.")
-    warning = f"The bfloat16 checkpoint runs in float16: bfloat16 {shortfall}."
-    return Decision(DType.FLOAT16, "the device has no bfloat16", (warning,))
+        raise HexinferError(f"bfloat16 {shortfall}. Run with --dtype {instead}.")
+    warning = f"The bfloat16 checkpoint runs in {instead}: bfloat16 {shortfall}."
+    return Decision(instead, "the device has no bfloat16", (warning,))
 
 
 def choose_kv_dtype(

@@ -15,6 +15,7 @@ from ..platform.declaration import DeviceFacts, Platform
 from .budget import Budget, CacheDemand, Footprint, TooLargeError, share_memory
 from .choices import (
     borrowed_ops,
+    check_weight_formats,
     choose_attention,
     choose_graphs,
     choose_linear_backend,
@@ -69,6 +70,12 @@ class Plan:
     @property
     def max_model_len(self) -> int:
         return self.memory.max_model_len.value
+
+    @property
+    def long_rope_after(self) -> int | None:
+        """The model's, if the context reaches past it."""
+        after = self.model.long_rope_after
+        return after if after and after < self.max_model_len else None
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -158,6 +165,7 @@ def make_plan(
         connector_prefers=Layout.HND if options.kv_role else None,
     )
     linear = choose_linear_backend(platform, options)
+    check_weight_formats(linear.value, quantization.value)
     graphs = choose_graphs(platform, options, environment)
     running = attrs.evolve(model, dtype=dtype.value)
     cache_specs = tuple(

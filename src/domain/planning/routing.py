@@ -19,6 +19,7 @@ class AttentionRequest:
     head_size: int
     kind: AttentionKind = AttentionKind.DENSE
     prefix_lm: bool = False
+    softcap: bool = False
 
 
 def backend_lacks(backend: AttentionBackendSpec, request: AttentionRequest) -> str | None:
@@ -27,6 +28,8 @@ def backend_lacks(backend: AttentionBackendSpec, request: AttentionRequest) -> s
         return str(request.kind)
     if request.prefix_lm and not backend.prefix_lm:
         return "the prefix-LM mask"
+    if request.softcap and not backend.softcap:
+        return "soft-capped scores"
     if request.dtype not in backend.dtypes:
         return str(request.dtype)
     if request.kv_dtype not in backend.kv_dtypes:

@@ -73,7 +73,7 @@ class Sharding:
         if (scheme := self.quantization.scheme(layer.name)) is None:
             return self.sums_floats
         block = rotation_block(layer.inputs) if scheme.at_load else 1
-        shares = self._runs(layer.inputs, layer.split.head_size)
+        shares = self.runs(layer.inputs, layer.split.head_size)
         return self.sums_int8 and all(share.start % block == 0 for share in shares)
 
     def sums_exactly(self, layer: LinearSpec) -> bool:
@@ -85,9 +85,9 @@ class Sharding:
         if layer.split is None:
             return outputs, inputs
         if not layer.split.inputs:
-            return self._runs(layer.outputs, layer.split.head_size), inputs
-        inputs = self._runs(layer.inputs, layer.split.head_size)
-        return outputs if self.sums(layer) else self._runs(layer.outputs), inputs
+            return self.runs(layer.outputs, layer.split.head_size), inputs
+        inputs = self.runs(layer.inputs, layer.split.head_size)
+        return outputs if self.sums(layer) else self.runs(layer.outputs), inputs
 
     def cut(self, layer: LinearSpec) -> Cut:
         outputs, inputs = (shares[self.rank] for shares in self.shares(layer))
@@ -134,10 +134,12 @@ class Sharding:
             elif layer.split and layer.split.inputs and not self.sums(layer):
                 sent = max(sent, *(column * len(shares[0]) for shares in self.shares(layer)))
                 joined = max(joined, column * layer.inputs)
-        sent = max(sent, extremes)
+        sent = max(sent, extremes, column * -(-model.spread_norm_width // self.size))
+        joined = max(joined, column * model.spread_norm_width)
         return ExchangeBytes(sent, self.size * sent, joined, self.size * extremes)
 
-    def _runs(self, width: int, head_size: int | None = None) -> list[range]:
+    def runs(self, width: int, head_size: int | None = None) -> list[range]:
+        """Every rank's share of a width."""
         return [share_of(width, self.size, rank, head_size) for rank in range(self.size)]
 
     def _part(self, layer: LinearSpec) -> LinearSpec:
@@ -152,8 +154,8 @@ def choose_sharding(
         return Decision(Sharding(), "one device")
     if model.head.split is None or not any(layer.split for layer in model.linears):
         raise HexinferError(
-            f"{model.architecture} does not say how to split its layers, so it runs on one device. "
-            "Run with --tensor-parallel-size 1."
+            f"{model.architecture} has layers that cannot be split, such as latent attention or "
+            "experts, so it runs on one device. Run with --tensor-parallel-size 1."
         )
     widest = max(model.attention, key=lambda layer: layer.heads)
     if not _divides(model, size):
@@ -168,7 +170,7 @@ def choose_sharding(
         size=size,
         rank=rank,
         sums_floats=not platform.host_memory,
-        sums_int8=platform.int8_sums,
+        sums_int8="int8_sums" in platform.own_ops,
         quantization=quantization,
     )
     reason = f"each rank has {widest.heads // size} of the {widest.heads} heads, and "

@@ -12,12 +12,19 @@ from ..model.spec import AttentionKind, ModelSpec
 
 
 class Op(StrEnum):
-    """The kernel ports besides attention."""
+    """The ops that every model runs, besides attention. `hexinfer.ports` names the others."""
 
     EMBED = "embed"
     LINEAR = "linear"
     GATED_LINEAR = "gated_linear"
     SAMPLE = "sample"
+
+
+class WeightFormat(StrEnum):
+    """What a linear op reads."""
+
+    FLOAT = "float"
+    W8A8 = "w8a8"
 
 
 @attrs.frozen(kw_only=True)
@@ -32,6 +39,8 @@ class AttentionBackendSpec:
     kind: AttentionKind = AttentionKind.DENSE
     prefix_lm: bool = False
     """It honours `AttentionBatch.horizons`."""
+    softcap: bool = False
+    """It honours `AttentionSpec.softcap`."""
     max_head_size: int | None = None
     cache_spec: Callable[[ModelSpec, int, KVDType], CacheSpec] = dense_cache
     """A layer's planes. The model that it is given has the dtype that it will run in."""
@@ -39,7 +48,11 @@ class AttentionBackendSpec:
 
 # Plain torch runs on any device, so any platform may list this backend.
 REFERENCE_BACKEND = AttentionBackendSpec(
-    name="reference", kv_dtypes=DENSE_KV_DTYPES, layouts=(Layout.NHD, Layout.HND), prefix_lm=True
+    name="reference",
+    kv_dtypes=DENSE_KV_DTYPES,
+    layouts=(Layout.NHD, Layout.HND),
+    prefix_lm=True,
+    softcap=True,
 )
 REFERENCE_MLA = AttentionBackendSpec(
     name="reference_mla",
@@ -58,6 +71,7 @@ class LinearBackendSpec:
     """One implementation of the linear ops."""
 
     name: str
+    weight_formats: tuple[WeightFormat, ...] = (WeightFormat.FLOAT, WeightFormat.W8A8)
     widens_floats: bool = False
     """It keeps 16-bit weights as float32."""
     shares_tied_weights: bool = True
@@ -99,12 +113,12 @@ class Platform:
     name: str
     backends: tuple[AttentionBackendSpec, ...] = (REFERENCE_BACKEND,)
     """In order of preference."""
-    ops: frozenset[Op] = frozenset()
-    """The ops that it implements. The others come from the reference adapter."""
+    ops: frozenset[str] = frozenset()
+    """The names of the ops that it implements. The others come from the reference adapter."""
     experts: bool = False
-    """It implements the experts op. If not, the reference routes to its linear ops."""
+    """The same as naming `experts` in `ops`. Without it, the reference routes to its linear ops."""
     int8_sums: bool = False
-    """It implements the int8 sums op. If not, ranks gather an int8 layer's inputs."""
+    """The same as naming `int8_sums` in `ops`. Without it, ranks gather an int8 layer's inputs."""
     linear_backends: tuple[LinearBackendSpec, ...] = (LinearBackendSpec(name="native"),)
     """`auto` takes the first, which must be exact."""
     priority: int = 0
@@ -121,3 +135,8 @@ class Platform:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     profiles: tuple[Profile, ...] = ()
+
+    @property
+    def own_ops(self) -> frozenset[str]:
+        flags = {"experts": self.experts, "int8_sums": self.int8_sums}
+        return self.ops | {name for name, declared in flags.items() if declared}

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -36,6 +37,8 @@ class TokenSequence:
     """Tokens that another engine can supply, until it is admitted."""
     paused: bool = False
     """The host is still working on its last token, so it sits out."""
+    long_rope: bool = False
+    """Its keys in the cache are rotated for a sequence that is past `long_rope_after`."""
 
     @property
     def length(self) -> int:
@@ -81,7 +84,13 @@ class Scheduler(Generic[S]):
     """
 
     def __init__(
-        self, blocks: int, block_size: int, limits: StepLimits, *, prefix_caching: bool = True
+        self,
+        blocks: int,
+        block_size: int,
+        limits: StepLimits,
+        *,
+        prefix_caching: bool = True,
+        long_rope_after: int | None = None,
     ) -> None:
         self.pool = BlockPool(blocks)
         self.running: dict[S, None] = {}
@@ -95,6 +104,7 @@ class Scheduler(Generic[S]):
         self._block_size = block_size
         self._limits = limits
         self._prefix_caching = prefix_caching
+        self._long_rope_after = long_rope_after or math.inf
         # It did not fit, and nothing has changed. Asking again would cost its length every step.
         self._stuck: S | None = None
         self._holds: dict[int, Sequence[int]] = {}
@@ -171,7 +181,10 @@ class Scheduler(Generic[S]):
         blocks = chunk.sequence.blocks
         while len(blocks) < self.blocks_for(chunk.end + len(draft)) and self.pool.free:
             blocks.append(self.pool.allocate())
-        draft = draft[: len(blocks) * self._block_size - chunk.end]
+        end = len(blocks) * self._block_size
+        if not chunk.sequence.long_rope:
+            end = int(min(end, self._long_rope_after))
+        draft = draft[: end - chunk.end]
         return chunk._replace(end=chunk.end + len(draft), draft=draft)
 
     def reset(self) -> None:
@@ -185,15 +198,18 @@ class Scheduler(Generic[S]):
         return -(-tokens // self._block_size)
 
     def _grow(self, sequence: S) -> bool:
+        if sequence.length > self._long_rope_after and not sequence.long_rope:
+            self._preempt(sequence)  # every key changes, so it starts again
+            return False
         while len(sequence.blocks) < self.blocks_for(sequence.length):
             if self.pool.free:
                 sequence.blocks.append(self.pool.allocate())
-            elif self._preempt_newest() is sequence:
+            elif self._preempt(next(reversed(self.running))) is sequence:
                 return False
         return True
 
-    def _preempt_newest(self) -> S:
-        victim, _ = self.running.popitem()
+    def _preempt(self, victim: S) -> S:
+        del self.running[victim]
         self._release(victim)
         self.waiting[victim] = None
         self.waiting.move_to_end(victim, last=False)
@@ -225,6 +241,7 @@ class Scheduler(Generic[S]):
         sequence = next((each for each in self.waiting if not each.paused), None)
         if sequence is None or sequence is self._stuck:
             return None
+        sequence.long_rope = sequence.length > self._long_rope_after
         hits = self._cached_prefix(sequence)
         spared = max(len(hits) * self._block_size, sequence.offered or 0)
         if most_tokens is not None and sequence.length - spared > most_tokens:
@@ -282,4 +299,5 @@ class Scheduler(Generic[S]):
     def _block_tokens(self, sequence: S, index: int) -> tuple[CacheKey, ...]:
         start, end = index * self._block_size, (index + 1) * self._block_size
         keys = sequence.keys[start:end]
-        return (*keys, *sequence.tokens[start + len(keys) : end])
+        mark = (b"long rope",) if sequence.long_rope and not index else ()
+        return (*mark, *keys, *sequence.tokens[start + len(keys) : end])

@@ -38,7 +38,7 @@ def check_same_plan(ranks: Ranks, plan: Plan, config: Mapping[str, object]) -> N
             ).hexdigest(),
             **{name: value for name, value in options.items() if name not in _OWN_OPTIONS},
             "being a CPU": plan.platform.host_memory,
-            "summing int8 layers": plan.platform.int8_sums and plan.quantization != UNQUANTIZED,
+            "summing int8 layers": plan.sharding.sums_int8 and plan.quantization != UNQUANTIZED,
             "dtype": plan.dtype,
             "the activations' dtype": plan.activation_dtype,
             "kv_cache_dtype": plan.kv_cache_dtype,

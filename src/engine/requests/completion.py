@@ -94,7 +94,7 @@ class Completion(TokenSequence):
         return usual if asked is None else asked & usual or asked
 
     def confirms(self, draft_token: int, position: int) -> bool:
-        """Whether a draft was right up to It. If so, the token after it is now in flight."""
+        """Whether a draft was right up to that token. If so, the next one is now in flight."""
         if len(self.tokens) != position or self.tokens[-1] != draft_token:
             return False
         self.computed += 1

@@ -13,7 +13,8 @@ import numpy as np
 from ...domain.cache.block_pool import CacheKey
 from ...domain.checks import as_list, brief, whole_number
 from ...domain.errors import RequestError
-from ...ports import Command, EmbedOp, PackedWeight, StepShape
+from ...domain.requests.context import ContextLengthError
+from ...ports import StepShape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,7 +47,11 @@ def read_embeds(prompt: Mapping[str, object], width: int, longest: int) -> Promp
         )
     if rows.dim() == 3 and len(rows) == 1:
         rows = rows[0]
-    if rows.dim() != 2 or rows.shape[1] != width or not 0 < len(rows) <= longest:
+    if rows.dim() == 2 and len(rows) > longest:
+        raise ContextLengthError(
+            longest + 1, f"prompt_embeds has {len(rows)} tokens, and the answer needs at least one."
+        )
+    if rows.dim() != 2 or rows.shape[1] != width or not len(rows):
         raise RequestError(
             f"prompt_embeds has shape {list(rows.shape)}. Give [tokens, {width}], with 1 to "
             f"{longest} tokens: max_model_len includes the answer."
@@ -106,32 +111,14 @@ def cache_keys(
 
 
 @attrs.frozen(eq=False)
-class EmbedOrGiven:
-    """An embed op that then puts the given rows in place, so that no model need know of them."""
+class PutEmbeddings:
+    """The command that writes the given rows over the tokens' own."""
 
-    _embed: EmbedOp
-    _rows: Tensor
-    _given: Tensor
-
-    def reads(self, weight: PackedWeight) -> bool:
-        return self._embed.reads(weight)
-
-    def bind(self, tokens: Tensor, table: Tensor | PackedWeight, out: Tensor) -> Command:
-        return _Overwrite(self._embed.bind(tokens, table, out), self._rows, self._given, out)
-
-
-@attrs.frozen(eq=False)
-class _Overwrite:
-    _lookup: Command
+    capturable = True
     _rows: Tensor
     _given: Tensor
     _out: Tensor
 
-    @property
-    def capturable(self) -> bool:
-        return getattr(self._lookup, "capturable", False)
-
     def run(self, shape: StepShape) -> None:
-        self._lookup.run(shape)
         rows, given, out = (each[: shape.tokens] for each in (self._rows, self._given, self._out))
         out.copy_(rows.where(given[:, None] != 0, out))

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-import attrs
-
 from ...domain.planning.plan import Plan
-from ...models import Binding, Model
+from ...models.graph.model import Model
+from ...models.graph.node import Step
 from ...ports import Command, Runtime, StepShape, Tokenizer, allocate_planes
 from .sampler import Sampler
 from .step_inputs import StepInputs
@@ -26,14 +25,16 @@ class BoundModel:
             for spec in plan.cache_specs
         ]
         body, head = model.bind(
-            Binding(
+            Step(
                 plan=plan,
-                runtime=attrs.evolve(runtime, embed=self.inputs.embed_op(runtime.embed)),
+                runtime=runtime,
                 tokens=self.inputs.tokens,
                 batch=self.inputs.batch,
+                rope_rows=self.inputs.rope_rows,
                 cache_planes=self.cache_planes,
                 sample_rows=sampler.rows,
                 logits=sampler.logits,
+                put_embeddings=self.inputs.put_embeddings,
             )
         )
         sample = runtime.sample.bind(

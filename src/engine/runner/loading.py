@@ -12,7 +12,10 @@ from ...domain.errors import HexinferError
 from ...domain.planning.budget import Footprint
 from ...domain.planning.plan import Plan
 from ...domain.units import format_bytes
-from ...models import Architecture, Model, WeightLoader
+from ...models import Architecture
+from ...models.graph.model import Model
+from ...models.loading.tensors import TensorReader
+from ...models.loading.weights import WeightLoader
 from ...models.parallel.ops import split_runtime
 from ...ports import (
     Checkpoint,
@@ -106,12 +109,13 @@ def load_rank(
 
 
 def _load(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
-    plan, checkpoint = startup.plan, startup.checkpoint()
+    plan, graph = startup.plan, startup.architecture.graph
+    tensors = TensorReader(startup.checkpoint(), plan.dtype, graph.renames, graph.unused)
     total = sum(layer.outputs * layer.inputs for layer in (*plan.model.linears, plan.model.head))
     with startup.progress("Loading", total) as advance:
-        weights = WeightLoader(checkpoint, runtime, plan, advance)
-        model = startup.architecture.load(weights)
-    if plan.rank == 0 and (unused := weights.unused):
+        weights = WeightLoader(tensors, runtime, plan, advance)
+        model = Model(graph, weights)
+    if plan.rank == 0 and (unused := tensors.unused):
         more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
         _log.warning(
             "The checkpoint has tensors that %s does not use: %s%s. Check its config.json.",
@@ -119,7 +123,7 @@ def _load(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
             ", ".join(unused[:_NAMES_SHOWN]),
             more,
         )
-    return model, weights.nbytes, weights.cache_scales or [(1.0, 1.0)] * len(plan.cache_specs)
+    return model, weights.nbytes, weights.cache_scales
 
 
 def _checked_step(bound: BoundModel, plan: Plan) -> tuple[Program, Plan]:

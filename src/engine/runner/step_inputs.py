@@ -10,9 +10,9 @@ import numpy as np
 from ...domain.dtypes import DType
 from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk, S
-from ...ports import AttentionBatch, Device, EmbedOp
+from ...ports import AttentionBatch, Command, Device
 from ..requests.completion import Completion
-from ..requests.prompt_embeds import EmbedOrGiven
+from ..requests.prompt_embeds import PutEmbeddings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,10 +41,15 @@ class StepInputs:
         self._embeds = None
         if plan.options.enable_prompt_embeds:
             self._embeds = device.mirror(limits.tokens, plan.model.hidden_size, DType.FLOAT32)
+        self._long_rope_after = plan.long_rope_after
+        self._rope_rows = (
+            device.mirror(1, limits.tokens, DType.INT32) if plan.long_rope_after else None
+        )
         # What each row of the block tables holds, so that only changes are written.
         self._rows: list[tuple[list[int], int]] = [([], 0)] * limits.sequences
 
         self.tokens, positions, slots, self._sources = self._tokens.tensor
+        self.rope_rows = self._rope_rows.tensor[0] if self._rope_rows else positions
         starts, counts, lengths = self._sequences.tensor
         self.batch = AttentionBatch(
             positions=positions,
@@ -56,10 +61,10 @@ class StepInputs:
             horizons=self._extras.tensor[0] if self._extras else None,
         )
 
-    def embed_op(self, lookup: EmbedOp) -> EmbedOp:
+    def put_embeddings(self, out: Tensor) -> list[Command]:
         if self._embeds is None or self._extras is None:
-            return lookup
-        return EmbedOrGiven(lookup, self._embeds.tensor, self._extras.tensor[1])
+            return []
+        return [PutEmbeddings(self._embeds.tensor, self._extras.tensor[1], out)]
 
     def write(self, chunks: Sequence[Chunk[S]], in_flight: Mapping[S, int], sampled: Tensor) -> int:
         """Returns the number of tokens. Those in flight come from `sampled`, on the device."""
@@ -86,6 +91,7 @@ class StepInputs:
         self._sequences.upload()
         self._write_tables(chunks)
         self._write_extras(chunks)
+        self._write_rope_rows(chunks)
         if in_flight:
             tokens, sources = self.tokens[:row], self._sources[:row]
             # A failed row holds no token. Its answer ends, but this step must still be valid.
@@ -123,6 +129,17 @@ class StepInputs:
         self._extras.upload()
         if self._embeds and embedded_rows:
             self._embeds.upload(rows=embedded_rows)
+
+    def _write_rope_rows(self, chunks: Sequence[Chunk[S]]) -> None:
+        """A long sequence's rows follow those of the short ones, as `Rope.table` has them."""
+        if self._rope_rows is None or self._long_rope_after is None:
+            return
+        (rope_rows,), row = self._rope_rows.host, 0
+        rope_rows[:] = self._tokens.host[1]
+        for sequence, start, end, *_ in chunks:
+            rope_rows[row : row + end - start] += self._long_rope_after * sequence.long_rope
+            row += end - start
+        self._rope_rows.upload()
 
     def _write_tables(self, chunks: Sequence[Chunk[S]]) -> None:
         widest = 0

@@ -1,193 +1,151 @@
-"""DeepSeek V2, V3 and V3.2, and Youtu: latent attention, with or without an indexer and experts."""
+"""DeepSeek V2, V3 and V3.2, and Youtu: latent attention, with or without experts."""
 
-from __future__ import annotations
+from collections.abc import Sequence
+from functools import partial
 
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from ...domain.checks import whole_number
+from ...domain.model.experts import ExpertsSpec
+from ...domain.model.latent import LatentSpec
+from ..config import Config
+from ..family import family
+from ..graph.builder import Scope, Value
+from ..layers.latent import latent_attention, read_latent
+from ..layers.mlp import activation, gated_mlp
+from ..layers.rope_config import (
+    read_rope,
+    rope_parameters,
+)
 
-import attrs
+LATENTS = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rope_interleave": True,
+}
+V2 = LATENTS | {"max_position_embeddings": 2048, "n_shared_experts": 2}
+V3 = LATENTS | {
+    "max_position_embeddings": 4096,
+    "first_k_dense_replace": 3,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+}
+V32 = V3 | {"max_position_embeddings": 163_840}
+YOUTU = LATENTS | {"max_position_embeddings": 131_072, "tie_word_embeddings": True}
 
-from ...domain.dtypes import DType
-from ...domain.errors import HexinferError
-from ...domain.json_fields import Fields
-from ...ports import Command, LayerCache, LayerNorm, Norm, PackedWeight, SparseLatentBackend
-from ..architecture import Binding, ModelCommands
-from ..deepseek_config import DeepseekShape, DeepseekVariant, describe, read_shape
-from ..layers.rope import Rope, read_rope
-from ..loading.weights import WeightLoader
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-# The norms inside attention do not follow `rms_norm_eps`.
-_INNER_EPS = 1e-6
-_MOST_PREDICTORS = 16
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class _Attention:
-    norm: Norm
-    from_hidden: PackedWeight
-    from_query_rank: tuple[Norm, PackedWeight] | None
-    latent_norm: Norm
-    index_norm: LayerNorm | None
-    expansion: Tensor
-    cache_scale: float
-    output: PackedWeight
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class _Mlp:
-    norm: Norm
-    dense: tuple[PackedWeight, PackedWeight] | None
-    """Gate and up, and down. Beside routed experts, these are the shared ones."""
-    experts: PackedWeight | None
+# Planning lists every expert's layers. V3 has 15,616 experts in all.
+_MOST_EXPERTS, _MOST_PREDICTORS = 1 << 17, 16
 
 
-class _Binder:
-    """The buffers that all layers share, and one layer's commands on them."""
+@family("deepseek_v2", "DeepseekV2ForCausalLM", V2)
+def deepseek_v2(model: Scope, config: Config) -> Value:
+    latent = read_latent(config, interleaved=True, indexed=False)
+    experts = _experts(config, _routed(config), "softmax", aliases=("num_experts",))
+    return _forward(model, config, latent, experts, bias=config.flag("mlp_bias", False))
 
-    def __init__(self, binding: Binding, shape: DeepseekShape, rope: Rope) -> None:
-        self._ops, self._batch, self._spec = binding.runtime, binding.batch, shape.attention
-        device, plan = binding.runtime.device, binding.plan
-        self._backend = binding.runtime.latent_attention[plan.attention_backend]
-        self._kv_dtype = plan.kv_cache_dtype
-        self._rope = rope.table(device, plan.max_model_len)
-        self.hidden = binding.buffer(shape.hidden)
-        self._mixed = binding.buffer(shape.values)
-        self._inner = binding.buffer(max(1, *shape.inner))
-        self._outputs: dict[str, Tensor] = {}
-        self._first = self._fused(binding, shape.from_hidden)
-        if shape.query_rank:
-            self._second = self._fused(binding, shape.from_query_rank)
-        self._queries = self._outputs["q_b_proj" if shape.query_rank else "q_proj"]
-        if indexer := shape.attention.indexer:
-            self._selected = device.zeros((plan.limits.tokens, indexer.top_k), DType.INT32)
 
-    def _fused(self, binding: Binding, layers: Mapping[str, int]) -> Tensor:
-        buffer = binding.buffer(sum(layers.values()))
-        self._outputs.update(zip(layers, buffer.split(list(layers.values()), 1), strict=True))
-        return buffer
+@family("deepseek_v3", "DeepseekV3ForCausalLM", V3)
+def deepseek_v3(model: Scope, config: Config) -> Value:
+    latent = read_latent(config, interleaved=config.flag("rope_interleave", False), indexed=False)
+    experts = _experts(config, _routed(config), "sigmoid", aliases=("num_local_experts",))
+    return _forward(model, config, latent, experts)
 
-    def attention(self, layer: _Attention, planes: Mapping[str, Tensor]) -> Iterator[Command]:
-        linear, backend, outputs = self._ops.linear, self._backend, self._outputs
-        spec, queries, mixed, expansion = self._spec, self._queries, self._mixed, layer.expansion
-        cache = LayerCache(self._kv_dtype, planes, layer.cache_scale)
-        where = (spec, self._batch, cache)
 
-        yield linear.bind(self.hidden, layer.from_hidden, self._first, norm=layer.norm)
-        if layer.from_query_rank:
-            norm, weight = layer.from_query_rank
-            yield linear.bind(outputs["q_a_proj"], weight, self._second, norm=norm)
-        compressed = outputs["kv_a_proj_with_mqa"]
-        yield backend.store(queries, compressed, *where, rope=self._rope, norm=layer.latent_norm)
-        if layer.index_norm is None:
-            yield backend.attend(queries, *where, mixed, expansion=expansion)
-        elif isinstance(backend, SparseLatentBackend):
-            q, k, weights = (outputs[f"indexer.{name}"] for name in ("wq_b", "wk", "weights_proj"))
-            selected = self._selected
-            yield backend.store_index(q, k, *where, rope=self._rope, norm=layer.index_norm)
-            yield backend.select(q, weights, *where, selected)
-            yield backend.attend_selected(
-                queries, spec, selected, cache, mixed, expansion=expansion
+@family("deepseek_v32", "DeepseekV32ForCausalLM", V32)
+def deepseek_v32(model: Scope, config: Config) -> Value:
+    routed = _routed(config)
+    if kinds := config.texts("mlp_layer_types"):
+        if len(kinds) != config.depth or set(kinds) - {"dense", "sparse"}:
+            raise config.refusal(
+                "mlp_layer_types", f"must call {config.depth} layers dense or sparse"
             )
-        else:
-            raise HexinferError("The backend declares sparse MLA, and is no SparseLatentBackend.")
-        yield linear.bind(mixed, layer.output, self.hidden, residual=self.hidden)
-
-    def mlp(self, layer: _Mlp) -> list[Command]:
-        ops, hidden = self._ops, self.hidden
-        commands = []
-        if layer.experts is not None:
-            commands.append(ops.experts.bind(hidden, layer.experts, hidden, norm=layer.norm))
-        if layer.dense is None:
-            return commands
-        gate_up, down = layer.dense
-        inner = self._inner[:, : down.inputs]
-        # The shared experts read the hidden state before the routed ones add to it.
-        return [
-            ops.gated_linear.bind(hidden, gate_up, inner, norm=layer.norm),
-            *commands,
-            ops.linear.bind(inner, down, hidden, residual=hidden),
-        ]
+        routed = [kind == "sparse" for kind in kinds]
+    experts = _experts(config, routed, "sigmoid", aliases=("num_local_experts", "num_experts"))
+    return _forward(model, config, read_latent(config, interleaved=True, indexed=True), experts)
 
 
-@attrs.frozen(eq=False)
-class _LoadedDeepseek:
-    shape: DeepseekShape
-    embedding: Tensor | PackedWeight
-    layers: list[tuple[_Attention, _Mlp]]
-    norm: Norm
-    head: PackedWeight
-    rope: Rope
-
-    def bind(self, binding: Binding) -> ModelCommands:
-        ops, binder = binding.runtime, _Binder(binding, self.shape, self.rope)
-        body = [ops.embed.bind(binding.tokens, self.embedding, binder.hidden)]
-        for (attention, mlp), planes in zip(self.layers, binding.cache_planes, strict=True):
-            body += itertools.chain(binder.attention(attention, planes), binder.mlp(mlp))
-        logits, rows = binding.logits, binding.sample_rows
-        head = ops.linear.bind(binder.hidden, self.head, logits, norm=self.norm, rows=rows)
-        return ModelCommands(body, [head])
+@family("youtu", "YoutuForCausalLM", YOUTU)
+def youtu(model: Scope, config: Config) -> Value:
+    latent = read_latent(config, interleaved=config.flag("rope_interleave", False), indexed=False)
+    return _forward(model, config, latent, [None] * config.depth)
 
 
-class Deepseek:
-    def __init__(self, config: Fields, variant: DeepseekVariant) -> None:
-        config = Fields({**variant.defaults, **config}, config.source)
-        self._shape = read_shape(config, variant)
-        self._rope = read_rope(config, self._shape.attention.rotary_size)
-        self._eps = config.number("rms_norm_eps", 1e-6)
-        self._predictors = min(config.count("num_nextn_predict_layers", 0, low=0), _MOST_PREDICTORS)
-        spec = describe(config, variant, self._shape)
-        self.spec = attrs.evolve(spec, max_positions=self._rope.max_positions)
-
-    def load(self, weights: WeightLoader) -> _LoadedDeepseek:
-        count = len(self.spec.attention)
-        # The layers after the last predict tokens further ahead, which decoding does not need.
-        weights.skip(*(f"model.layers.{count + extra}." for extra in range(self._predictors)))
-        embedding, head = weights.embedding_and_head("model.embed_tokens")
-        layers = [(self._attention(weights, at), self._mlp(weights, at)) for at in range(count)]
-        norm = weights.norm("model.norm", self.spec.hidden_size, self._eps)
-        return _LoadedDeepseek(self._shape, embedding, layers, norm, head, self._rope)
-
-    def _attention(self, weights: WeightLoader, index: int) -> _Attention:
-        shape, spec, layer = self._shape, self._shape.attention, f"model.layers.{index}"
-        name = f"{layer}.self_attn"
-        from_query_rank = index_norm = None
-        if shape.query_rank:
-            from_query_rank = (
-                weights.norm(f"{name}.q_a_layernorm", shape.query_rank, _INNER_EPS),
-                weights.linear(*(f"{name}.{each}" for each in shape.from_query_rank)),
-            )
-        if spec.indexer:
-            gain, bias = (
-                weights.tensor(
-                    f"{name}.indexer.k_norm.{each}", (spec.indexer.head_size,), DType.FLOAT32
-                )
-                for each in ("weight", "bias")
-            )
-            index_norm = LayerNorm(gain, bias, _INNER_EPS)
-        return _Attention(
-            norm=weights.norm(f"{layer}.input_layernorm", shape.hidden, self._eps),
-            from_hidden=weights.linear(*(f"{name}.{each}" for each in shape.from_hidden)),
-            from_query_rank=from_query_rank,
-            latent_norm=weights.norm(f"{name}.kv_a_layernorm", spec.latent_size, _INNER_EPS),
-            index_norm=index_norm,
-            expansion=weights.tensor(f"{name}.kv_b_proj.weight", spec.expansion_shape),
-            cache_scale=weights.kv_scales(name)[0],
-            output=weights.linear(f"{name}.o_proj"),
+def _forward(
+    model: Scope,
+    config: Config,
+    latent: LatentSpec,
+    experts: Sequence[ExpertsSpec | None],
+    *,
+    bias: bool = False,
+) -> Value:
+    rope, eps = read_rope(config, latent.rotary_size), config.eps
+    if rope.long:
+        raise rope_parameters(config).refusal(
+            "rope_type", "cannot be longrope with latent attention"
         )
+    if any(experts):
+        config.choice("hidden_act", ("silu", "swish"), "silu")
+    mlp = partial(gated_mlp, act=activation(config), bias=bias)
 
-    def _mlp(self, weights: WeightLoader, index: int) -> _Mlp:
-        shape, layer, name = self._shape, f"model.layers.{index}", self._shape.mlp(index)
-        dense = experts = None
-        if shape.inner[index]:
-            gate_up = weights.gated_linear(f"{name}.gate_proj", f"{name}.up_proj")
-            dense = (gate_up, weights.linear(f"{name}.down_proj"))
+    x = model.embedding("embed_tokens", config.vocab_size, config.hidden_size)
+    for layer, routed in zip(model.layers(config.depth), experts, strict=True):
+        h = layer.rms_norm("input_layernorm", x, eps)
+        x += latent_attention(layer / "self_attn", h, config, latent, rope)
+        h, moe = layer.rms_norm("post_attention_layernorm", x, eps), layer / "mlp"
+        if routed is None:
+            x += mlp(layer / "mlp", h, config.intermediate_size)
+        elif shared := config.count("n_shared_experts", 0, low=0):
+            common = mlp(moe / "shared_experts", h, shared * routed.inner)
+            x = x + moe.experts(h, routed) + common
         else:
-            weights.skip(f"{name}.")  # transformers saves them, empty
-        if shape.routed[index] and shape.experts:
-            experts = weights.experts(f"{layer}.mlp", shape.experts)
-        norm = weights.norm(f"{layer}.post_attention_layernorm", shape.hidden, self._eps)
-        return _Mlp(norm=norm, dense=dense, experts=experts)
+            (moe / "shared_experts").skip()  # transformers saves them, empty
+            x += moe.experts(h, routed)
+    # The layers after the last predict tokens further ahead, which decoding does not need.
+    predictors = min(config.count("num_nextn_predict_layers", 0, low=0), _MOST_PREDICTORS)
+    for layer in model.layers(config.depth + predictors)[config.depth :]:
+        layer.skip()
+    return model.head(model.rms_norm("norm", x, eps), config.vocab_size)
+
+
+def _routed(config: Config) -> list[bool]:
+    first, every = (
+        config.count("first_k_dense_replace", 0, low=0),
+        config.count("moe_layer_freq", 1),
+    )
+    return [layer >= first and layer % every == 0 for layer in range(config.depth)]
+
+
+def _experts(
+    config: Config, routed: Sequence[bool], gate: str, aliases: Sequence[str]
+) -> Sequence[ExpertsSpec | None]:
+    """Each layer's. In transformers, any of `aliases` overrules `n_routed_experts`."""
+    if not any(routed):
+        return [None] * len(routed)
+    key = next((key for key in aliases if config.has(key)), "n_routed_experts")
+    count = whole_number(
+        f"{config.source}: {key}", config.count(key), 1, _MOST_EXPERTS // sum(routed)
+    )
+    sigmoid = config.choice("scoring_func", (gate,), gate) == "sigmoid"
+    methods = ("greedy", "group_limited_greedy")
+    grouped = sigmoid or config.choice("topk_method", methods, "greedy") != "greedy"
+    groups = config.count("n_group", 1) if grouped else 1
+    spec = ExpertsSpec(
+        count=count,
+        chosen=config.count("num_experts_per_tok"),
+        width=config.hidden_size,
+        inner=config.count("moe_intermediate_size"),
+        sigmoid=sigmoid,
+        groups=groups,
+        chosen_groups=config.count("topk_group") if groups > 1 else 1,
+        group_leaders=2 if sigmoid and groups > 1 else 1,
+        # transformers' V2 never normalises, and no V2 checkpoint asks it to.
+        normalized=sigmoid and config.flag("norm_topk_prob", False),
+        scale=config.number("routed_scaling_factor", 1),
+    )
+    return [spec if each else None for each in routed]

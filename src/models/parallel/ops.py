@@ -1,4 +1,4 @@
-"""The embedding and linear ops of one rank among several, behind the ports that a model knows."""
+"""The embedding, linear and norm ops of one rank among several, behind the usual ports."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ...domain.dtypes import DType
 from ...domain.errors import HexinferError
 from ...domain.planning.plan import Plan
 from ...ports import (
+    RMS_NORM,
     Command,
     Device,
     EmbedOp,
@@ -18,19 +19,18 @@ from ...ports import (
     LinearOp,
     Norm,
     PackedWeight,
+    RMSNormOp,
     Runtime,
     StepShape,
     Weight,
     check_linear,
 )
 from ...ports.collective import Collective
+from ...ports.ops.linear import EMBED, LINEAR
+from .exchange import Exchange
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
-
-_Step = Callable[[int], None]
-"""Works on so many rows."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -66,15 +66,23 @@ class SplitTable:
         return self.part.nbytes
 
 
+@attrs.frozen(eq=False)
+class SplitNorm(Norm):
+    """A norm over rows of which each rank has a share."""
+
+    shares: Sequence[range]
+
+
 def split_runtime(runtime: Runtime, collective: Collective, plan: Plan) -> Runtime:
     """Its ops take what the `WeightLoader` of `plan` loads."""
-    exchange = _Exchange(runtime.device, collective, plan)
-    return attrs.evolve(
-        runtime,
-        embed=_SplitEmbed(runtime.embed, runtime.device, collective),
-        linear=_SplitLinear(
-            runtime.linear, runtime.int8_sums, collective, exchange, plan.rank, plan.ranks
-        ),
+    exchange = Exchange(runtime.device, collective, plan)
+    linear = _SplitLinear(
+        runtime.linear, runtime.int8_sums, collective, exchange, plan.rank, plan.ranks
+    )
+    return (
+        runtime.replacing(EMBED, _SplitEmbed(runtime.embed, runtime.device, collective))
+        .replacing(LINEAR, linear)
+        .replacing(RMS_NORM, _SplitRMSNorm(runtime[RMS_NORM], exchange, plan.rank))
     )
 
 
@@ -86,47 +94,12 @@ class _Command:
         self._function(shape)
 
 
-class _Exchange:
-    """Joins the ranks' columns. Commands run one at a time, so all share its buffers."""
-
-    def __init__(self, device: Device, collective: Collective, plan: Plan) -> None:
-        self._device, self._collective = device, collective
-        sizes = plan.sharding.exchange_bytes(plan.whole_model, plan.limits, plan.activation_dtype)
-        self._memory = {
-            purpose: device.zeros((nbytes,), DType.UINT8)
-            for purpose, nbytes in sizes._asdict().items()
-        }
-        self._rank = plan.rank
-
-    def buffer(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        nbytes = rows * width * dtype.itemsize
-        if len(self._memory[purpose]) < nbytes:
-            self._memory[purpose] = self._device.zeros((nbytes,), DType.UINT8)
-        return self._memory[purpose][:nbytes].view(dtype).view(rows, width)
-
-    def gather(self, shares: Sequence[range], out: Tensor) -> tuple[Tensor, _Step]:
-        """Where to write this rank's columns, and the step that fills `out` with everyone's."""
-        import torch
-
-        size, widest = len(shares), max(map(len, shares))
-        sent = self.buffer("sent", len(out), widest, out.dtype)
-        received = self.buffer("received", size * len(out), widest, out.dtype)
-
-        def step(rows: int) -> None:
-            filled = received[: size * rows]
-            self._collective.all_gather(filled.view(-1), sent[:rows].view(-1))
-            parts = zip(filled.split(rows), shares, strict=True)
-            torch.cat([part[:, : len(share)] for part, share in parts], 1, out=out[:rows])
-
-        return sent[:, : len(shares[self._rank])], step
-
-
 @attrs.frozen
 class _SplitLinear:
     _op: LinearOp
     _int8: Int8SumsOp
     _collective: Collective
-    _exchange: _Exchange
+    _exchange: Exchange
     _rank: int
     _size: int
 
@@ -145,9 +118,6 @@ class _SplitLinear:
     ) -> Command:
         if not isinstance(weight, SplitWeight):
             return self._op.bind(x, weight, out, norm=norm, residual=residual, rows=rows)
-        spread = weight.input_shares is not None or weight.output_shares is None
-        if spread and (norm is not None or rows is not None):
-            raise HexinferError("A layer that is split by its inputs takes no norm and no rows.")
         check_linear(x, weight, out, norm, residual, rows)
         if weight.int8_sums:
             return self._bind_int8(x, weight.part, out, residual)
@@ -156,7 +126,7 @@ class _SplitLinear:
 
         fetch = None
         if weight.input_shares is not None:
-            x, fetch = self._gathered(x, weight.input_shares)
+            x, fetch = self._exchange.gathered(x, weight.input_shares)
         own = weight.output_shares[self._rank]
         part, publish = self._exchange.gather(weight.output_shares, out)
         added = None if residual is None else residual[:, own.start : own.stop]
@@ -170,16 +140,6 @@ class _SplitLinear:
                 publish(count)
 
         return _Command(run)
-
-    def _gathered(self, x: Tensor, shares: Sequence[range]) -> tuple[Tensor, _Step]:
-        whole = self._exchange.buffer("joined", len(x), shares[-1].stop, x.dtype)
-        part, gather = self._exchange.gather(shares, whole)
-
-        def step(rows: int) -> None:
-            part[:rows].copy_(x[:rows])
-            gather(rows)
-
-        return whole, step
 
     def _bind_int8(
         self, x: Tensor, weight: PackedWeight, out: Tensor, residual: Tensor | None
@@ -221,6 +181,31 @@ class _SplitLinear:
 
 
 @attrs.frozen
+class _SplitRMSNorm:
+    """Each rank norms the whole row, so the sum of squares has the bits that it has at size 1."""
+
+    _op: RMSNormOp
+    _exchange: Exchange
+    _rank: int
+
+    def bind(
+        self, x: Tensor, norm: Norm, out: Tensor, *, residual: Tensor | None = None
+    ) -> Command:
+        if not isinstance(norm, SplitNorm):
+            return self._op.bind(x, norm, out, residual=residual)
+        whole, fetch = self._exchange.gathered(x, norm.shares)
+        normalise, own = self._op.bind(whole, norm, whole), norm.shares[self._rank]
+
+        def run(shape: StepShape) -> None:
+            if rows := shape.tokens:
+                fetch(rows)
+                normalise.run(shape)
+                out[:rows] = whole[:rows, own.start : own.stop]
+
+        return _Command(run)
+
+
+@attrs.frozen
 class _SplitEmbed:
     _op: EmbedOp
     _device: Device
@@ -232,8 +217,7 @@ class _SplitEmbed:
     def bind(self, tokens: Tensor, table: Tensor | PackedWeight, out: Tensor) -> Command:
         import torch
 
-        if not isinstance(table, SplitTable):
-            raise HexinferError("With several ranks, load the table with `embedding_and_head`.")
+        assert isinstance(table, SplitTable)
         _check_dense(out)
         held, places = table.tokens, self._device.zeros(tokens.shape, DType.INT32)
         look_up = self._op.bind(places, table.part, out)

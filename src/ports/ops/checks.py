@@ -51,6 +51,14 @@ def check_apart(name: str, tensor: Tensor, out: Tensor) -> None:
         raise HexinferError(f"{name} and out must be different tensors.")
 
 
+def check_rows(x: Tensor, out: Tensor, residual: Tensor | None) -> None:
+    """For an op that keeps a row's width."""
+    check_tensor("out", out, (None, None), MODEL_DTYPES)
+    for name, tensor in (("x", x), ("residual", residual)):
+        if tensor is not None:
+            check_tensor(name, tensor, (None, out.shape[1]), MODEL_DTYPES)
+
+
 def check_weights(parts: Sequence[Weight], *, gated: bool = False) -> None:
     if not parts:
         raise HexinferError("A linear op needs at least one weight.")
@@ -67,7 +75,7 @@ def check_weights(parts: Sequence[Weight], *, gated: bool = False) -> None:
             raise HexinferError("A weight must not be empty.")
         if (part.quantize or part.scale is not None) and inputs > MAX_INT8_INPUTS:
             raise HexinferError(f"An int8 layer has at most {MAX_INT8_INPUTS} inputs: {inputs}.")
-        _check_scale("An input scale", 1.0 if part.inputs.scale is None else part.inputs.scale)
+        check_positive("An input scale", 1.0 if part.inputs.scale is None else part.inputs.scale)
         if not -128 <= part.inputs.zero_point <= 127:
             raise HexinferError(f"A zero point must fit int8, not {part.inputs.zero_point}.")
 
@@ -93,7 +101,7 @@ def check_linear(
     """For gated linear too."""
     check_tensor("x", x, (None, weight.inputs), MODEL_DTYPES)
     check_tensor("out", out, (None, weight.outputs), MODEL_DTYPES)
-    _check_norm("norm", norm, weight.inputs)
+    check_norm("norm", norm, weight.inputs)
     if residual is not None:
         check_tensor("residual", residual, (None, weight.outputs), MODEL_DTYPES)
     if rows is not None:
@@ -163,6 +171,7 @@ def check_declared(
         kv_dtype=cache.dtype,
         head_size=spec.head_size,
         kind=backend.kind,
+        softcap=spec.softcap is not None,
     )
     if lacks := backend_lacks(backend, request):
         raise HexinferError(f"The {backend.name} backend lacks {lacks}.")
@@ -222,8 +231,8 @@ def _check_qkv(
     width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
     check_tensor("qkv", qkv, (None, width), MODEL_DTYPES)
     check_tensor("rope", rope, (None, spec.head_size), _FLOAT)
-    _check_norm("query_norm", query_norm, spec.head_size)
-    _check_norm("key_norm", key_norm, spec.head_size)
+    check_norm("query_norm", query_norm, spec.head_size)
+    check_norm("key_norm", key_norm, spec.head_size)
 
 
 def _check_queries(
@@ -250,15 +259,17 @@ def _check_attention(
         shape = (*blocks, plane.heads, plane.width)
         check_tensor(f"The {plane.name} plane", tensor, shape, (plane.dtype,))
         blocks = tuple(tensor.shape[:2])
-    _check_scale("key_scale", cache.key_scale)
-    _check_scale("value_scale", cache.value_scale)
+    if spec.softcap is not None:
+        check_positive("softcap", spec.softcap)
+    check_positive("key_scale", cache.key_scale)
+    check_positive("value_scale", cache.value_scale)
 
 
-def _check_norm(name: str, norm: Norm | None, width: int) -> None:
+def check_norm(name: str, norm: Norm | None, width: int) -> None:
     if norm is not None:
         check_tensor(f"{name}'s weight", norm.weight, (width,), _FLOAT)
 
 
-def _check_scale(name: str, scale: float) -> None:
+def check_positive(name: str, scale: float) -> None:
     if not 0 < scale < math.inf:
         raise HexinferError(f"{name} must be positive and finite, not {scale}.")

@@ -10,6 +10,7 @@ import attrs
 from ...domain.model.experts import ExpertsSpec
 from ..program import Command
 from .linear import Norm, PackedWeight
+from .name import OpName
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,3 +56,6 @@ class ExpertsOp(Protocol):
 
         It runs on `shape.tokens` rows. A row that is not finite spoils no other.
         """
+
+
+EXPERTS = OpName[ExpertsOp]("experts")

@@ -15,6 +15,7 @@ from ...domain.model.quantization import rotation_block
 from ..program import Command
 from .checks import check_apart, check_tensor, check_weights
 from .linear import PackedWeight, Weight
+from .name import OpName
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,6 +54,9 @@ class Int8SumsOp(Protocol):
 
         `residual` may be `out`. A row whose extremes are not finite becomes NaN.
         """
+
+
+INT8_SUMS = OpName[Int8SumsOp]("int8_sums")
 
 
 def check_share(whole: Weight, inputs: range) -> None:

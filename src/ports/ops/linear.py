@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 import attrs
 
 from ..program import Command
+from .name import OpName
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -111,4 +112,12 @@ class GatedLinearOp(Protocol):
     def bind(
         self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
     ) -> Command:
-        """`out = silu(gate(norm(x))) * up(norm(x))`, on `shape.tokens` rows."""
+        """`out = activation(gate(norm(x))) * up(norm(x))`, on `shape.tokens` rows."""
+
+
+EMBED = OpName[EmbedOp]("embed")
+LINEAR = OpName[LinearOp]("linear")
+GATED_LINEAR = OpName[GatedLinearOp]("gated_linear")
+"""Its activation is SiLU."""
+GEGLU = OpName[GatedLinearOp]("geglu")
+"""Its activation is GELU, in the tanh form."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 import attrs
 
 from ..program import Command
+from .name import OpName
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -73,3 +74,6 @@ class SampleOp(Protocol):
 
         Ids from `vocabulary` up are padding: never sampled, ranked above a token, or listed.
         """
+
+
+SAMPLE = OpName[SampleOp]("sample")

@@ -43,6 +43,10 @@ _CONTEXTS = {
     "long_chunk": Workload(AttentionSpec(2, 1, 32), (Span(330, 70), Span(257, 1)), 48),
     "wide_mixed": Workload(AttentionSpec(8, 2, 128), _MIXED),
     "long_prompt": Workload(AttentionSpec(2, 2, 16), (Span(150, 150),)),
+    "softcap": Workload(AttentionSpec(4, 2, 64, softcap=1.5), _MIXED),
+    "softcap_long": Workload(
+        AttentionSpec(2, 1, 32, 150, softcap=3.0), (Span(300, 1), Span(170, 40))
+    ),
     "window1": Workload(AttentionSpec(2, 2, 16, window=1)),
     "window7": Workload(AttentionSpec(4, 2, 16, window=7), _MIXED),
     "window100": Workload(AttentionSpec(2, 1, 32, window=100), (Span(400, 1), Span(130, 40))),
@@ -60,6 +64,11 @@ def rope_table(harness: Harness, positions: int, head_size: int) -> Tensor:
     return torch.cat((angles.cos(), angles.sin()), 1)
 
 
+def skip_without_softcap(harness: Harness, workload: Workload) -> None:
+    if workload.spec.softcap and not harness.variant.backend.softcap:
+        pytest.skip("the backend does not declare softcap")
+
+
 def _paged(
     harness: Harness, workload: Workload, scales: tuple[float, float] = (0.37, 2.5)
 ) -> Paged:
@@ -67,6 +76,7 @@ def _paged(
         pytest.skip("the backend has a cache format of its own")
     if workload.spec.head_size > (harness.variant.backend.max_head_size or workload.spec.head_size):
         pytest.skip("the backend declares a smaller head size")
+    skip_without_softcap(harness, workload)
     return Paged(
         harness,
         workload.spec,

@@ -33,7 +33,7 @@ _MIXTURES = {
 
 
 def _weights(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Expert]]:
-    if not harness.platform.experts:
+    if "experts" not in harness.platform.own_ops:
         pytest.skip("the adapter does not declare the experts op")
 
     def layer(outputs: int, inputs: int, dtype: torch.dtype = harness.weights) -> torch.Tensor:
@@ -49,6 +49,8 @@ class ExpertsContract:
     @over(Axis.LINEAR, _MIXTURES, spread=True)
     def test_experts_are_routed_weighed_and_added(self, harness: Harness, case: Mixture) -> None:
         """Binds once, then runs a full step, a single token and an empty step."""
+        if case.quantize:
+            harness.needs_w8a8()
         spec, op = case.spec, harness.runtime.experts
         router, experts = _weights(harness, spec)
         weight = op.pack(spec, router, iter(experts), quantize=case.quantize)

@@ -32,7 +32,7 @@ class _Ranks:
     def __init__(self, harness: Harness, whole: Weight, edges: Sequence[int], rows: int) -> None:
         _needs_sums(harness)
         op, outputs, count = harness.runtime.int8_sums, len(whole.values), len(edges) - 1
-        self._rig = harness
+        self._harness = harness
         self._steps: list[tuple[Command, Tensor]] = []
         self.x = harness.empty(rows, edges[-1], strided=True)
         self.out = harness.empty(rows, outputs, strided=True)
@@ -50,14 +50,14 @@ class _Ranks:
         rows = len(x)
         self.x[:rows], self.out[:rows] = x, residual
         for command, written in self._steps:
-            self._rig.run(command, StepShape(rows), [written[:rows]])
+            self._harness.run(command, StepShape(rows), [written[:rows]])
         self.total.copy_(torch.stack(self._sums).sum(0))
-        self._rig.run(self._finish, StepShape(rows), [self.out[:rows]])
+        self._harness.run(self._finish, StepShape(rows), [self.out[:rows]])
         return self.out[:rows]
 
 
 def _needs_sums(harness: Harness) -> None:
-    if not harness.platform.int8_sums:
+    if "int8_sums" not in harness.platform.own_ops or not harness.has_w8a8:
         pytest.skip("the adapter does not declare the int8 sums op")
 
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ...domain import HexinferError
-from ...ports import InputQuantization, Norm, StepShape, Weight
+from ...ports import GEGLU, GatedLinearOp, InputQuantization, Norm, StepShape, Weight
+from ...ports.ops.linear import GATED_LINEAR
+from ...ports.ops.name import OpName
 from ..harness.harness import Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import linear as oracle
@@ -43,6 +45,7 @@ def float_weight(harness: Harness, outputs: int, inputs: int, *, bias: bool = Fa
 
 
 def int8_weight(harness: Harness, outputs: int, inputs: int, scheme: InputQuantization) -> Weight:
+    harness.needs_w8a8()
     return Weight(
         values=harness.integers(-128, 128, outputs, inputs).to(torch.int8),
         scale=harness.between(0.005, 0.02, outputs) * inputs**-0.5,
@@ -76,7 +79,12 @@ def hold_linear(
 
 
 def hold_gated(
-    harness: Harness, gate: Weight, up: Weight, rows: int, norm: Norm | None = None
+    harness: Harness,
+    gate: Weight,
+    up: Weight,
+    rows: int,
+    norm: Norm | None = None,
+    name: OpName[GatedLinearOp] = GATED_LINEAR,
 ) -> None:
     """As `hold_linear`."""
     outputs, inputs = gate.values.shape
@@ -84,13 +92,14 @@ def hold_gated(
         harness.empty(rows + 1, inputs, strided=True),
         harness.empty(rows + 1, outputs, strided=True),
     )
-    op = harness.runtime.gated_linear
+    op = harness.runtime[name]
     command = op.bind(x, op.pack(gate, up), out, norm=norm)
     for count in (rows, 1):
         x.copy_(harness.normal(*x.shape))
         harness.run(command, StepShape(count), [out[:count]])
         halves = [oracle.layer(x[:count], part, norm, harness.eps) for part in (gate, up)]
-        assert_close("out", out[:count], *oracle.gated(halves[0], halves[1], harness.eps))
+        expected = oracle.gated(halves[0], halves[1], harness.eps, gelu=name == GEGLU)
+        assert_close("out", out[:count], *expected)
     harness.run(command, StepShape(0))
 
 
@@ -140,7 +149,9 @@ class LinearContract:
     def test_linear_adds_a_residual(self, harness: Harness, case: bool) -> None:
         parts = [
             float_weight(harness, 21, 40, bias=True),
-            int8_weight(harness, 16, 40, InputQuantization()),
+            int8_weight(harness, 16, 40, InputQuantization())
+            if harness.has_w8a8
+            else float_weight(harness, 16, 40),
         ]
         x, before = harness.put(harness.normal(6, 40)), harness.normal(6, 37)
         residual = harness.put(before, strided=True)
@@ -153,6 +164,8 @@ class LinearContract:
     def test_linear_gives_float32_logits_for_the_selected_rows(
         self, harness: Harness, case: bool
     ) -> None:
+        if case:
+            harness.needs_w8a8()
         parts, norm = (
             [attrs.evolve(float_weight(harness, 131, 64), quantize=case)],
             harness.norm(64),
@@ -192,11 +205,13 @@ class LinearContract:
             harness, gate, up, case.rows, harness.norm(case.inputs) if case.rows % 2 else None
         )
 
-    @over(Axis.INT8)
-    def test_gated_linear_stays_finite_at_large_gates(self, harness: Harness) -> None:
+    @over(Axis.INT8, {"silu": GATED_LINEAR, "gelu": GEGLU})
+    def test_gated_linear_stays_finite_at_large_gates(
+        self, harness: Harness, case: OpName[GatedLinearOp]
+    ) -> None:
         gates = torch.tensor([[-1000.0], [-100.0], [0.0], [100.0], [1000.0]])
         gate, up = (Weight(values=each.to(harness.weights)) for each in (gates, torch.ones(5, 1)))
-        op, out = harness.runtime.gated_linear, harness.empty(1, 5)
+        op, out = harness.runtime[case], harness.empty(1, 5)
         x = harness.put(torch.ones(1, 1, dtype=harness.activations))
         harness.run(op.bind(x, op.pack(gate, up), out), StepShape(1), [out])
         assert_close("out", out, gates.T.clamp(min=0), 1e-3)

@@ -70,19 +70,26 @@ class RefusalContract:
     @over(Axis.INT8)
     def test_bad_weights_are_refused(self, harness: Harness) -> None:
         pack, good = harness.runtime.linear.pack, float_weight(harness, 8, 16)
-        int8 = int8_weight(harness, 8, 16, InputQuantization())
-        zero_scale = attrs.evolve(int8, inputs=InputQuantization(scale=0.0))
-        too_wide = int8_weight(harness, 1, MAX_INT8_INPUTS + 1, InputQuantization())
         gated, taller = harness.runtime.gated_linear, float_weight(harness, 9, 16)
         refuses(
             {
                 "no weights": lambda: pack([]),
                 "parts of two widths": lambda: pack([good, float_weight(harness, 8, 17)]),
                 "a short bias": lambda: pack([attrs.evolve(good, bias=torch.zeros(7))]),
+                "a gate and up of two shapes": lambda: gated.pack(good, taller),
+            }
+        )
+
+    @over(Axis.INT8)
+    def test_bad_int8_weights_are_refused(self, harness: Harness) -> None:
+        pack, int8 = harness.runtime.linear.pack, int8_weight(harness, 8, 16, InputQuantization())
+        zero_scale = attrs.evolve(int8, inputs=InputQuantization(scale=0.0))
+        too_wide = int8_weight(harness, 1, MAX_INT8_INPUTS + 1, InputQuantization())
+        refuses(
+            {
                 "int8 with no scale": lambda: pack([Weight(values=int8.values)]),
                 "an input scale of 0": lambda: pack([zero_scale]),
                 "an int8 sum that may overflow": lambda: pack([too_wide]),
-                "a gate and up of two shapes": lambda: gated.pack(good, taller),
             }
         )
 

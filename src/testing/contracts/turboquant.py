@@ -16,7 +16,7 @@ from ..harness.variants import Axis, over
 from ..oracles import attention as attention_oracle
 from ..oracles import turboquant as oracle
 from ..oracles.linear import Expected, normed
-from .attention import Workload, rope_table
+from .attention import Workload, rope_table, skip_without_softcap
 
 _MIXED = (Span(19, 19), Span(33, 1), Span(37, 6), Span(5, 0), Span(1, 1))
 _HEADS = {
@@ -29,6 +29,7 @@ _HEADS = {
 }
 _CONTEXTS = {
     "mixed": Workload(AttentionSpec(4, 2, 64), _MIXED),
+    "softcap": Workload(AttentionSpec(2, 1, 32, softcap=1.5), _MIXED),
     "group20": Workload(AttentionSpec(20, 1, 16)),
     "long": Workload(AttentionSpec(2, 1, 32), (Span(270, 1), Span(140, 20)), 48),
     "window": Workload(AttentionSpec(2, 1, 16, window=50), (Span(200, 1), Span(70, 30))),
@@ -38,6 +39,7 @@ _KEYS = {"both": (10, 10), "plain": (0, 0), "loud": (20, 0), "offset": (0, 30)}
 
 
 def _paged(harness: Harness, workload: Workload, layer: int = MIDDLE_LAYER) -> Paged:
+    skip_without_softcap(harness, workload)
     if not has_packed_planes(harness, harness.variant.kv_dtype):
         pytest.skip("the backend has a cache format of its own")
     if workload.spec.head_size > (harness.variant.backend.max_head_size or workload.spec.head_size):

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+import pytest
 import torch
 from torch import Tensor
 
-from ...domain import DType
+from ...domain import DType, WeightFormat
 from ...ports import Adapter, Command, KernelSettings, Norm, Program, StepShape
 from ...ports.tensors import torch_dtype
 from ...wiring import open_runtime
@@ -57,6 +58,15 @@ class Harness:
         self._random = torch.Generator().manual_seed(0)
         self._fence = self.runtime.device.mirror(1, 1, DType.INT32)
         self._watched: list[Tensor] = []
+
+    @property
+    def has_w8a8(self) -> bool:
+        declared = {each.name: each.weight_formats for each in self.platform.linear_backends}
+        return WeightFormat.W8A8 in declared[self.variant.linear_backend]
+
+    def needs_w8a8(self) -> None:
+        if not self.has_w8a8:
+            pytest.skip("the linear backend does not declare W8A8")
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
         """Seeded values on the host, by default in the activations' dtype."""

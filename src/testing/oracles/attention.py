@@ -65,7 +65,8 @@ def attended(
     distance = torch.arange(len(keys))[-q.shape[1] :, None] - torch.arange(len(keys))
     reached = distance >= 0 if horizons is None else torch.arange(len(keys)) <= horizons[:, None]
     visible = reached & (distance < (spec.window or len(keys)))
-    weights = (q @ k.mT).where(visible, -math.inf).softmax(-1)
+    scores = q @ k.mT if spec.softcap is None else (q @ k.mT / spec.softcap).tanh() * spec.softcap
+    weights = scores.where(visible, -math.inf).softmax(-1)
     out = weights @ v
     # An error in a score is a relative error in its weight. 16-bit ones add up as a random walk.
     walk = 1 + (q**2 @ k.mT**2).amax(-1, keepdim=True).sqrt()

@@ -3,6 +3,7 @@
 Each result comes with the error that the activations' dtype and float32 sums account for.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -51,11 +52,16 @@ def added(result: Expected, residual: Tensor, eps: float) -> Expected:
     return Expected(value, result.tolerance + _ulp(value.abs() + result.tolerance, eps))
 
 
-def gated(gate: Expected, up: Expected, eps: float) -> Expected:
-    silu = gate.value / (1 + (-gate.value).exp())
-    value = silu * up.value
-    # The slope of silu is at most 1.1.
-    inherited = 1.1 * gate.tolerance * (up.value.abs() + up.tolerance) + silu.abs() * up.tolerance
+def gated(gate: Expected, up: Expected, eps: float, *, gelu: bool = False) -> Expected:
+    g = gate.value
+    if gelu:
+        active = g * (1 + (math.sqrt(2 / math.pi) * (g + 0.044715 * g**3)).tanh()) / 2
+        # 1 + tanh cancels, in a kernel that computes it as it is written.
+        slack = 1.13 * gate.tolerance + 2 * EPS32 * g.abs()
+    else:
+        active, slack = g / (1 + (-g).exp()), 1.1 * gate.tolerance  # each one's steepest slope
+    value = active * up.value
+    inherited = slack * (up.value.abs() + up.tolerance) + active.abs() * up.tolerance
     return Expected(value, inherited + 2 * _ulp(value.abs() + inherited, eps + 8 * EPS32))
 
 

@@ -72,7 +72,7 @@ def test_v2_lites_experts_follow_the_reference_in_every_tile(runtime, quantize):
     router, norm = Router(normal(spec.count, spec.width)), Norm(normal(spec.width) + 1, 1e-6)
     x = normal(2000, spec.width).bfloat16()
     outs = [torch.zeros_like(x) for _ in range(2)]
-    ops = (runtime.experts, ReferenceExperts(runtime.device, runtime.linear, runtime.gated_linear))
+    ops = (runtime.experts, ReferenceExperts(runtime))
     commands = [
         op.bind(x, op.pack(spec, router, experts, quantize=quantize), out, norm=norm)
         for op, out in zip(ops, outs, strict=True)

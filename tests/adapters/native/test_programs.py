@@ -137,7 +137,7 @@ def test_the_module_trusts_nothing_in_a_packed_layer(runtime, lie):
     layer = attrs.evolve(packed.layers[0], **lie)
     x, out = torch.ones(1, abs(layer.inputs)), torch.zeros(1, layer.outputs)
     with pytest.raises(HexinferError):
-        packed.executor.linear([layer], False, x, out, None, None, None)
+        packed.executor.linear([layer], None, x, out, None, None, None)
 
 
 def test_an_isa_that_the_processor_lacks_is_refused(monkeypatch):

@@ -33,13 +33,13 @@ def large_kv(tmp_path_factory):
 
 def cached(large_kv, monkeypatch, names, device):
     """The first token's key and value, as attention reads them."""
-    from hexinfer.models.families import llama
+    from hexinfer.models.graph.nodes import attention
 
     folder, tensors = large_kv
     scales = {f"{ATTENTION}.{name}": torch.tensor(4.0) for name in names}
     save_file(tensors | scales, folder / "model.safetensors")
-    caches, make = [], llama.LayerCache
-    monkeypatch.setattr(llama, "LayerCache", lambda *a: caches.append(make(*a)) or caches[-1])
+    caches, make = [], attention.LayerCache
+    monkeypatch.setattr(attention, "LayerCache", lambda *a: caches.append(make(*a)) or caches[-1])
     with LLM(folder, device=device, kv_cache_dtype="fp8", max_num_seqs=1, threads=1) as llm:
         llm.generate(random_prompt(1), SamplingParams(max_tokens=1))
         cache = caches[-1]

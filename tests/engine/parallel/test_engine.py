@@ -14,6 +14,7 @@ from hexinfer.domain import Platform, StructuredOutputsParams
 from hexinfer.ports import Kernels
 from hexinfer.wiring import plan_model
 from support.adapters import FakeAdapter
+from support.families import contract
 from support.logits import LogitHook
 from support.models import edit_json, oracle_logprobs, random_prompt, save_tiny_model
 from support.ranks import threaded_llm
@@ -195,3 +196,13 @@ def test_two_engines_live_in_one_process(tiny_model):
     with threaded_llm(tiny_model, 2) as first, threaded_llm(tiny_model, 4) as second:
         assert answers(first) == answers(second)
     assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize(
+    "model_type", ["gemma2", "gemma3", "granite", "ministral3", "olmo3", "phi3", "smollm3"]
+)
+def test_every_family_splits_with_no_code_of_its_own(tmp_path, model_type):
+    """At size 4, two ranks hold copies of each KV head."""
+    model = contract(model_type).tiny_model(tmp_path).save(tmp_path)
+    assert_as_size_1(model, 4)
+    assert_as_size_1(model, 2, quantization="w8a8")

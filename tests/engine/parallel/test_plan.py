@@ -49,7 +49,7 @@ def test_a_size_that_does_not_divide_is_refused_with_those_that_do(heads, kv_hea
 def test_an_architecture_that_declares_no_split_is_refused():
     linears = tuple(attrs.evolve(layer, split=None) for layer in EIGHT_B.linears)
     message = refusal("h100", attrs.evolve(EIGHT_B, linears=linears), tensor_parallel_size=2)
-    assert "does not say how to split" in message
+    assert "cannot be split" in message
 
 
 def test_the_budget_is_one_ranks():

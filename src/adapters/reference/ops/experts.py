@@ -10,11 +10,11 @@ from torch import Tensor
 from ....domain.dtypes import DType
 from ....domain.errors import HexinferError
 from ....domain.model.experts import ExpertsSpec
-from ....ports.device import Device
+from ....ports import Runtime
 from ....ports.ops.checks import FOREIGN_WEIGHT
 from ....ports.ops.experts import Expert, Router
 from ....ports.ops.latent_checks import check_experts, checked_experts
-from ....ports.ops.linear import GatedLinearOp, LinearOp, Norm, PackedWeight, Weight
+from ....ports.ops.linear import Norm, PackedWeight, Weight
 from ....ports.program import Command, StepShape
 from ....ports.tensors import dtype_name
 from ..command import HostCommand, leading, rms_norm
@@ -42,9 +42,7 @@ class _Packed:
 
 @attrs.frozen(eq=False)
 class ReferenceExperts:
-    _device: Device
-    _linear: LinearOp
-    _gated_linear: GatedLinearOp
+    _runtime: Runtime
     _buffers: dict[tuple[int, int, int, DType], list[Tensor]] = attrs.field(
         factory=dict, init=False
     )
@@ -61,12 +59,12 @@ class ReferenceExperts:
             return Weight(values=values, quantize=quantize)
 
         def own(tensor: Tensor) -> Tensor:
-            return self._device.zeros(tensor.shape, DType.FLOAT32).copy_(tensor)
+            return self._runtime.device.zeros(tensor.shape, DType.FLOAT32).copy_(tensor)
 
         packed = tuple(
             (
-                self._gated_linear.pack(layer(e.gate), layer(e.up)),
-                self._linear.pack([layer(e.down)]),
+                self._runtime.gated_linear.pack(layer(e.gate), layer(e.up)),
+                self._runtime.linear.pack([layer(e.down)]),
             )
             for e in checked_experts(spec, router, experts)
         )
@@ -82,7 +80,10 @@ class ReferenceExperts:
         check_experts(x, spec, out, norm)
         given, inner, result = self._shared_buffers(x, spec)
         commands = [
-            (self._gated_linear.bind(given, gate_up, inner), self._linear.bind(inner, down, result))
+            (
+                self._runtime.gated_linear.bind(given, gate_up, inner),
+                self._runtime.linear.bind(inner, down, result),
+            )
             for gate_up, down in weight.experts
         ]
 
@@ -106,7 +107,9 @@ class ReferenceExperts:
         key = (rows, spec.width, spec.inner, dtype)
         if key not in self._buffers:
             widths = (spec.width, spec.inner, spec.width)
-            self._buffers[key] = [self._device.zeros((rows, width), dtype) for width in widths]
+            self._buffers[key] = [
+                self._runtime.device.zeros((rows, width), dtype) for width in widths
+            ]
         return self._buffers[key]
 
 
@@ -123,3 +126,7 @@ def _route(x: Tensor, router: Router, spec: ExpertsSpec) -> tuple[Tensor, Tensor
     if spec.normalized:
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
     return chosen, shares * spec.scale
+
+
+def create(runtime: Runtime) -> ReferenceExperts:
+    return ReferenceExperts(runtime)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ....domain.errors import HexinferError
 from ....domain.model.quantization import rotation_block
-from ....ports import Command, PackedWeight, StepShape, Weight
+from ....ports import Command, PackedWeight, Runtime, StepShape, Weight
 from ....ports.ops.checks import FOREIGN_WEIGHT
 from ....ports.ops.int8_sums import check_extremes, check_finish, check_share, check_sums
 from ..command import HostCommand, leading
@@ -105,3 +105,7 @@ class ReferenceInt8Sums:
                 leading(out, rows).copy_(y if residual is None else y + leading(residual, rows))
 
         return HostCommand(run)
+
+
+def create(runtime: Runtime) -> ReferenceInt8Sums:
+    return ReferenceInt8Sums(runtime.device.torch_device)

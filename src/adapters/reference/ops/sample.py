@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from ....domain.errors import HexinferError
-from ....ports import NO_TOKEN, Command, SampleResults, SampleSettings, StepShape, check_sample
+from ....ports import (
+    NO_TOKEN,
+    Command,
+    Runtime,
+    SampleResults,
+    SampleSettings,
+    StepShape,
+    check_sample,
+)
 from ..command import HostCommand, indices, leading
 
 
@@ -69,3 +77,7 @@ def _choose(logits: Tensor, settings: SampleSettings, row: int) -> int:
         weights[weights < ordered[(running < running[-1] * settings.top_p[row]).sum()]] = 0
     running = weights.cumsum(0)
     return int((running <= running[-1] * settings.uniform[row]).sum())
+
+
+def create(runtime: Runtime) -> ReferenceSample:
+    return ReferenceSample()

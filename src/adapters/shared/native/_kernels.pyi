@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from enum import Enum
 
 from torch import Tensor
 
@@ -13,19 +14,26 @@ def usable_isas() -> list[str]: ...
 def riscv_vectors() -> tuple[int, bool]:
     """On RISC-V only: VLEN, or 0 without RVV 1.0, and whether there is the 0.7 draft instead."""
 
+class Activation(Enum):
+    SILU = ...
+    GELU_TANH = ...
+
 class Program:
     def run(self, shape: tuple[int, int, int], interruptible: bool, /) -> None: ...
 
 class Executor:
     def __init__(self, isa: str, threads: int, /) -> None: ...
     def join(self, programs: Sequence[Program], /) -> Program: ...
+    def bind(
+        self, name: str, tensors: dict[str, Tensor], numbers: dict[str, float], /
+    ) -> Program: ...
     def pack(self, rows: Tensor, into: Layer, plain: bool, /) -> Program: ...
     def embed(self, tokens: Tensor, table: Tensor, out: Tensor, /) -> Program: ...
     def embed_packed(self, tokens: Tensor, table: Layer, out: Tensor, /) -> Program: ...
     def linear(
         self,
         layers: Sequence[Layer],
-        gated: bool,
+        gate: Activation | None,
         x: Tensor,
         out: Tensor,
         norm: Norm | None,

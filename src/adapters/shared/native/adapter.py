@@ -16,19 +16,20 @@ from ....domain.platform.declaration import (
     AttentionBackendSpec,
     DeviceFacts,
     LinearBackendSpec,
-    Op,
     Platform,
     Profile,
 )
 from ....ports import Kernels, KernelSettings
 from ..host import HOST_OVERHEAD, host_facts
+from ..op_table import op_names
+from . import ops
 
 ISA_VARIABLE = "HEXINFER_CPU_ISA"
 
 # HND is the faster: a task reads one head, and finds its tokens side by side.
 _LAYOUTS = (Layout.HND, Layout.NHD)
 _BACKEND = AttentionBackendSpec(
-    name="cpu_attn", kv_dtypes=DENSE_KV_DTYPES, layouts=_LAYOUTS, prefix_lm=True
+    name="cpu_attn", kv_dtypes=DENSE_KV_DTYPES, layouts=_LAYOUTS, prefix_lm=True, softcap=True
 )
 _TURBOQUANT = attrs.evolve(TURBOQUANT_BACKEND, layouts=_LAYOUTS)
 _NATIVE = LinearBackendSpec(name="native")
@@ -41,8 +42,7 @@ def native_platform(
     return Platform(
         name=name,
         backends=(_BACKEND, _TURBOQUANT, REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
-        ops=frozenset(Op),
-        int8_sums=True,
+        ops=op_names(ops),
         linear_backends=(_NATIVE, _ONEDNN) if onednn else (_NATIVE,),
         priority=priority,
         host_memory=True,

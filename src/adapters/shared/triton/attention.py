@@ -47,6 +47,7 @@ class Heads:
     fp8: bool
     largest: float
     window: int | None = None
+    softcap: float | None = None
     operand: object = None
     paired: bool = False
     """8-bit values are read two at a time."""
@@ -148,6 +149,7 @@ class TritonAttention:
         heads = attrs.evolve(
             self._heads(spec, cache),
             window=spec.window,
+            softcap=spec.softcap,
             operand=triton_dtype(operand),
             paired=_pairs_up(cache.planes["value"]),
         )

@@ -10,12 +10,16 @@ from ....domain.dtypes import DENSE_KV_DTYPES, Layout
 from ....domain.errors import UnavailableError
 from ....domain.model.spec import AttentionKind
 from ....domain.platform.declaration import REFERENCE_MLA, AttentionBackendSpec
+from ..op_table import op_names
+from . import ops
 
+TRITON_OPS = op_names(ops)
 TRITON_ATTENTION = AttentionBackendSpec(
     name="triton_attn",
     kv_dtypes=DENSE_KV_DTYPES,
     layouts=(Layout.NHD, Layout.HND),
     prefix_lm=True,
+    softcap=True,
     max_head_size=256,
 )
 TRITON_MLA = attrs.evolve(REFERENCE_MLA, name="triton_mla", max_head_size=512 + 64)

@@ -1,14 +1,17 @@
 """A kernel with its arguments bound, and the commands that launch kernels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
 from torch import Tensor
 
 from ....domain.errors import HexinferError
-from ....ports import StepShape
+from ....ports import Command, StepShape
 from ..torch_device import memory_errors
+
+Step = Callable[[int], None]
+"""Queues work on so many rows."""
 
 
 class Launch:
@@ -50,6 +53,15 @@ class DeviceCommand:
 
     def run(self, shape: StepShape) -> None:
         self._queue(shape)
+
+
+def rows_command(steps: Sequence[Step], capacity: int, *, selects: bool = False) -> Command:
+    def queue(shape: StepShape) -> None:
+        if rows := within(shape.samples if selects else shape.tokens, capacity):
+            for step in steps:
+                step(rows)
+
+    return DeviceCommand(queue)
 
 
 def within(rows: int, capacity: int) -> int:

@@ -1,32 +1,30 @@
 """One panel's product: by our kernel, or by torch's library where that is the faster."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ....ports import Norm
 from .arguments import matrix, triton_dtype
 from .kernels.gemv import gemv
 from .kernels.matmul import matmul
 from .kernels.rows import finish
-from .launch import Launch, pieces
-from .packing import Panel, Prepared
+from .launch import Launch, Step, pieces
+from .packing import Panel, Prepared, bind_prepare
 from .target import Target
 from .tuning import GemvTiles, MatmulJob, MatmulTiles
-
-Step = Callable[[int], None]
-"""Queues work on so many rows."""
 
 _FINISH_SPAN = 1024
 
 
 class Epilogue(NamedTuple):
-    """`out = silu(gate) * product + residual`"""
+    """`out = activation(gate) * matmul + residual`. The activation is SiLU or GELU."""
 
     out: Tensor
     residual: Tensor | None = None
     gate: Tensor | None = None
+    gelu: bool = False
 
 
 def bind_matmul(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -> Step:
@@ -63,6 +61,7 @@ def _arguments(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) ->
         "N": len(panel.values),
         "K": panel.values.shape[1],
         "PAIRS": panel.pairs,
+        "GELU": epilogue.gelu,
         "PDL": target.tuning.pdl,
     }
 
@@ -110,7 +109,7 @@ def _library_can(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) 
 
 
 def _bind_library(target: Target, x: Tensor, panel: Panel, epilogue: Epilogue) -> Step:
-    weights, (out, residual, _) = panel.values.T, epilogue
+    weights, (out, residual, *_) = panel.values.T, epilogue
 
     def multiply(rows: int, into: Tensor) -> None:
         if into.dtype == x.dtype:
@@ -138,6 +137,7 @@ def _bind_library(target: Target, x: Tensor, panel: Panel, epilogue: Epilogue) -
         WIDTH=out.shape[1],
         SPAN=_FINISH_SPAN,
         PAIRS=panel.pairs,
+        GELU=epilogue.gelu,
         PDL=target.tuning.pdl,
     )
 
@@ -146,3 +146,29 @@ def _bind_library(target: Target, x: Tensor, panel: Panel, epilogue: Epilogue) -
         launch(rows * pieces(out.shape[1], _FINISH_SPAN))
 
     return multiply_and_finish
+
+
+def bind_panel(
+    target: Target,
+    x: Tensor,
+    panel: Panel,
+    epilogue: Epilogue,
+    norm: Norm | None,
+    selected: Tensor | None = None,
+) -> list[Step]:
+    scheme, rows = panel.scheme, len(epilogue.out)
+    if scheme.inputs is None and norm is None and selected is None:
+        return [bind_matmul(target, Prepared(x), panel, epilogue)]
+    if scheme.inputs is None:
+        dtype = x.dtype if x.dtype == scheme.dtype else torch.float32
+        prepared = Prepared(target.scratch("input", (rows, x.shape[1]), dtype))
+    else:
+        prepared = Prepared(
+            target.scratch("input", (rows, x.shape[1]), torch.int8),
+            target.scratch("input scales", (rows,), torch.float32),
+            target.scratch("input zero points", (rows,), torch.int32),
+        )
+    return [
+        bind_prepare(target, x, scheme, prepared, norm, selected),
+        bind_matmul(target, prepared, panel, epilogue),
+    ]

@@ -4,13 +4,12 @@ from ....domain.cache.turboquant import TURBOQUANT_BACKEND
 from ....domain.platform.declaration import DeviceFacts
 from ....ports import Device, Kernels
 from ....ports.ops.turboquant import TurboQuant
+from ..op_table import create_ops
+from . import ops
 from .attention import OwnPrefill, TritonAttention
 from .declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
 from .mla.attention import TritonLatent
 from .mla.indexer import TritonSparseLatent
-from .ops.experts import TritonExperts
-from .ops.linear import TritonEmbed, TritonGatedLinear, TritonLinear
-from .ops.sample import TritonSample
 from .target import Target
 from .tuning import Tuning
 from .turboquant import TritonPackedAttention
@@ -24,11 +23,7 @@ def triton_kernels(
     attention = TritonAttention(target, own_prefill)
     return Kernels(
         device=device,
-        embed=TritonEmbed(target),
-        linear=TritonLinear(target),
-        gated_linear=TritonGatedLinear(target),
-        sample=TritonSample(target),
-        experts=TritonExperts(target),
+        ops=create_ops(ops, target),
         latent_attention={
             TRITON_MLA.name: TritonLatent(target, TRITON_MLA),
             MLA_SPARSE.name: TritonSparseLatent(target, MLA_SPARSE),

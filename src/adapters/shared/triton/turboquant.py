@@ -98,7 +98,9 @@ class TritonPackedAttention:
         keys, values = _sides(spec, cache)
 
         def attention(rows: Tensor, keys: _Side) -> Command:
-            heads = attrs.evolve(self._heads(spec, cache, rows), window=spec.window)
+            heads = attrs.evolve(
+                self._heads(spec, cache, rows), window=spec.window, softcap=spec.softcap
+            )
             job = AttentionJob(heads.width, 1, _operand(rows).itemsize)
             return bind_attend(self._target, rows, spec, batch, out, heads, job, keys, values)
 

@@ -18,13 +18,13 @@ def read_layer(scales, sums, bias, n):
 
 
 @triton.jit
-def gate_pairs(y, first_output, N: tl.constexpr, PAIRS: tl.constexpr):
+def gate_pairs(y, first_output, N: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr = False):
     """The tile, its columns of the result, and which exist. With PAIRS, gate and up alternate."""
     ROWS: tl.constexpr = y.shape[0]
     OUTPUTS: tl.constexpr = y.shape[1]
     if PAIRS:
         gates, ups = tl.split(tl.reshape(y, [ROWS, OUTPUTS // 2, 2]))
-        y = gated(gates, ups)
+        y = gated(gates, ups, GELU)
         outputs = first_output // 2 + tl.arange(0, OUTPUTS // 2)
     else:
         outputs = first_output + tl.arange(0, OUTPUTS)
@@ -34,7 +34,7 @@ def gate_pairs(y, first_output, N: tl.constexpr, PAIRS: tl.constexpr):
 @triton.jit
 def write_tile(
     sums, count, rows, first_output, scales, zeros, layer, gate, residual, out,
-    N: tl.constexpr, PAIRS: tl.constexpr,
+    N: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr = False,
 ):  # fmt: skip
     """With PAIRS, gate and up alternate in `sums`. Else `gate` may hold the gate's result."""
     m = tl.minimum(rows, count - 1)
@@ -42,10 +42,10 @@ def write_tile(
     if scales is not None:
         sums = (sums - tl.load(zeros + m)[:, None] * weight_sums).to(tl.float32)
         sums *= tl.load(scales + m)[:, None] * weight_scales
-    y, columns, exist = gate_pairs(sums + bias, first_output, N, PAIRS)
+    y, columns, exist = gate_pairs(sums + bias, first_output, N, PAIRS, GELU)
     live = (rows < count)[:, None] & exist
     if gate is not None:
-        y = gated(tl.load(row_at(gate, rows)[:, None] + columns, live, 0.0), y)
+        y = gated(tl.load(row_at(gate, rows)[:, None] + columns, live, 0.0), y, GELU)
     if residual is not None:
         y += tl.load(row_at(residual, rows)[:, None] + columns, live, 0.0).to(tl.float32)
     tl.store(row_at(out, rows)[:, None] + columns, y, live)

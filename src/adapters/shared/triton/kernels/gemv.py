@@ -67,14 +67,14 @@ def _row_sums(x, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.const
 @triton.jit
 def gemv(
     x, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
-    N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     first, row = tl.program_id(0) * OUTPUTS, tl.arange(0, 1)
     n = tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
     layer = read_layer(weight_scales, weight_sums, bias, n)
     sums = _row_sums(x.data, weights, n, K, DEPTH, PDL)
-    write_tile(sums, 1, row, first, scales, zeros, layer, gate, residual, out, N, PAIRS)
+    write_tile(sums, 1, row, first, scales, zeros, layer, gate, residual, out, N, PAIRS, GELU)
 
 
 @triton.jit

@@ -27,6 +27,7 @@ def _tile(count, N: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr):
 def matmul(
     count, x, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
     N: tl.constexpr, K: tl.constexpr, OPERAND: tl.constexpr, PAIRS: tl.constexpr,
+    GELU: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     first_row, first_output = _tile(count, N, ROWS, OUTPUTS)
@@ -52,4 +53,6 @@ def matmul(
             sums = tl.dot(a, w, sums, input_precision="ieee", out_dtype=sums.dtype)
         x_at += DEPTH
         weights_at += DEPTH
-    write_tile(sums, count, rows, first_output, scales, zeros, layer, gate, residual, out, N, PAIRS)
+    write_tile(
+        sums, count, rows, first_output, scales, zeros, layer, gate, residual, out, N, PAIRS, GELU
+    )

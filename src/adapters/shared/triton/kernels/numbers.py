@@ -26,8 +26,19 @@ def inverse_rms(squares, width: tl.constexpr, eps):
 
 
 @triton.jit
-def gated(gate, up):
-    return gate / (1 + tl.exp(-gate)) * up
+def gated(gate, up, GELU: tl.constexpr):
+    """Both are the gate times a sigmoid: GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z."""
+    z = gate * (1.59576912 + 0.0713548163 * gate * gate) if GELU else gate
+    return gate / (1 + tl.exp(-z)) * up
+
+
+@triton.jit
+def softcap(x, cap):
+    """cap * tanh(x / cap). Near 0 the quotient would cancel, so the series takes over."""
+    t = x * (1 / cap)
+    square = t * t
+    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(tl.abs(t) > 0.3, cap - 2 * cap / (tl.exp(t + t) + 1), x * series)
 
 
 @triton.jit

@@ -64,7 +64,8 @@ def prepare(
 @triton.jit
 def finish(
     sums, bias, residual, out,
-    WIDTH: tl.constexpr, SPAN: tl.constexpr, PAIRS: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """What a library's product leaves undone. With PAIRS, gate and up alternate in `sums`."""
     await_inputs(PDL)
@@ -77,7 +78,7 @@ def finish(
         y += tl.load(bias + read, read < WIDTH * STEP, 0.0)
     if PAIRS:
         gate, up = tl.split(tl.reshape(y, [SPAN, 2]))
-        y = gated(gate, up)
+        y = gated(gate, up, GELU)
     columns = first + tl.arange(0, SPAN)
     if residual is not None:
         y += tl.load(row_at(residual, row) + columns, columns < WIDTH, 0.0).to(tl.float32)

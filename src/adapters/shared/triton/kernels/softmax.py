@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 
 from .cache import place
+from .numbers import softcap
 
 # Finite, so that a row which has seen no key yet computes no inf - inf.
 LOWEST = tl.constexpr(-1e30)
 # Weights are kept times 2^14. In float16, those of a long context would else round to nothing.
 LIFT = tl.constexpr(14.0)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _EXPONENT = tl.constexpr(0x7F800000)
 
 
@@ -133,6 +135,14 @@ def tile_blocks(
 
 
 @triton.jit
+def cap_scores(scores, factor, H: tl.constexpr):
+    """They stay in their own unit, which `factor` brings to base 2."""
+    if H.softcap is not None:
+        scores = softcap(scores, (H.softcap * _LOG2_E / factor)[:, None])
+    return scores
+
+
+@triton.jit
 def hide_keys(scores, tile, positions, reach, end, H: tl.constexpr):
     """A row sees up to its `reach`, and as far back from its position as the window goes."""
     seen = tile + tl.arange(0, scores.shape[1])
@@ -161,6 +171,7 @@ def fold_keys(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if H.int8:
             scores *= _scales(keys, block, offset, head, live, STRETCH)[None, :]
+        scores = cap_scores(scores, factor, H)
         if MASKED:
             reach = positions if horizons is None else horizons
             scores = hide_keys(scores, tile, positions, reach, end, H)

@@ -16,8 +16,7 @@ from .....ports.ops.latent_checks import check_experts, checked_experts
 from ..arguments import matrix, triton_dtype
 from ..kernels.experts import combine, group, grouped_matmul, route
 from ..kernels.gemv import pair_gemv
-from ..launch import DeviceCommand, Launch, pieces, power_of_two, within
-from ..matmul import Step
+from ..launch import DeviceCommand, Launch, Step, pieces, power_of_two, within
 from ..packing import Panel, Prepared, Scheme, bind_prepare, pack
 from ..target import Target
 from ..tuning import MatmulJob, MatmulTiles
@@ -264,3 +263,7 @@ class TritonExperts:
         # Up to here, few pairs have an expert in common.
         few = max(1, spec.count // (4 * spec.chosen))
         return lambda tokens: by_pair(tokens * programs) if tokens <= few else grouped(tokens)
+
+
+def create(target: Target) -> TritonExperts:
+    return TritonExperts(target)

@@ -51,3 +51,7 @@ class TritonSample:
 
 def _arguments(group: SampleSettings | SampleResults) -> list[object]:
     return [t if t.dim() == 1 else matrix(t) for t in attrs.astuple(group, recurse=False)]
+
+
+def create(target: Target) -> TritonSample:
+    return TritonSample(target)

@@ -8,7 +8,7 @@ fp8, the queries have been rotated as the keys were.
 import triton
 import triton.language as tl
 
-from ..softmax import LIFT, hide_keys, key_places, read_heads, tile_blocks
+from ..softmax import LIFT, cap_scores, hide_keys, key_places, read_heads, tile_blocks
 from .codes import interleaved, quarters, unpack_keys, unpack_values, widen_codes
 
 _HALF_BIAS = tl.constexpr(15.0)
@@ -94,6 +94,7 @@ def fold_packed(
             for part in tl.static_range(4):
                 scores = _dot(parts[part], levels[part], scores)
             scores *= gains[None, :]
+        scores = cap_scores(scores, factor, H)
         if MASKED:
             scores = hide_keys(scores, tile, positions, positions, end, H)
         step = _half(ranges >> 16)

@@ -1,0 +1,33 @@
+"""The embedding op."""
+
+import attrs
+from torch import Tensor
+
+from .....domain.errors import HexinferError
+from .....ports import Command, PackedWeight, check_embed
+from ..launch import rows_command
+from ..packing import Packed, Prepared, Scheme, bind_prepare, panels_of
+from ..target import Target
+
+
+@attrs.frozen
+class TritonEmbed:
+    _target: Target
+
+    def reads(self, weight: PackedWeight) -> bool:
+        if not isinstance(weight, Packed) or weight.gated or len(weight.panels) != 1:
+            return False
+        return weight.panels[0].scales is None
+
+    def bind(self, tokens: Tensor, table: Tensor | PackedWeight, out: Tensor) -> Command:
+        check_embed(tokens, table, out)
+        if not isinstance(table, Tensor):
+            if not self.reads(table):
+                raise HexinferError("This packed weight cannot serve as a table. Pass a tensor.")
+            table = panels_of(table, gated=False)[0].values
+        copy = bind_prepare(self._target, table, Scheme(out.dtype), Prepared(out), selected=tokens)
+        return rows_command([copy], min(len(tokens), len(out)))
+
+
+def create(target: Target) -> TritonEmbed:
+    return TritonEmbed(target)

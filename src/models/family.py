@@ -1,0 +1,69 @@
+"""A family: a `forward`, under the names that transformers knows it by."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import attrs
+
+from ..domain.json_fields import Fields
+from .architecture import Architecture, ArchitectureReader, Forward
+
+# As published checkpoints name them, and as transformers 5 does.
+_TEXT_MODEL = (
+    ("language_model.model.", "model."),
+    ("model.language_model.", "model."),
+    ("language_model.lm_head", "lm_head"),
+    ("lm_head", "lm_head"),
+)
+_NOT_TEXT = tuple(
+    f"{outer}{part}."
+    for outer in ("", "model.")
+    for part in ("vision_tower", "multi_modal_projector")
+)
+_OF_THE_WHOLE = ("architectures", "model_type", "dtype", "torch_dtype", "quantization_config")
+
+
+@attrs.frozen
+class Family:
+    model_type: str
+    class_name: str
+    """As in a config's `architectures`."""
+    _read: ArchitectureReader
+
+    def __call__(self, config: Fields) -> Architecture:
+        return self._read(config)
+
+
+def family(
+    model_type: str, class_name: str, defaults: Mapping[str, object] | None = None
+) -> Callable[[Forward], Family]:
+    """`defaults` are what transformers assumes for the keys that a config leaves out."""
+    return lambda forward: Family(
+        model_type, class_name, partial(Architecture, forward=forward, defaults=defaults)
+    )
+
+
+def multimodal(
+    model_type: str,
+    class_name: str,
+    *texts: Family,
+    overrides: Mapping[str, object] | None = None,
+) -> Family:
+    """Runs the language model in `text_config`: one of `texts`, and by default the first."""
+    by_type = {text.model_type: text for text in texts}
+
+    def read(config: Fields) -> Architecture:
+        text = config.section("text_config")
+        whole = {key: config[key] for key in _OF_THE_WHOLE if config.has(key)}
+        whole["tie_word_embeddings"] = config.get("tie_word_embeddings", True)
+        inner = by_type[text.choice("model_type", by_type, texts[0].model_type)]
+        model = inner(Fields({**text, **whole, **(overrides or {})}, text.source))
+        model.graph = attrs.evolve(
+            model.graph, renames=_TEXT_MODEL, unused=(*model.graph.unused, *_NOT_TEXT)
+        )
+        if model.spec.quantization.targets:
+            quantization = attrs.evolve(model.spec.quantization, renames=_TEXT_MODEL)
+            model.spec = attrs.evolve(model.spec, quantization=quantization)
+        return model
+
+    return Family(model_type, class_name, read)

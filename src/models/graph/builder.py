@@ -1,0 +1,231 @@
+"""What a `forward` is written with: scopes that name tensors, and symbolic values."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+import attrs
+
+from ...domain.errors import HexinferError
+from ...domain.model.experts import ExpertsSpec
+from ...domain.model.latent import LatentSpec
+from ...domain.model.spec import AttentionSpec, LinearSpec
+from ...ports.ops.linear import GATED_LINEAR, GEGLU, GatedLinearOp
+from ...ports.ops.name import OpName
+from ..layers.rope import QueryScale, Rope
+from .node import Node
+from .nodes.attention import Attention, lineage
+from .nodes.embedding import Embedding
+from .nodes.experts import Experts
+from .nodes.latent import LatentAttention
+from .nodes.linear import GatedLinear, Head, Linear
+from .nodes.rows import RMSNorm, Scale
+
+
+@attrs.define
+class Trace:
+    """What a `forward` leaves behind."""
+
+    nodes: list[Node] = attrs.Factory(list)
+    unused: list[str] = attrs.Factory(list)
+    overflows_float16: bool = False
+
+    def add(self, node: Node) -> Value:
+        self.nodes.append(node)
+        return Value(self, node)
+
+
+@attrs.frozen(eq=False)
+class Value:
+    """[tokens, width]. Values add to each other, and multiply and divide by numbers."""
+
+    trace: Trace
+    node: Node
+
+    @property
+    def width(self) -> int:
+        return self.node.width
+
+    def __add__(self, other: Value) -> Value:
+        if other.width != self.width:
+            raise HexinferError(f"Values of widths {self.width} and {other.width} do not add.")
+        return self.trace.add(Scale(width=self.width, inputs=[other.node], residual=self.node))
+
+    def __mul__(self, factor: float) -> Value:
+        if factor == 1:
+            return self
+        return self.trace.add(Scale(width=self.width, inputs=[self.node], factor=factor))
+
+    def __truediv__(self, divisor: float) -> Value:
+        return self * (1 / divisor)
+
+
+@attrs.frozen(eq=False)
+class Gate:
+    """A linear layer's activation, which multiplies another layer of the same input."""
+
+    _op: OpName[GatedLinearOp]
+    _gate: Value
+
+    def __mul__(self, value: Value) -> Value:
+        gate, up = self._gate.node, value.node
+        both = isinstance(gate, Linear) and isinstance(up, Linear)
+        if not both or (gate.inputs, gate.width) != (up.inputs, up.width):
+            raise HexinferError(
+                "A gate and what it gates must be linear layers of one input and size."
+            )
+        (gate_spec,), (up_spec,) = gate.linears, up.linears
+        return value.trace.add(
+            GatedLinear(
+                width=up.width, inputs=[*up.inputs], op=self._op, gate=gate_spec, up=up_spec
+            )
+        )
+
+
+def silu(x: Value) -> Gate:
+    return Gate(GATED_LINEAR, x)
+
+
+def gelu_tanh(x: Value) -> Gate:
+    return Gate(GEGLU, x)
+
+
+def softcap(x: Value, cap: float | None) -> Value:
+    """`cap * tanh(x / cap)`, or `x` if there is no cap."""
+    return x if cap is None else x.trace.add(Scale(width=x.width, inputs=[x.node], softcap=cap))
+
+
+@attrs.frozen(eq=False)
+class Scope:
+    """A module of the checkpoint: `layer / "mlp"` holds the tensors `model.layers.0.mlp.*`."""
+
+    _trace: Trace
+    path: str
+
+    def __truediv__(self, name: str | int) -> Scope:
+        return Scope(self._trace, self._name(name))
+
+    def layers(self, count: int, name: str = "layers") -> list[Scope]:
+        return [self / name / index for index in range(count)]
+
+    def skip(self) -> None:
+        """Its tensors are of no use to the model, and need no warning."""
+        self._trace.unused.append(f"{self.path}.")
+
+    def overflows_float16(self) -> None:
+        """The model's activations do. A device that has no bfloat16 then runs it in float32."""
+        self._trace.overflows_float16 = True
+
+    def embedding(self, name: str, vocabulary: int, width: int, *, scale: float = 1) -> Value:
+        """Embeddings that a prompt brings take the place of the scaled ones."""
+        node = Embedding(name=self._name(name), vocabulary=vocabulary, width=width, scale=scale)
+        return self._trace.add(node)
+
+    def linear(self, name: str, x: Value, outputs: int, *, bias: bool = False) -> Value:
+        return self._linear(x, LinearSpec(self._name(name), outputs, x.width, bias))
+
+    def stacked_linear(
+        self, name: str, x: Value, outputs: Sequence[int], *, bias: bool = False
+    ) -> list[Value]:
+        """Layers that are stored as one tensor, one above the other."""
+        layer = partial(LinearSpec, self._name(name), inputs=x.width, bias=bias)
+        firsts = itertools.accumulate(outputs[:-1], initial=0)
+        return [
+            self._linear(x, layer(rows, stacked=(first, sum(outputs))))
+            for first, rows in zip(firsts, outputs, strict=True)
+        ]
+
+    def rms_norm(
+        self, name: str, x: Value, eps: float, *, offset: float = 0, head_size: int | None = None
+    ) -> Value:
+        """Times `offset + weight`. With `head_size`, it norms each head of attention's q or k."""
+        node = RMSNorm(
+            name=self._name(name),
+            inputs=[x.node],
+            width=x.width,
+            size=head_size or x.width,
+            eps=eps,
+            offset=offset,
+        )
+        return self._trace.add(node)
+
+    def attend(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        rope: Rope,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        query_scale: QueryScale | None = None,
+    ) -> Value:
+        """Rotates q and k, caches k and v, and attends causally. Heads have the rope's size.
+
+        The three come from linear layers of one input, in this order, and may have been normed.
+        """
+        size = rope.head_size
+        spec = AttentionSpec(q.width // size, k.width // size, size, window, softcap=softcap)
+        for node in (*lineage(q.node), *lineage(k.node)) if rope.head_order else ():
+            if isinstance(node, Linear):
+                node.spec = attrs.evolve(node.spec, head_order=rope.head_order)
+            elif isinstance(node, RMSNorm):
+                node.head_order = rope.head_order
+        (queries, query_norm), (keys, key_norm) = (_before_head_norm(x.node, size) for x in (q, k))
+        node = Attention(
+            name=self.path,
+            inputs=[queries, keys, v.node],
+            width=q.width,
+            spec=spec if scale is None else attrs.evolve(spec, scale=scale),
+            rope=rope,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            query_scale=query_scale,
+        )
+        return self._trace.add(node)
+
+    def attend_latent(
+        self,
+        q: Value,
+        compressed: Value,
+        spec: LatentSpec,
+        rope: Rope,
+        eps: float,
+        indexer: Sequence[Value] = (),
+    ) -> Value:
+        """MLA, with the scope's `kv_a_layernorm` and `kv_b_proj`.
+
+        `indexer` has a sparse model's queries, key and head weights. Its `k_norm` norms the key.
+        """
+        inputs = [each.node for each in (q, compressed, *indexer)]
+        width = spec.heads * spec.value_size
+        return self._trace.add(
+            LatentAttention(
+                name=self.path, inputs=inputs, width=width, spec=spec, rope=rope, eps=eps
+            )
+        )
+
+    def experts(self, x: Value, spec: ExpertsSpec) -> Value:
+        """Routes by the scope's `gate`, to its `experts`."""
+        return self._trace.add(Experts(name=self.path, inputs=[x.node], width=x.width, spec=spec))
+
+    def head(self, x: Value, vocabulary: int) -> Value:
+        """The logits, by `lm_head`. They can be scaled and soft-capped, and nothing else."""
+        spec = LinearSpec("lm_head", vocabulary, x.width)
+        return self._trace.add(Head(inputs=[x.node], width=vocabulary, spec=spec))
+
+    def _linear(self, x: Value, spec: LinearSpec) -> Value:
+        return self._trace.add(Linear(inputs=[x.node], width=spec.outputs, spec=spec))
+
+    def _name(self, name: str | int) -> str:
+        return f"{self.path}.{name}"
+
+
+def _before_head_norm(node: Node, head_size: int) -> tuple[Node, RMSNorm | None]:
+    """The cache's write takes in a norm of each head."""
+    if isinstance(node, RMSNorm) and node.size == head_size:
+        return node.inputs[0], node
+    return node, None

@@ -1,0 +1,74 @@
+"""The sizes that the plan reads, added up from the graph."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from ...domain.dtypes import DType
+from ...domain.errors import HexinferError
+from ...domain.model.latent import LatentSpec
+from ...domain.model.quantization import UNQUANTIZED, Quantization
+from ...domain.model.spec import AttentionKind, AttentionSpec, ModelSpec
+from .graph import Graph
+from .nodes.attention import Attention, CachedLayer
+from .nodes.experts import Experts
+from .nodes.rows import RMSNorm
+
+_T = TypeVar("_T")
+
+
+def describe(
+    graph: Graph,
+    *,
+    architecture: str,
+    dtype: DType,
+    tied_embeddings: bool,
+    quantization: Quantization,
+    fp8_cache: bool,
+) -> ModelSpec:
+    nodes = graph.nodes
+    layers = [node for node in nodes if isinstance(node, CachedLayer)]
+    ropes = {layer.rope for layer in layers}
+    query_scales = {n.query_scale for n in layers if isinstance(n, Attention) and n.query_scale}
+    experts = _one("shape of experts", (node.spec for node in nodes if isinstance(node, Experts)))
+    kind = _one("kind of attention", (_kind(layer.spec) for layer in layers))
+    if (experts or kind is not AttentionKind.DENSE) and (quantization != UNQUANTIZED or fp8_cache):
+        raise HexinferError(
+            f"{architecture} has latent attention or experts, which load only from floats. Use a "
+            "bfloat16 conversion with no quantization_config; --quantization w8a8 makes that int8."
+        )
+    spread_norms = (node.width for node in nodes if isinstance(node, RMSNorm) and node.split)
+    return ModelSpec(
+        architecture=architecture,
+        dtype=dtype,
+        vocab_size=graph.embedding.vocabulary,
+        hidden_size=graph.embedding.width,
+        max_positions=min(rope.max_positions for rope in ropes),
+        attention=tuple(layer.spec for layer in layers),
+        linears=tuple(layer for node in nodes for layer in node.linears),
+        head=graph.head.spec,
+        tied_embeddings=tied_embeddings,
+        norm_parameters=graph.float32_parameters,
+        activation_width=sum(width for buffer in graph.buffers for width, _ in buffer.parts),
+        ops=frozenset(op for node in nodes for op in node.ops),
+        position_width=sum(rope.head_size for rope in ropes) + len(query_scales),
+        long_rope_after=_one("length for longrope", (r.long.after for r in ropes if r.long)),
+        spread_norm_width=max(spread_norms, default=0),
+        overflows_float16=graph.overflows_float16,
+        kind=kind or AttentionKind.DENSE,
+        experts=experts,
+        quantization=quantization,
+        fp8_cache=fp8_cache,
+    )
+
+
+def _kind(spec: AttentionSpec) -> AttentionKind:
+    if not isinstance(spec, LatentSpec):
+        return AttentionKind.DENSE
+    return AttentionKind.SPARSE_MLA if spec.indexer else AttentionKind.MLA
+
+
+def _one(what: str, values: Iterable[_T]) -> _T | None:
+    distinct = set(values)
+    if len(distinct) > 1:
+        raise HexinferError(f"A model's layers must share one {what}.")
+    return next(iter(distinct), None)

@@ -1,0 +1,103 @@
+"""From a `forward` to its graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+
+from ...domain.errors import HexinferError
+from .buffers import Buffer, Place, assign_buffers
+from .builder import Scope, Trace, Value
+from .fusion import count_readers, fuse
+from .node import Node
+from .nodes.attention import Attention, CachedLayer, lineage
+from .nodes.embedding import Embedding
+from .nodes.linear import Head
+from .nodes.rows import RMSNorm, Scale
+from .splitting import split
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Graph:
+    nodes: Sequence[Node]
+    """In the order that they run. The head's are the last."""
+    embedding: Embedding
+    head: Head
+    buffers: Sequence[Buffer]
+    places: Mapping[Node, Place]
+    float32_parameters: int
+    overflows_float16: bool
+    unused: tuple[str, ...]
+    """Prefixes of the checkpoint's tensors that nothing should read."""
+    renames: tuple[tuple[str, str], ...] = ()
+    """Prefixes of tensors' names as the checkpoint may spell them, and as the nodes do."""
+
+
+def trace(forward: Callable[[Scope], Value]) -> Graph:
+    record = Trace()
+    logits = forward(Scope(record, "model"))
+    if not isinstance(logits, Value):
+        raise HexinferError("A forward must return the logits: `return model.head(x, vocabulary)`.")
+    nodes = _needed(record.nodes, logits.node)
+    embedding, head = _ends(nodes)
+    for layer, node in enumerate(each for each in nodes if isinstance(each, CachedLayer)):
+        node.layer = layer
+    parameters = sum(node.float32_parameters for node in nodes)
+    split(nodes)
+    nodes = fuse(nodes)
+    buffers, places = assign_buffers(nodes[: nodes.index(head)], head.reads)
+    _check_attention(nodes, places)
+    return Graph(
+        nodes=nodes,
+        embedding=embedding,
+        head=head,
+        buffers=buffers,
+        places=places,
+        float32_parameters=parameters,
+        overflows_float16=record.overflows_float16,
+        unused=tuple(record.unused),
+    )
+
+
+def _needed(nodes: Sequence[Node], result: Node) -> list[Node]:
+    needed = {result}
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.reads)
+    return [node for node in nodes if node in needed]
+
+
+def _ends(nodes: Sequence[Node]) -> tuple[Embedding, Head]:
+    *scalings, head = lineage(nodes[-1])
+    ends = [node for node in nodes if isinstance(node, Embedding | Head)]
+    embedding, plain = ends[0], all(isinstance(n, Scale) and not n.residual for n in scalings)
+    if not (
+        isinstance(embedding, Embedding) and isinstance(head, Head) and plain and len(ends) == 2
+    ):
+        raise HexinferError(
+            "A forward must start from one embedding, and end with one head, whose logits it may "
+            "only scale and soft-cap."
+        )
+    if (embedding.vocabulary, embedding.width) != (head.spec.outputs, head.spec.inputs):
+        raise HexinferError("The embedding and the head must have one vocabulary and one width.")
+    if not any(isinstance(node, CachedLayer) for node in nodes):
+        raise HexinferError("A forward must attend at least once.")
+    return embedding, head
+
+
+def _check_attention(nodes: Sequence[Node], places: Mapping[Node, Place]) -> None:
+    readers = count_readers(nodes)
+    for node in nodes:
+        if isinstance(node, RMSNorm) and node.size != node.width:
+            raise HexinferError(f"{node.name} norms each head, so it must go straight to `attend`.")
+        if not isinstance(node, CachedLayer):
+            continue
+        if any(readers[each] > 1 for each in node.inputs):
+            raise HexinferError(
+                f"{node.name} overwrites its inputs, so nothing else may read them."
+            )
+        buffer = places[node.inputs[0]].buffer
+        side_by_side = [Place(buffer, part) for part in range(len(buffer.parts))]
+        if isinstance(node, Attention) and [places[each] for each in node.inputs] != side_by_side:
+            raise HexinferError(
+                f"q, k and v of {node.name} must be the three linear layers of one input, in order."
+            )

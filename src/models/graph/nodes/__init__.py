@@ -1,0 +1,1 @@
+"""A node for each op that a `forward` can call."""

@@ -1,0 +1,66 @@
+"""A routed mixture of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from ....domain.model.experts import ExpertsSpec
+from ....domain.model.spec import LinearSpec
+from ....ports import (
+    SCALE,
+    Command,
+    Scaling,
+)
+from ....ports.ops.experts import EXPERTS
+from ...loading.weights import WeightLoader
+from ..node import Bind, Binding, Node
+from .linear import Matmul
+
+
+@attrs.define(kw_only=True, eq=False)
+class Experts(Matmul):
+    takes_residual = True
+    splittable = False
+
+    name: str
+    spec: ExpertsSpec
+
+    @property
+    def may_overwrite(self) -> Sequence[Node]:
+        return (self.residual,) if self.residual else ()
+
+    @property
+    def ops(self) -> Sequence[str]:
+        return (EXPERTS,)
+
+    @property
+    def linears(self) -> Sequence[LinearSpec]:
+        wide, narrow = (self.spec.inner, self.width), (self.width, self.spec.inner)
+        return [
+            LinearSpec(f"{self.name}.experts.{expert}.{part}_proj", *shape)
+            for expert in range(self.spec.count)
+            for part, shape in (("gate", wide), ("up", wide), ("down", narrow))
+        ]
+
+    @property
+    def float32_parameters(self) -> int:
+        return self.spec.count * (self.width + self.spec.sigmoid)
+
+    def load(self, weights: WeightLoader) -> Bind:
+        norm, weight = self.input_norm(weights), weights.experts(self.name, self.spec)
+
+        def bind(binding: Binding) -> list[Command]:
+            runtime, x, out = binding.step.runtime, binding[self.inputs[0]], binding[self]
+            add, residual = (
+                runtime.experts.bind(x, weight, out, norm=norm),
+                binding.residual_of(self),
+            )
+            if residual is out:
+                return [add]
+            # The op adds to what `out` holds.
+            start, factor = (x, 0) if residual is None else (residual, 1)
+            return [runtime[SCALE].bind(start, Scaling(factor=factor), out), add]
+
+        return bind

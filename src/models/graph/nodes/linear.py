@@ -1,0 +1,102 @@
+"""Linear layers, plain and gated, and the output head."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from ....domain.model.spec import LinearSpec
+from ....ports import (
+    Command,
+    GatedLinearOp,
+    Norm,
+)
+from ....ports.ops.linear import LINEAR
+from ....ports.ops.name import OpName
+from ...loading.weights import WeightLoader
+from ..node import Bind, Binding, Node
+from .rows import RMSNorm
+
+
+@attrs.define(kw_only=True, eq=False)
+class Matmul(Node):
+    """What can norm its input on the way in."""
+
+    norm: RMSNorm | None = None
+
+    def input_norm(self, weights: WeightLoader) -> Norm | None:
+        return self.norm.norm(weights) if self.norm else None
+
+
+@attrs.define(kw_only=True, eq=False)
+class Linear(Matmul):
+    takes_residual = True
+
+    spec: LinearSpec
+    siblings: list[Linear] = attrs.Factory(list)
+    """The other layers of its input, which its matmul computes too."""
+
+    @property
+    def writes(self) -> Sequence[Linear]:
+        return (self, *self.siblings)
+
+    @property
+    def ops(self) -> Sequence[str]:
+        return (LINEAR,)
+
+    @property
+    def linears(self) -> Sequence[LinearSpec]:
+        return [each.spec for each in self.writes]
+
+    def load(self, weights: WeightLoader) -> Bind:
+        norm, weight = self.input_norm(weights), weights.linear(*self.linears)
+
+        def bind(binding: Binding) -> list[Command]:
+            x, residual = binding[self.inputs[0]], binding.residual_of(self)
+            out = binding.buffer_of(self) if self.siblings else binding[self]
+            return [binding.step.runtime.linear.bind(x, weight, out, norm=norm, residual=residual)]
+
+        return bind
+
+
+@attrs.define(kw_only=True, eq=False)
+class GatedLinear(Matmul):
+    op: OpName[GatedLinearOp]
+    gate: LinearSpec
+    up: LinearSpec
+
+    @property
+    def ops(self) -> Sequence[str]:
+        return (self.op,)
+
+    @property
+    def linears(self) -> Sequence[LinearSpec]:
+        return (self.gate, self.up)
+
+    def load(self, weights: WeightLoader) -> Bind:
+        norm, weight = self.input_norm(weights), weights.gated_linear(self.op, self.gate, self.up)
+
+        def bind(binding: Binding) -> list[Command]:
+            op = binding.step.runtime[self.op]
+            return [op.bind(binding[self.inputs[0]], weight, binding[self], norm=norm)]
+
+        return bind
+
+
+@attrs.define(kw_only=True, eq=False)
+class Head(Matmul):
+    """It runs only on the rows that are sampled, and writes the step's logits."""
+
+    spec: LinearSpec
+
+    def load(self, weights: WeightLoader) -> Bind:
+        norm, weight = self.input_norm(weights), weights.head()
+
+        def bind(binding: Binding) -> list[Command]:
+            step, x = binding.step, binding[self.inputs[0]]
+            return [
+                step.runtime.linear.bind(x, weight, step.logits, norm=norm, rows=step.sample_rows)
+            ]
+
+        return bind

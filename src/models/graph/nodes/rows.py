@@ -1,0 +1,83 @@
+"""The ops that keep a row's width, and can work in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from ....ports import (
+    RMS_NORM,
+    SCALE,
+    Command,
+    Norm,
+    Scaling,
+)
+from ...loading.weights import WeightLoader
+from ..node import Bind, Binding, Node
+
+
+@attrs.define(kw_only=True, eq=False)
+class RowOp(Node):
+    takes_residual = True
+
+    @property
+    def may_overwrite(self) -> Sequence[Node]:
+        return self.reads[::-1]
+
+
+@attrs.define(kw_only=True, eq=False)
+class RMSNorm(RowOp):
+    name: str
+    size: int
+    """Of each run of a row that is normed: all of it, or one head."""
+    eps: float
+    offset: float
+    """It is added to the stored weights."""
+    head_order: tuple[int, ...] = ()
+
+    @property
+    def ops(self) -> Sequence[str]:
+        return (RMS_NORM,)
+
+    @property
+    def float32_parameters(self) -> int:
+        return self.size
+
+    def norm(self, weights: WeightLoader) -> Norm:
+        return weights.norm(self.name, self.size, self.eps, self.offset, self.head_order)
+
+    def load(self, weights: WeightLoader) -> Bind:
+        norm = weights.spread(self.norm(weights), self.split)
+
+        def bind(binding: Binding) -> list[Command]:
+            x, residual = binding[self.inputs[0]], binding.residual_of(self)
+            return [binding.step.runtime[RMS_NORM].bind(x, norm, binding[self], residual=residual)]
+
+        return bind
+
+
+@attrs.define(kw_only=True, eq=False)
+class Scale(RowOp):
+    """With a factor of 1 and no cap, it only adds its residual."""
+
+    factor: float = 1.0
+    softcap: float | None = None
+
+    @property
+    def only_adds(self) -> bool:
+        return self.factor == 1 and self.softcap is None
+
+    @property
+    def ops(self) -> Sequence[str]:
+        return (SCALE,)
+
+    def load(self, weights: WeightLoader) -> Bind:
+        scaling = Scaling(factor=self.factor, softcap=self.softcap)
+
+        def bind(binding: Binding) -> list[Command]:
+            x, residual = binding[self.inputs[0]], binding.residual_of(self)
+            op, logits = binding.step.runtime[SCALE], x is binding.step.logits
+            return [op.bind(x, scaling, binding[self], residual=residual, logits=logits)]
+
+        return bind

@@ -1,0 +1,47 @@
+"""Deriving tensor parallelism from the graph.
+
+Attention's heads and a gated layer's outputs are independent, so the ranks share them out, along
+with the layers that make them. The linear layer that reads either is split by its inputs, and gives
+every rank its whole result. A model that has anything else between the two runs on one device.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+
+from ...domain.model.spec import Split
+from .node import Node
+from .nodes.attention import Attention, lineage
+from .nodes.linear import GatedLinear, Head, Linear, Matmul
+
+
+def split(nodes: Sequence[Node]) -> None:
+    """Sets the split of every value and layer, or of none."""
+    spread: dict[Node, Split] = {}
+    for node in nodes:
+        if isinstance(node, Attention):
+            heads = [node, *(each for source in node.inputs for each in lineage(source))]
+            spread |= dict.fromkeys(heads, Split(head_size=node.spec.head_size))
+        elif isinstance(node, GatedLinear):
+            spread[node] = Split()
+    if not all(_can_read(node, spread) for node in nodes):
+        return
+    for node in nodes:
+        node.split = spread.get(node)
+        if isinstance(node, GatedLinear):
+            node.gate, node.up = (attrs.evolve(each, split=node.split) for each in node.linears)
+        elif isinstance(node, Head):
+            node.spec = attrs.evolve(node.spec, split=Split())
+        elif isinstance(node, Linear):
+            read = spread.get(node.inputs[0])
+            own = attrs.evolve(read, inputs=True) if read else node.split
+            node.spec = attrs.evolve(node.spec, split=own)
+
+
+def _can_read(node: Node, spread: dict[Node, Split]) -> bool:
+    if isinstance(node, Linear) and node not in spread:
+        return True
+    if node in spread and node.residual:
+        return False
+    wanted = None if isinstance(node, Matmul) else spread.get(node)
+    return node.splittable and all(spread.get(each) == wanted for each in node.reads)

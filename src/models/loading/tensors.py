@@ -1,0 +1,98 @@
+"""Reading a checkpoint's tensors by name, and refusing those that its config does not imply."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ...domain.dtypes import MODEL_DTYPES, DType
+from ...domain.errors import HexinferError
+from ...ports import Checkpoint
+from ...ports.tensors import dtype_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Old checkpoints store these, and they follow from the config.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+
+class TensorReader:
+    """Its tensors are views of the checkpoint's files, so what is not used is never read."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: DType,
+        renames: Sequence[tuple[str, str]] = (),
+        skipped: tuple[str, ...] = (),
+    ) -> None:
+        self._checkpoint, self._dtype = checkpoint, dtype
+        self.names = {_renamed(name, renames): name for name in checkpoint.names}
+        """As the model spells each, and as it is stored."""
+        self._unread = {
+            name for name in self.names if not (name.endswith(_DERIVED) or name.startswith(skipped))
+        }
+
+    @property
+    def unused(self) -> list[str]:
+        """The checkpoint's tensors that nothing has read."""
+        return sorted(self.names[name] for name in self._unread)
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: DType | None = None) -> Tensor:
+        tensor = self._fetch(name, shape, dtype or self._dtype)
+        if tuple(tensor.shape) != shape:
+            raise _misshapen(name, tensor, shape)
+        if dtype_name(tensor) not in ((dtype,) if dtype else MODEL_DTYPES):
+            raise HexinferError(
+                f"The tensor {name} is {dtype_name(tensor)}, and config.json implies "
+                f"{dtype or 'a float type'}. Check its quantization_config."
+            )
+        return tensor
+
+    def channel_scales(self, name: str, outputs: int) -> Tensor:
+        stored = self._fetch(name, (outputs, 1), DType.FLOAT32)
+        if stored.numel() != 1 and tuple(stored.shape) not in ((outputs,), (outputs, 1)):
+            raise _misshapen(name, stored, (outputs, 1))
+        scales = stored.float().reshape(-1).expand(outputs).contiguous()
+        if not scales.isfinite().all():
+            raise HexinferError(f"The tensor {name} is not finite. Quantise the model again.")
+        return scales
+
+    def scale(self, name: str) -> float:
+        scale = self.number(name, DType.FLOAT32)
+        if not 0 < scale < math.inf:
+            raise HexinferError(f"The scale {name} is {scale}. Calibrate the model again.")
+        return scale
+
+    def number(self, name: str, dtype: DType) -> float:
+        stored = self._fetch(name, (1,), dtype)
+        if stored.numel() != 1:
+            raise _misshapen(name, stored, (1,))
+        return float(stored.float().item())
+
+    def expect_zeros(self, name: str) -> None:
+        if name in self.names and self._fetch(name, (1,), DType.INT8).float().any():
+            raise HexinferError(
+                f"The tensor {name} is not zero, and config.json declares a symmetric scheme. "
+                "Quantise the model again."
+            )
+
+    def _fetch(self, name: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        self._unread.discard(name)
+        return self._checkpoint.read(self.names.get(name, name), shape, dtype)
+
+
+def _renamed(name: str, renames: Sequence[tuple[str, str]]) -> str:
+    found = (
+        ours + name.removeprefix(stored) for stored, ours in renames if name.startswith(stored)
+    )
+    return next(found, name)
+
+
+def _misshapen(name: str, tensor: Tensor, shape: tuple[int, ...]) -> HexinferError:
+    return HexinferError(
+        f"The tensor {name} has shape {list(tensor.shape)}, and config.json implies {list(shape)}. "
+        "Use the config that belongs to these weights."
+    )

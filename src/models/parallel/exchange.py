@@ -1,0 +1,68 @@
+"""Gathering the columns that the ranks each hold some of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from ...domain.dtypes import DType
+from ...domain.planning.plan import Plan
+from ...ports import (
+    Device,
+)
+from ...ports.collective import Collective
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+Step = Callable[[int], None]
+"""Works on so many rows."""
+
+
+class Exchange:
+    """Joins the ranks' columns. Commands run one at a time, so all share its buffers."""
+
+    def __init__(self, device: Device, collective: Collective, plan: Plan) -> None:
+        self._device, self._collective = device, collective
+        sizes = plan.sharding.exchange_bytes(plan.whole_model, plan.limits, plan.activation_dtype)
+        self._memory = {
+            purpose: device.zeros((nbytes,), DType.UINT8)
+            for purpose, nbytes in sizes._asdict().items()
+        }
+        self._rank = plan.rank
+
+    def buffer(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        nbytes = rows * width * dtype.itemsize
+        if len(self._memory[purpose]) < nbytes:
+            self._memory[purpose] = self._device.zeros((nbytes,), DType.UINT8)
+        return self._memory[purpose][:nbytes].view(dtype).view(rows, width)
+
+    def gather(self, shares: Sequence[range], out: Tensor) -> tuple[Tensor, Step]:
+        """Where to write this rank's columns, and the step that fills `out` with everyone's."""
+        import torch
+
+        size, widest = len(shares), max(map(len, shares))
+        sent = self.buffer("sent", len(out), widest, out.dtype)
+        received = self.buffer("received", size * len(out), widest, out.dtype)
+
+        def step(rows: int) -> None:
+            filled = received[: size * rows]
+            self._collective.all_gather(filled.view(-1), sent[:rows].view(-1))
+            # Ranks that outnumber the KV heads hold copies of one share.
+            parts = dict(zip(shares, filled.split(rows), strict=True))
+            torch.cat([part[:, : len(share)] for share, part in parts.items()], 1, out=out[:rows])
+
+        return sent[:, : len(shares[self._rank])], step
+
+    def gathered(self, x: Tensor, shares: Sequence[range]) -> tuple[Tensor, Step]:
+        """The whole rows, and the step that fills them from `x` and the others' shares."""
+        whole = self.buffer("joined", len(x), shares[-1].stop, x.dtype)
+        part, gather = self.gather(shares, whole)
+
+        def step(rows: int) -> None:
+            part[:rows].copy_(x[:rows])
+            gather(rows)
+
+        return whole, step

@@ -1,0 +1,86 @@
+"""Settings that make each built-in family's own features show in a tiny model."""
+
+from hexinfer.testing import FamilyContract
+from support.models import LATENT_SHAPES
+
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
+QWEN = {"use_sliding_window": True, "max_window_layers": 1}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+GEMMA_3 = ALTERNATING | {
+    "head_dim": 24,
+    "query_pre_attn_scalar": 11,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    },
+}
+MINISTRAL_3 = {
+    "rope_parameters": YARN
+    | {"rope_theta": 500.0, "llama_4_scaling_beta": 0.6, "original_max_position_embeddings": 12}
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
+SETTINGS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {},
+    "ministral": ALTERNATING,
+    "ministral3": MINISTRAL_3,
+    "mistral3": {
+        "text_config": {"model_type": "ministral3", **MINISTRAL_3},
+        "vision_config": VISION,
+    },
+    "qwen2": QWEN,
+    "qwen3": QWEN | {"head_dim": 32},
+    "gemma2": {
+        "query_pre_attn_scalar": 11,
+        "attn_logit_softcapping": 4.0,
+        "final_logit_softcapping": 6.0,
+    },
+    "gemma3_text": GEMMA_3 | {"attention_bias": True, "final_logit_softcapping": 6.0},
+    "gemma3": {
+        "text_config": {"model_type": "gemma3_text", **GEMMA_3},
+        "vision_config": VISION,
+        "mm_tokens_per_image": 4,
+    },
+    "phi3": {
+        "original_max_position_embeddings": 24,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 500.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+            "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
+        },
+    },
+    "granite": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.4,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 0.7,
+    },
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "attention_bias": True},
+    "olmo3": ALTERNATING
+    | {
+        "attention_bias": True,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            "full_attention": YARN | {"rope_theta": 500.0},
+        },
+    },
+    **LATENT_SHAPES,
+}
+DENSE = [name for name in SETTINGS if name not in LATENT_SHAPES]
+
+
+def contract(model_type):
+    given = {"model_type": model_type, "settings": SETTINGS[model_type]}
+    return type(f"Test_{model_type}", (FamilyContract,), given)
