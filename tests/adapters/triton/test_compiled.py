@@ -13,7 +13,17 @@ from triton.compiler import CompiledKernel
 from hexinfer.adapters.cuda.tuning import choose_tuning
 from hexinfer.domain import AttentionSpec, DType, KVDType, kv_dtype_refusal
 from hexinfer.domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES
-from hexinfer.ports import InputQuantization, Norm, SampleResults, SampleSettings, Weight
+from hexinfer.ports import (
+    GEGLU,
+    RMS_NORM,
+    SCALE,
+    InputQuantization,
+    Norm,
+    SampleResults,
+    SampleSettings,
+    Scaling,
+    Weight,
+)
 from hexinfer.ports.tensors import torch_dtype
 from hexinfer.wiring import open_runtime
 from support.triton_ops import Workload, host_adapter
@@ -133,6 +143,16 @@ def test_int8_products_fit_and_use_tensor_cores_where_triton_does(
     assert products
     if gpu not in ("sm_75", "gfx942"):
         assert all("s32.s8.s8" in kernel.asm["ptx"] for kernel in products)
+
+
+@pytest.mark.parametrize("gpu", ["sm_75", "sm_90", "gfx942"])
+def test_what_gemma_adds_fits(gpu, runtime):
+    bind_attention(gpu, runtime, AttentionSpec(8, 4, 256, softcap=50.0), "float16")
+    x, out = torch.zeros(2, 1, 2304, dtype=torch.float16)
+    weight = Weight(values=torch.zeros(2304, 2304, dtype=x.dtype))
+    runtime[GEGLU].bind(x, runtime[GEGLU].pack(weight, weight), out)
+    runtime[RMS_NORM].bind(x, Norm(torch.ones(2304), 1e-6), out, residual=out)
+    runtime[SCALE].bind(x, Scaling(softcap=30.0), x)
 
 
 @pytest.mark.parametrize("gpu", GPUS)

@@ -10,6 +10,7 @@ from hexinfer.domain.requests.outputs import join_deltas
 from hexinfer.ports import InputQuantization, StepShape, Weight
 from hexinfer.testing import AdapterContract
 from hexinfer.wiring import build_engine, open_runtime
+from support.families import contract
 from support.models import oracle_logprobs, random_prompt
 from support.prefix_lm import assert_follows_oracle
 from support.triton_ops import Workload, host_adapter
@@ -122,3 +123,16 @@ def test_embeddings_with_ranges_follow_transformers_given_that_mask(tiny_model):
     prompt = {"prompt_embeds": rows, "bidirectional_ranges": [(1, 6), (9, 20)]}
     [result] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, logprobs=3))
     assert_follows_oracle(tiny_model, prompt, result.outputs[0])
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "ministral3"])
+def test_a_family_runs_on_these_kernels_alone(tmp_path, model_type):
+    model, prompt = contract(model_type).tiny_model(tmp_path), random_prompt(26)
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "max_model_len": 32}
+    llm = LLM(model.save(tmp_path), adapters=[host_adapter(TUNING)], **options)
+    assert llm.plan.decisions["reference_ops"].value == "none"
+    [result] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, logprobs=3))
+    answer = result.outputs[0]
+    expected = model.logprobs([*prompt["prompt_token_ids"], answer.token_ids[0]])[-2:]
+    for step, row in zip(answer.logprobs, expected, strict=True):
+        assert [each.logprob for each in step.values()] == pytest.approx(row[list(step)], abs=1e-4)

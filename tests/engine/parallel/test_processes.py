@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 from hexinfer import LLM, HexinferError, SamplingParams
-from support.models import SMOLLM_135M
+from support.example_family import install_family
+from support.models import SMOLLM_135M, random_prompt, save_byte_tokenizer, save_tiny_model
 from support.server import PATIENCE, serving, wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
@@ -180,3 +181,20 @@ def test_two_torchruns_serve_one_command(tiny_model):
     assert printed[1] == b""
     with LLM(tiny_model, threads=1) as llm:
         assert json.loads(printed[0])["token_ids"] == list(answer(llm, "Hello")[0])
+
+
+def test_a_server_and_its_workers_find_an_installed_family(tmp_path, monkeypatch):
+    install_family(tmp_path / "site", monkeypatch)
+    folder, prompt = save_tiny_model(tmp_path / "model", "olmo2"), random_prompt(9)
+    save_byte_tokenizer(folder)
+    with LLM(folder) as llm:
+        expected = llm.generate(prompt, GREEDY)[0].outputs[0].text
+    with serving(folder, "--tensor-parallel-size", "2") as server:
+        found = server.client().completions.create(
+            model=str(folder),
+            prompt=prompt["prompt_token_ids"],
+            temperature=0,
+            max_tokens=8,
+            extra_body={"ignore_eos": True},
+        )
+    assert found.choices[0].text == expected

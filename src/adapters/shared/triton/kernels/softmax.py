@@ -138,7 +138,7 @@ def tile_blocks(
 def cap_scores(scores, factor, H: tl.constexpr):
     """They stay in their own unit, which `factor` brings to base 2."""
     if H.softcap is not None:
-        scores = softcap(scores, (H.softcap * _LOG2_E / factor)[:, None])
+        scores = softcap(scores, (1 / factor)[:, None] * (_LOG2_E * H.softcap))
     return scores
 
 
