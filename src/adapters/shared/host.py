@@ -17,8 +17,7 @@ HOST_OVERHEAD = 320 * MIB
 
 def host_facts(isa: str | None = None, root: Path = Path("/")) -> DeviceFacts:
     ram = _meminfo(root, "MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    files = _cgroup_files(root, "memory", "memory.max", "memory.limit_in_bytes")
-    total = host_memory_total(ram, [int(text) for text in map(_read, files) if text.isdigit()])
+    total = host_memory_total(ram, list(_memory_limits(root)))
     free = _meminfo(root, "MemAvailable")
     model = re.search(r"^model name\s*: (.+)$", _read(root / "proc/cpuinfo"), re.MULTILINE)
     return DeviceFacts(
@@ -51,6 +50,16 @@ def _cgroup_files(root: Path, controller: str, v2_name: str, v1_name: str) -> It
         mount, relative = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
         for folder in (relative, *relative.parents):
             yield mount / folder / (v1_name if controllers else v2_name)
+
+
+def _memory_limits(root: Path) -> Iterator[int]:
+    for path in _cgroup_files(root, "memory", "memory.max", "memory.limit_in_bytes"):
+        # Past memory.high, the kernel throttles a process until it all but stops.
+        limits = [_read(path), _read(path.with_name("memory.high"))]
+        # In version 1, this shows the limit of a parent that a container cannot see.
+        stat = _read(path.with_name("memory.stat"))
+        limits += re.findall(r"^hierarchical_memory_limit (\d+)$", stat, re.MULTILINE)
+        yield from (int(limit) for limit in limits if limit.isdigit())
 
 
 def _cpu_quotas(root: Path) -> Iterator[int]:
