@@ -44,7 +44,7 @@ def generate(
 ) -> None:
     """Stream the answer to one prompt."""
     follow_if_asked(model, EngineOptions.from_keywords(options))  # the prompt is for rank 0 alone
-    text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
+    text = _decoded(sys.stdin.buffer.read()) if prompt == "-" else prompt
     if not text:
         raise RequestError("The prompt is empty. Give some text.")
     chosen = _checked(
@@ -110,9 +110,20 @@ def _read_line() -> str | None:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (importing it gives input() editing and history)
             return input("> ").strip()
-        return input().strip()
     except EOFError:
         return None
+    line = sys.stdin.buffer.readline()
+    return _decoded(line).strip() if line else None
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"Standard input is not UTF-8: it has the byte {error.object[error.start]:#04x}. "
+            "Save it as UTF-8, or convert it with iconv."
+        ) from None
 
 
 def _message(role: str, content: str) -> dict[str, str]:
