@@ -2,17 +2,21 @@
 
 import hashlib
 import json
+import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
-import huggingface_hub
+import huggingface_hub.constants
+import huggingface_hub.file_download
 import pytest
 
 from hexinfer import EngineOptions, HexinferError
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from hexinfer.wiring import plan_model
-from support.models import edit_json, save_byte_tokenizer, save_tiny_model
+from support.models import edit_json, save_byte_tokenizer
+from support.shards import save_shards
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 
@@ -24,6 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         _, name, _, revision, *file = [*parts[2:], "revision", "main"][:4] if listing else parts
         commit = COMMITS.get(revision, revision)
         self.server.requests.append((self.command, "/".join(file)))
+        if status := self.server.faults.get("/".join(file) or "listing"):
+            return self.reply(status, error="EntryNotFound" * (status == 404), commit=commit)
         if name != "tiny":
             return self.reply(401, error="GatedRepo" if name == "gated" else "RepoNotFound")
         if commit not in self.server.folders:
@@ -31,7 +37,8 @@ class Handler(BaseHTTPRequestHandler):
         folder = self.server.folders[commit]
         if listing:
             files = [
-                {"rfilename": path.name, "size": path.stat().st_size} for path in folder.iterdir()
+                {"rfilename": path.relative_to(folder).as_posix(), "size": path.stat().st_size}
+                for path in folder.rglob("*.*")
             ]
             return self.reply(
                 200, json.dumps({"id": "us/tiny", "sha": commit, "siblings": files}).encode()
@@ -58,11 +65,13 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def folders(tmp_path_factory):
     folders = {}
     for revision, commit in COMMITS.items():
-        folder = folders[commit] = save_tiny_model(tmp_path_factory.mktemp(revision), shard="200KB")
+        folder = folders[commit] = tmp_path_factory.mktemp(revision)
+        save_shards(folder, {"model-1.safetensors": {"a": 1}, "model-2.safetensors": {"b": 2}})
+        (folder / "generation_config.json").write_text('{"eos_token_id": [257, 3]}')
         save_byte_tokenizer(folder)
         edit_json(folder / "config.json", published_as=revision)
         for name in ("consolidated.safetensors", "pytorch_model.bin", "modeling_ours.py"):
@@ -73,13 +82,17 @@ def folders(tmp_path_factory):
 @pytest.fixture
 def hub(folders, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.folders, server.requests = folders, []
+    server.folders, server.requests, server.faults = folders, [], {}
+    server.published = folders[COMMITS["main"]]
     address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
     files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+    for module in (constants, huggingface_hub.file_download):  # older releases copy it
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", files, raising=False)
     monkeypatch.setattr(constants, "ENDPOINT", address)
     assert huggingface_hub.hf_hub_url("us/tiny", "a").startswith(address)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between retries
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     go_offline(server)
@@ -100,8 +113,8 @@ def downloads(hub):
 
 
 def test_only_the_settings_and_the_indexed_shards_are_downloaded(hub, tmp_path):
-    assert fetch(tmp_path) == ("main", 257, 21)
-    published = hub.folders[COMMITS["main"]]
+    assert fetch(tmp_path) == ("main", 257, 2)
+    published = hub.published
     assert downloads(hub) == {
         p.name for p in (*published.glob("*.json"), *published.glob("model-*"))
     }
@@ -110,7 +123,7 @@ def test_only_the_settings_and_the_indexed_shards_are_downloaded(hub, tmp_path):
 def test_planning_downloads_only_the_config_and_loading_then_fetches_the_rest(hub, tmp_path):
     plan_model("us/tiny", EngineOptions(download_dir=tmp_path), profile="h100")
     assert downloads(hub) == {"config.json"}
-    assert fetch(tmp_path) == ("main", 257, 21)
+    assert fetch(tmp_path) == ("main", 257, 2)
 
 
 @pytest.mark.parametrize("revision", ["v2", COMMITS["v2"]])
@@ -126,13 +139,13 @@ def test_a_whole_cache_asks_nothing_and_one_that_lacks_a_setting_is_filled(hub, 
     fetch(tmp_path)
     assert hub.requests == []
     next(tmp_path.glob("*/snapshots/*/tokenizer_config.json")).unlink()
-    assert fetch(tmp_path) == ("main", 257, 21)
+    assert fetch(tmp_path) == ("main", 257, 2)
 
 
 def test_an_interrupted_download_is_completed(hub, tmp_path):
     fetch(tmp_path)
     max(tmp_path.glob("*/snapshots/*/model-*")).unlink()
-    assert fetch(tmp_path) == ("main", 257, 21)
+    assert fetch(tmp_path) == ("main", 257, 2)
 
 
 @pytest.mark.parametrize(
@@ -153,3 +166,128 @@ def test_with_no_network_an_uncached_model_is_refused(hub, tmp_path):
     go_offline(hub)
     with pytest.raises(HexinferError, match=r"not in the cache.*network"):
         fetch(tmp_path)
+
+
+def opened(cache):
+    return HuggingFaceModel("us/tiny", None, str(cache))
+
+
+def forget(cache, name):
+    """As if another program had fetched the rest."""
+    path = next(cache.glob("*/snapshots/*")) / name
+    path.resolve().unlink()
+    path.unlink()
+
+
+def greeting(model):
+    messages = [{"role": "user", "content": "hi"}]
+    return model.tokenizer().render_chat(messages, template=None, variables={})
+
+
+@pytest.mark.parametrize("failing", ["listing", "generation_config.json"])
+@pytest.mark.parametrize("status", [401, 404, 429, 503])
+def test_a_setting_that_cannot_be_fetched_is_refused_by_name_until_it_can(
+    hub, tmp_path, failing, status
+):
+    fetch(tmp_path)
+    forget(tmp_path, "generation_config.json")
+    hub.faults[failing] = status
+    for _ in range(2):
+        with pytest.raises(HexinferError, match=r"lacks generation_config\.json.*HF_HUB_OFFLINE=1"):
+            opened(tmp_path).generation_config()
+    hub.faults.clear()
+    assert opened(tmp_path).generation_config()["eos_token_id"] == [257, 3]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "processor_config.json",
+        "model.safetensors.index.json",
+        "model-2.safetensors",
+    ],
+)
+def test_with_no_network_a_cache_that_lacks_any_file_is_refused(hub, tmp_path, name):
+    edit_json(hub.published / "tokenizer_config.json", drop=["chat_template"])
+    if not (hub.published / name).exists():
+        (hub.published / name).write_text("{}")
+    fetch(tmp_path)
+    forget(tmp_path, name)
+    go_offline(hub)
+    with pytest.raises(HexinferError, match=f"lacks {'weights' if 'model' in name else name}"):
+        fetch(tmp_path)
+
+
+def test_a_named_template_that_cannot_be_fetched_is_refused_until_it_can(hub, tmp_path):
+    name = "additional_chat_templates/tool_use.jinja"
+    (hub.published / name).parent.mkdir()
+    (hub.published / name).write_text("tooled")
+    hub.faults[name] = 403
+    with pytest.raises(HexinferError, match=name):
+        fetch(tmp_path)
+    hub.faults.clear()
+    messages = [{"role": "user", "content": "hi"}]
+    tokenizer = opened(tmp_path).tokenizer()
+    assert tokenizer.render_chat(messages, template="tool_use", variables={}) == "tooled"
+
+
+def test_in_offline_mode_a_model_starts_and_says_what_it_lacks(hub, tmp_path, monkeypatch, caplog):
+    fetch(tmp_path)
+    forget(tmp_path, "generation_config.json")
+    hub.requests.clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert (fetch(tmp_path), hub.requests) == (("main", 257, 2), [])
+    (note,) = caplog.messages
+    assert "hub: generation_config.json." in note
+
+
+def test_a_file_that_would_not_be_read_is_not_asked_about(hub, tmp_path):
+    (hub.published / "chat_template.jinja").write_text("ours")
+    edit_json(hub.published / "tokenizer_config.json", added_tokens_decoder={})
+    fetch(tmp_path)
+    shutil.rmtree(next(tmp_path.glob("*/.no_exist")))
+    go_offline(hub)
+    assert greeting(opened(tmp_path)) == "ours"
+
+
+def test_cached_settings_need_no_network_though_the_weights_were_never_fetched(hub, tmp_path):
+    opened(tmp_path).tokenizer()
+    go_offline(hub)
+    assert opened(tmp_path).tokenizer().end_id == 257
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_processors_chat_template_serves_a_tokenizer_that_has_none(hub, tmp_path, name):
+    (hub.published / name).write_text('{"chat_template": "seen: {{ messages[0].content }}"}')
+    assert greeting(opened(tmp_path / "own")) == "<s>[user]hi</s>"
+    edit_json(hub.published / "tokenizer_config.json", drop=["chat_template"])
+    assert greeting(opened(tmp_path / "none")) == "seen: hi"
+
+
+@pytest.mark.parametrize("name", ["other.safetensors", "v2/other.safetensors.index.json"])
+def test_only_the_weights_that_the_config_names_are_downloaded(hub, tmp_path, name):
+    (hub.published / "v2").mkdir()
+    save_shards(
+        hub.published, {"other.safetensors": {"c": 3}}, index="v2/other.safetensors.index.json"
+    )
+    edit_json(hub.published / "config.json", transformers_weights=name)
+    assert list(opened(tmp_path).checkpoint().names) == ["c"]
+    assert {file for file in downloads(hub) if "safetensors" in file} == {name, "other.safetensors"}
+    go_offline(hub)
+    assert list(opened(tmp_path).checkpoint().names) == ["c"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("../a.safetensors", "outside"), ("b.safetensors", "no such file")]
+)
+def test_named_weights_that_are_not_the_models_are_never_asked_for(hub, tmp_path, name, cause):
+    edit_json(hub.published / "config.json", transformers_weights=name)
+    with pytest.raises(HexinferError, match=cause):
+        fetch(tmp_path)
+    assert not [file for _, file in hub.requests if "safetensors" in file]

@@ -1,7 +1,7 @@
 """The checkpoint port, over safetensors files."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -9,16 +9,22 @@ from torch import Tensor
 
 from ....domain.dtypes import DType
 from ....domain.errors import HexinferError
+from .weight_files import WeightFiles
 
 
 class SafetensorsCheckpoint:
     """Opens a file afresh for each tensor, so that its pages go when the tensor is dropped."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths: dict[str, Path] = {}
-        for path in paths:
-            with _opened(path) as file:
-                self._paths.update(dict.fromkeys(file.keys(), path))
+    def __init__(self, folder: Path, weights: WeightFiles) -> None:
+        holders: dict[str, list[str]] = {}
+        for shard in weights.shards:
+            with _opened(folder / shard) as file:
+                for name in file.keys():  # noqa: SIM118 (it is no mapping)
+                    holders.setdefault(name, []).append(shard)
+        self._paths = {
+            name: folder / _choose(name, shards, weights.shard_of.get(name))
+            for name, shards in holders.items()
+        }
 
     @property
     def names(self) -> Collection[str]:
@@ -33,6 +39,18 @@ class SafetensorsCheckpoint:
         with _opened(self._paths[name]) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
+
+
+def _choose(tensor: str, holders: list[str], indexed: str | None) -> str:
+    """Another shard may hold a stale copy, so the index decides."""
+    if indexed is not None and indexed in holders:
+        return indexed
+    if len(holders) > 1:
+        raise HexinferError(
+            f"{tensor} is in {' and '.join(holders)}, and the index names none of these. "
+            "Mend the index, or fetch the model again."
+        )
+    return holders[0]
 
 
 @contextlib.contextmanager

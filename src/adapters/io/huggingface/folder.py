@@ -1,8 +1,7 @@
 """Which of a model's files matter, and reading the small ones."""
 
 import json
-from collections.abc import Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
@@ -12,12 +11,14 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 MORE_CHAT_TEMPLATES = "additional_chat_templates"
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
+PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
+"""Where a multimodal model may keep its chat template. The first that has one counts."""
 
-SETTINGS = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE)
+_ALWAYS_READ = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE)
+SETTINGS = (*_ALWAYS_READ, SPECIAL_TOKENS, ADDED_TOKENS, *PROCESSOR_FILES)
 
 
 def read_json(path: Path) -> Fields:
@@ -28,24 +29,21 @@ def read_json(path: Path) -> Fields:
         raise HexinferError(f"Cannot read {path}: {error}. Mend it or fetch it again.") from None
 
 
-def files_in(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir() if path.exists()}
+def settings_read(folder: Path) -> list[str]:
+    """The settings that would be read if they were there, given those that are."""
+    config = read_json(folder / TOKENIZER_CONFIG)
+    return [
+        *_ALWAYS_READ,
+        *(() if lists_added_tokens(config) else (SPECIAL_TOKENS, ADDED_TOKENS)),
+        *(() if has_chat_template(folder, config) else PROCESSOR_FILES),
+    ]
 
 
-def weight_files(folder: Path, present: Collection[str], model: str) -> list[str]:
-    """The one file, or else the shards that the index names, and nothing else beside them."""
-    if WEIGHTS in present:
-        return [WEIGHTS]
-    if WEIGHTS_INDEX not in present:
-        others = [name for name in present if name.endswith((".bin", ".pt", ".pth", ".gguf"))]
-        found = f" {min(others)} is in a format that hexinfer does not read." if others else ""
-        raise HexinferError(
-            f"{model} has neither {WEIGHTS} nor {WEIGHTS_INDEX}.{found} "
-            "Use a copy saved as safetensors, or --load-format dummy for random weights."
-        )
-    weight_map = read_json(folder / WEIGHTS_INDEX).section("weight_map")
-    shards = sorted({weight_map.text(tensor) for tensor in weight_map})
-    for shard in map(PurePosixPath, shards):
-        if shard.is_absolute() or ".." in shard.parts:
-            raise HexinferError(f"{WEIGHTS_INDEX} names {shard}, outside the model's folder.")
-    return shards
+def lists_added_tokens(tokenizer_config: Fields) -> bool:
+    """If so, transformers reads neither of the two older files of tokens."""
+    return tokenizer_config.has("added_tokens_decoder")
+
+
+def has_chat_template(folder: Path, tokenizer_config: Fields) -> bool:
+    """Whether the tokenizer has one of its own, which comes before the processor's."""
+    return tokenizer_config.has("chat_template") or (folder / CHAT_TEMPLATE).exists()

@@ -7,6 +7,7 @@ from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
 from ....ports import Checkpoint, Tokenizer
 from . import folder as files
+from .weight_files import WeightFiles, entry_file, files_in, weight_files
 
 
 class _Location(Protocol):
@@ -14,7 +15,7 @@ class _Location(Protocol):
 
     def with_settings(self) -> Path: ...
 
-    def with_weights(self) -> Path: ...
+    def with_weights(self) -> tuple[Path, WeightFiles]: ...
 
 
 class _Folder:
@@ -26,12 +27,22 @@ class _Folder:
     def with_config(self) -> Path:
         return self._path
 
-    with_settings = with_weights = with_config
+    def with_settings(self) -> Path:
+        folder = self._path
+        templates = (folder / files.MORE_CHAT_TEMPLATES).glob("*")
+        for path in (*(folder / name for name in files.settings_read(folder)), *templates):
+            # A snapshot copied out of the hub's cache leaves its links' targets behind.
+            if path.is_symlink() and not path.exists():
+                raise HexinferError(f"{path} is a link to a missing file. Fetch it again.")
+        return folder
+
+    def with_weights(self) -> tuple[Path, WeightFiles]:
+        folder = self._path
+        return folder, weight_files(folder, entry_file(folder, files_in(folder), str(folder)))
 
 
 class HuggingFaceModel:
     def __init__(self, model: str, revision: str | None = None, cache: str | None = None) -> None:
-        self._name = model
         path = Path(model).expanduser()
         self._location: _Location
         if model and path.is_dir():
@@ -60,6 +71,4 @@ class HuggingFaceModel:
     def checkpoint(self) -> Checkpoint:
         from .checkpoint import SafetensorsCheckpoint
 
-        folder = self._location.with_weights()
-        names = files.weight_files(folder, files.files_in(folder), self._name)
-        return SafetensorsCheckpoint([folder / name for name in names])
+        return SafetensorsCheckpoint(*self._location.with_weights())
