@@ -4,12 +4,15 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
+from ....domain.errors import RequestError
 from ....domain.json_fields import Fields
 from ....ports import Message
 from . import folder as files
 from .chat_template import ChatTemplates
-from .tokenizer_file import read_tokenizer
+from .control_tokens import ControlTokens
+from .tokenizer_file import encode, read_tokenizer
 
 # Byte-level BPE writes a printable byte as itself, and the others as the letters from U+0100 on.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
@@ -21,13 +24,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 class HuggingFaceTokenizer:
     def __init__(self, folder: Path) -> None:
         config = files.read_json(folder / files.TOKENIZER_CONFIG)
-        self._tokenizer = read_tokenizer(folder / files.TOKENIZER, config)
-        named, old = (
-            _named_tokens(config),
-            _named_tokens(files.read_json(folder / files.SPECIAL_TOKENS)),
-        )
-        # As in transformers, the older file counts for less once the config lists added tokens.
-        named = old | named if config.has("added_tokens_decoder") else named | old
+        self._tokenizer, named = read_tokenizer(folder, config)
         added = self._tokenizer.get_added_tokens_decoder()
         ids = {name: self._tokenizer.token_to_id(text) for name, text in named.items()}
         self.vocabulary: int = max(
@@ -38,11 +35,18 @@ class HuggingFaceTokenizer:
             + [token for token in ids.values() if token is not None]
         )
         self.end_id: int | None = ids.get("eos_token")
-        self._templates = ChatTemplates(folder, config, named)
+        self._templates = ChatTemplates(folder, _template_holder(folder, config), named)
+        self._fill_token = named.get("fill_token")
+        sanitizes = config.flag("sanitize_control_tokens", False)
+        self._control = ControlTokens(self._tokenizer, config) if sanitizes else None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Of the library's ways to encode, only the batch ones release the GIL.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        if self._fill_token and self._fill_token in text:
+            raise RequestError(
+                f"Infilling by the tokenizer's fill_token, {self._fill_token}, is not supported. "
+                "Write the prompt with the model's prefix, suffix and middle tokens."
+            )
+        ids = self._control.encode(text) if self._control else encode(self._tokenizer, text)
         if not add_special_tokens:
             return ids
         before, after = self._wrapping
@@ -57,6 +61,10 @@ class HuggingFaceTokenizer:
     def render_chat(
         self, messages: Sequence[Message], *, template: str | None, variables: Mapping[str, object]
     ) -> str:
+        if self._control:
+            source = self._templates._source(template, has_tools=variables.get("tools") is not None)
+            messages = cast(Sequence[Message], self._control.bracket(messages, source))
+            variables = cast(Mapping[str, object], self._control.bracket(variables, source))
         return self._templates.render(messages, template, variables)
 
     def definition(self) -> str:
@@ -80,8 +88,9 @@ class HuggingFaceTokenizer:
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
-def _named_tokens(config: Fields) -> dict[str, str]:
-    """`bos_token` and the like, which transformers writes as a string or as an object."""
-    entries = {name: value for name, value in config.items() if name.endswith("_token")}
-    texts = {n: v.get("content") if isinstance(v, Mapping) else v for n, v in entries.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
+def _template_holder(folder: Path, config: Fields) -> Fields:
+    """A multimodal model may keep its chat template with its processor alone."""
+    if files.has_chat_template(folder, config):
+        return config
+    holders = (files.read_json(folder / name) for name in files.PROCESSOR_FILES)
+    return next((holder for holder in holders if holder.has("chat_template")), config)
