@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadscope
 DISTRIBUTED := tests/engine/parallel tests/engine/kv_transfer
 CORE := $(addprefix --ignore=,$(DISTRIBUTED) tests/adapters/cuda tests/adapters/cpu_riscv tests/adapters/triton tests/adapters/xpu)
-LANES := test-sanitizers test-package test-examples test-clients test-triton test-riscv test-cuda test-xpu
+LANES := test-sanitizers test-package test-floors test-examples test-clients test-triton test-riscv test-cuda test-xpu
 
 .PHONY: install demo test test-slow test-distributed lint format check-xpu-spills $(LANES)
 

@@ -39,14 +39,14 @@ class ChatTemplates:
         continuing = values.pop("continue_final_message", False)
         if continuing:
             conversation[-1]["content"] = f"{conversation[-1].get('content') or ''}{_END_MARK}"
-        source = self._source(template, has_tools=values["tools"] is not None)
+        source = self.source(template, has_tools=values["tools"] is not None)
         try:
             text = _compiled(source).render({**values, "messages": conversation})
         except Exception as error:  # a template can raise whatever Python's operators do
             raise RequestError(f"The chat template refused this conversation: {error}") from None
         return _cut_at_mark(text) if continuing else text
 
-    def _source(self, template: str | None, *, has_tools: bool) -> str:
+    def source(self, template: str | None, *, has_tools: bool) -> str:
         if template in self._sources:
             return self._sources[template]
         if template is not None:

@@ -62,7 +62,7 @@ class HuggingFaceTokenizer:
         self, messages: Sequence[Message], *, template: str | None, variables: Mapping[str, object]
     ) -> str:
         if self._control:
-            source = self._templates._source(template, has_tools=variables.get("tools") is not None)
+            source = self._templates.source(template, has_tools=variables.get("tools") is not None)
             messages = cast(Sequence[Message], self._control.bracket(messages, source))
             variables = cast(Mapping[str, object], self._control.bracket(variables, source))
         return self._templates.render(messages, template, variables)
