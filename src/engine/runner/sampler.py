@@ -1,5 +1,7 @@
 """The fixed buffers of the output head and the sampling op."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,7 +9,7 @@ from ...domain.dtypes import DType
 from ...domain.planning.plan import Plan
 from ...domain.requests.outputs import Logprob, TokenLogprobs
 from ...domain.requests.sampling import MAX_LOGPROBS, uniform
-from ...ports import NO_TOKEN, Device, HostArray, SampleResults, SampleSettings, Tokenizer
+from ...ports import NO_TOKEN, Device, SampleResults, SampleSettings, Tokenizer
 from ..requests.completion import Completion
 
 # Below this, dividing by the temperature overflows float32, and the choice is all but greedy.
@@ -45,7 +47,7 @@ class Sampler:
         self._capacity = rows = plan.limits.samples
         self._width = width = plan.model.vocab_size
         self.vocabulary = min(width, tokenizer.vocabulary) if tokenizer else width
-        self._tokenizer = tokenizer
+        self._spell = functools.cache(functools.partial(_spell, tokenizer))
         self._used = rows
         self._floats = device.mirror(4, rows, DType.FLOAT32)
         self._integers = device.mirror(7, rows, DType.INT32)
@@ -130,17 +132,19 @@ class Sampler:
     def read(self, rows: Sequence[SampleRow]) -> Callable[[], list[Sampled]]:
         """Queues the copy of these rows' results. Calling what it returns waits for them."""
         chosen = self._chosen.download()
-        scored = any(row.logprobs is not None for row in rows)
-        mirrors = (self._logprobs, self._top_tokens, self._top_logprobs) if scored else ()
+        listed = max((row.logprobs for row in rows if row.logprobs is not None), default=None)
+        mirrors = () if listed is None else (self._logprobs, self._top_tokens, self._top_logprobs)
         scores = [mirror.download() for mirror in mirrors]
 
         def wait() -> list[Sampled]:
             tokens, ranks = chosen()[:, : len(rows)].tolist()
-            arrays = [score() for score in scores]
-            return [
-                Sampled(row, token, self._scores(row.logprobs, index, token, ranks[index], arrays))
-                for index, (row, token) in enumerate(zip(rows, tokens, strict=True))
-            ]
+            if not scores:
+                return [Sampled(row, token, None) for row, token in zip(rows, tokens, strict=True)]
+            own, *top = (score() for score in scores)
+            # As lists, all at once: slicing an array for each row would take longer than the step.
+            ids, values = (each[: len(rows), :listed].tolist() for each in top)
+            found = zip(rows, tokens, ranks, own[0].tolist(), ids, values, strict=False)
+            return list(itertools.starmap(self._scored, found))
 
         return wait
 
@@ -160,22 +164,28 @@ class Sampler:
         words[:] = memoryview(mask.to_bytes(words.nbytes, "little")).cast("i")
         return True
 
-    def _scores(
-        self, wanted: int | None, index: int, token: int, rank: int, arrays: Sequence[HostArray]
-    ) -> TokenLogprobs | None:
-        if wanted is None or token == NO_TOKEN:
-            return None
-        logprobs, top_tokens, top_logprobs = arrays
-        listed = min(wanted, self.vocabulary)
-        scores = {token: Logprob(float(logprobs[0, index]), rank, self._spell(token))}
-        top = (top_tokens[index, :listed].tolist(), top_logprobs[index, :listed].tolist())
-        for place, (other, logprob) in enumerate(zip(*top, strict=True), start=1):
-            scores.setdefault(other, Logprob(logprob, place, self._spell(other)))
-        return scores
+    def _scored(
+        self,
+        row: SampleRow,
+        token: int,
+        rank: int,
+        logprob: float,
+        ids: list[int],
+        values: list[float],
+    ) -> Sampled:
+        if row.logprobs is None or token == NO_TOKEN:
+            return Sampled(row, token, None)
+        spell = self._spell
+        scores = {token: Logprob(logprob, rank, spell(token))}
+        for place, other in enumerate(ids[: min(row.logprobs, self.vocabulary)]):
+            if other != token:
+                scores[other] = Logprob(values[place], place + 1, spell(other))
+        return Sampled(row, token, scores)
 
-    def _spell(self, token: int) -> str:
-        if self._tokenizer is None:
-            return ""
-        # Some decoders drop a leading space, so decode the token after a copy of itself.
-        once, twice = self._tokenizer.decode([token]), self._tokenizer.decode([token, token])
-        return twice[len(once) :] if twice == f"{once} {once}" else once
+
+def _spell(tokenizer: Tokenizer | None, token: int) -> str:
+    if tokenizer is None:
+        return ""
+    # Some decoders drop a leading space, so decode the token after a copy of itself.
+    once, twice = tokenizer.decode([token]), tokenizer.decode([token, token])
+    return twice[len(once) :] if twice == f"{once} {once}" else once

@@ -5,6 +5,7 @@ from collections import namedtuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...shared.triton.kernels.attention import extends
 from ...shared.triton.kernels.softmax import ranges
 
 ROWS = gl.constexpr(128)
@@ -18,7 +19,8 @@ def _tiles_of(step, sequence, H: gl.constexpr):
     start, count, length = ranges(
         step.batch, sequence, step.sequences, step.tokens, step.columns, H
     )
-    return gl.where(count > 1, gl.cdiv(count * H.group, ROWS), 0), start, count, length
+    taken = (count > 1) & ~extends(count, length, H)
+    return gl.where(taken, gl.cdiv(count * H.group, ROWS), 0), start, count, length
 
 
 @gluon.jit
