@@ -181,7 +181,11 @@ def test_sampling_fits(runtime):
 @pytest.mark.parametrize("gpu", ["sm_90"])
 @pytest.mark.parametrize(
     ("spec", "own"),
-    [(AttentionSpec(9, 3, 64), True), (AttentionSpec(32, 8, 128, window=4096), False)],
+    [
+        (AttentionSpec(9, 3, 64), True),
+        (AttentionSpec(32, 8, 128, window=4096), True),
+        (AttentionSpec(32, 8, 128, softcap=50.0), False),
+    ],
 )
 def test_hopper_has_its_own_prefill_for_plain_attention(runtime, compiled, spec, own):
     Workload(runtime, spec, [(40, 2)], torch.float16, "float16").bind_attend()
