@@ -24,6 +24,7 @@ TINY = {
     "w8a8": (_FLOAT, _AT_LOAD),
     "w8a8-fp8-kv": (_FLOAT, _AT_LOAD | {"kv_cache_dtype": "fp8"}),
     "w8a8-int8-kv": (_FLOAT, _AT_LOAD | {"kv_cache_dtype": "int8_per_token_head"}),
+    "gemma2": (RECORDS / "gemma2", {}),
     "turboquant-4bit": (_DEEP, {"kv_cache_dtype": "turboquant_4bit_nc"}),
     "turboquant-k3v4": (_DEEP, {"kv_cache_dtype": "turboquant_k3v4_nc"}),
     "dynamic-symmetric": (_WRITTEN / "dynamic-symmetric", {}),
@@ -72,6 +73,8 @@ def record():
     save_tiny_model(_FLOAT, "qwen3", dtype=torch.bfloat16, head_dim=40, **window)
     narrow = {"hidden_size": 32, "intermediate_size": 32}
     save_tiny_model(_DEEP, num_hidden_layers=6, head_dim=40, **narrow)
+    caps = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0}
+    save_tiny_model(RECORDS / "gemma2", "gemma2", head_dim=16, **narrow, **caps)
     link = RECORDS / "smollm"
     link.unlink(missing_ok=True)
     link.symlink_to(snapshot_download(SMOLLM_135M, allow_patterns=["*.json", "*.safetensors"]))

@@ -172,6 +172,6 @@ def test_nothing_that_the_adapter_imports_names_cuda():
         "    if name.startswith('hexinfer.'): print(module.__file__)"
     )
     files = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
-    assert any("triton_ops" in file for file in files)
+    assert any("shared/triton/ops" in file for file in files)
     for file in files:
         assert not re.search(r"\.cuda\b|import cuda\b", Path(file).read_text()), file
