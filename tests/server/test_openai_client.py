@@ -113,7 +113,8 @@ def test_chat_logprobs_are_the_librarys(client, library):
 
 
 def test_the_bytes_of_logprobs_rebuild_split_characters(client):
-    fields = {"logprobs": True, "guided_choice": ["é€🙂"], "logit_bias": NO_THINKING}
+    fields = {"logprobs": True, "guided_choice": ["é€🙂"]}
+    fields["chat_template_kwargs"] = {"opening": "<think></think>"}
     entries = chat(client, **fields).choices[0].logprobs.content
     assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "é€🙂"
 

@@ -80,7 +80,7 @@ IDS = random_prompt(20)
     ("prompt", "said"),
     [
         ({"prompt_embeds": torch.zeros(3, 95)}, r"\[3, 95\]. Give \[tokens, 96\]"),
-        ({"prompt_embeds": torch.zeros(0, 96)}, "maximum context length is 128"),
+        ({"prompt_embeds": torch.zeros(0, 96)}, "with 1 to 127 tokens"),
         ({"prompt_embeds": torch.zeros(128, 96)}, "maximum context length is 128"),
         ({"prompt_embeds": torch.zeros(3, 96, dtype=torch.int32)}, "floats"),
         ({"prompt_embeds": np.array(["a"])}, "floats"),
