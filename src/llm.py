@@ -1,12 +1,13 @@
 """The offline front end."""
 
+import functools
 import logging
 import os
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from threading import RLock
 from types import TracebackType
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
 from .adapters.io.progress import no_progress, terminal_progress
 from .domain import (
@@ -18,12 +19,14 @@ from .domain import (
     RequestOutput,
     SamplingParams,
 )
+from .domain.errors import naming_prompt
 from .domain.requests.outputs import join_deltas
 from .engine import Prompt, Request
 from .models import ArchitectureReader
 from .ports import Adapter, Message
 from .wiring import build_engine
 
+T = TypeVar("T")
 _log = logging.getLogger("hexinfer")
 _Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -61,15 +64,17 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Completes the prompts together, in their order. One bad prompt refuses the whole call.
+        """Completes the prompts together, in their order.
+
+        A bad prompt refuses the call before any is run, and the error has its `index`.
+        After Ctrl-C, the `KeyboardInterrupt` has `outputs`: each result, or None if unfinished.
 
         `sampling_params` is one for all or one for each; by default, what the model suggests.
         An answer that cannot go on ends with `finish_reason="error"`, and the others are kept.
         `use_tqdm=False` hides the progress bar.
         """
         listed = cast(Sequence[Prompt], prompts if isinstance(prompts, list | tuple) else [prompts])
-        params = _one_each(sampling_params, len(listed))
-        return self._complete(list(map(self.engine.prepare, listed, params)), use_tqdm)
+        return self._complete(self.engine.prepare, listed, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -81,6 +86,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, object] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        cache_salt: str | None = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answers a conversation, or a list of them, through the model's chat template."""
@@ -90,21 +96,16 @@ class LLM:
             and isinstance(messages[0], list | tuple)
         )
         conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
-        requests = [
-            self.engine.prepare_chat(
-                conversation,
-                params,
-                tools=tools,
-                chat_template=chat_template,
-                chat_template_kwargs=chat_template_kwargs,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-            )
-            for conversation, params in zip(
-                conversations, _one_each(sampling_params, len(conversations)), strict=True
-            )
-        ]
-        return self._complete(requests, use_tqdm)
+        prepare = functools.partial(
+            self.engine.prepare_chat,
+            tools=tools,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            cache_salt=cache_salt,
+        )
+        return self._complete(prepare, conversations, sampling_params, use_tqdm)
 
     def stream(
         self, prompt: Prompt | Request, sampling_params: SamplingParams | None = None
@@ -137,59 +138,99 @@ class LLM:
         self.close()
 
     def _stream(self, request: Request) -> Generator[OutputDelta, None, None]:
-        with closing(self._run([request])) as run:
-            for _, delta in run:
-                if delta.finish_reason == "error":
-                    raise HexinferError(str(delta.stop_reason))
-                yield delta
+        inbox: list[OutputDelta] = []
+        with self._queued([request], inbox, {}):
+            while True:
+                received = self._receive(inbox, 0)
+                del inbox[: len(received)]
+                for delta in received:
+                    if delta.finish_reason == "error":
+                        raise HexinferError(str(delta.stop_reason))
+                    yield delta
+                    if delta.finished:
+                        return
 
-    def _complete(self, requests: Sequence[Request], show_progress: bool) -> list[RequestOutput]:
-        deltas: list[list[OutputDelta]] = [[] for _ in requests]
-        progress = terminal_progress if show_progress and len(requests) > 1 else no_progress
-        with progress("Generating", len(requests)) as advance, closing(self._run(requests)) as run:
-            for place, delta in run:
-                deltas[place].append(delta)
-                if delta.finish_reason == "error":
-                    _log.warning("The answer to prompt %d failed: %s", place, delta.stop_reason)
-                if delta.finished:
-                    advance(1)
-        return [
-            join_deltas(stream, request.text, request.token_ids)
-            for stream, request in zip(deltas, requests, strict=True)
-        ]
-
-    def _run(self, requests: Sequence[Request]) -> Generator[tuple[int, OutputDelta], None, None]:
-        """Yields each delta with its request's place. A step may serve another caller's too."""
+    def _complete(
+        self,
+        prepare: Callable[[T, SamplingParams | None], Request],
+        prompts: Sequence[T],
+        sampling_params: _Params,
+        show_progress: bool,
+    ) -> list[RequestOutput]:
+        requests: list[Request] = []
+        # It only grows, so that an interrupt anywhere leaves no gap in a result.
         inbox: list[OutputDelta] = []
         places: dict[str, int] = {}
+        count = len(prompts)
+        try:
+            for place, params in enumerate(_one_each(sampling_params, count)):
+                with naming_prompt(place, count):
+                    requests.append(prepare(prompts[place], params))
+            with self._queued(requests, inbox, places):
+                self._wait(inbox, places, show_progress and count > 1)
+            return list(_finished(requests, inbox, places).values())
+        except KeyboardInterrupt as interrupt:
+            # With a subclass, Python would no longer exit as an interrupted process does.
+            done = _finished(requests, inbox, places)
+            vars(interrupt)["outputs"] = [done.get(place) for place in range(count)]
+            interrupt.add_note(f"Its `outputs` has the {len(done)} finished results of {count}.")
+            raise
+
+    def _wait(self, inbox: list[OutputDelta], places: Mapping[str, int], show: bool) -> None:
+        seen, unfinished = 0, len(places)
+        with (terminal_progress if show else no_progress)("Generating", unfinished) as advance:
+            while unfinished:
+                for delta in self._receive(inbox, seen):
+                    seen += 1
+                    if delta.finish_reason == "error":
+                        place = places[delta.request_id]
+                        _log.warning("The answer to prompt %d failed: %s", place, delta.stop_reason)
+                    if delta.finished:
+                        unfinished -= 1
+                        advance(1)
+
+    @contextmanager
+    def _queued(
+        self, requests: Sequence[Request], inbox: list[OutputDelta], places: dict[str, int]
+    ) -> Iterator[None]:
+        """Meanwhile their deltas go to `inbox`, whoever steps. Their ids are noted in `places`."""
         try:
             with self._turn:
                 for place, request in enumerate(requests):
                     request_id = self.engine.add(request)
                     places[request_id], self._inboxes[request_id] = place, inbox
-            unfinished = len(requests)
-            while unfinished:
-                for delta in self._receive(inbox):
-                    unfinished -= delta.finished
-                    yield places[delta.request_id], delta
+            yield
         finally:
             with self._turn:
                 for request_id in places:
                     self.engine.abort(request_id)
                     self._inboxes.pop(request_id, None)
 
-    def _receive(self, inbox: list[OutputDelta]) -> list[OutputDelta]:
+    def _receive(self, inbox: list[OutputDelta], seen: int) -> list[OutputDelta]:
+        """Runs a step, unless another caller's has brought something new."""
         with self._turn:
-            if not inbox:
+            if len(inbox) == seen:
                 if not self.engine.unfinished:
                     raise HexinferError(
                         "The request was dropped: a step failed, or the engine closed."
                     )
                 for delta in self.engine.step():
                     self._inboxes.get(delta.request_id, []).append(delta)
-            received = inbox.copy()
-            inbox.clear()
-            return received
+            return inbox[seen:]
+
+
+def _finished(
+    requests: Sequence[Request], deltas: Sequence[OutputDelta], places: Mapping[str, int]
+) -> dict[int, RequestOutput]:
+    """By place, in order."""
+    streams: list[list[OutputDelta]] = [[] for _ in requests]
+    for delta in deltas:
+        streams[places[delta.request_id]].append(delta)
+    return {
+        place: join_deltas(stream, request.text, request.token_ids)
+        for place, (stream, request) in enumerate(zip(streams, requests, strict=True))
+        if stream and stream[-1].finished
+    }
 
 
 def _one_each(params: _Params, count: int) -> Sequence[SamplingParams | None]:

@@ -1,5 +1,8 @@
 """The refusals that hexinfer raises."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class HexinferError(Exception):
     """A refusal. Its message names the cause and the cure."""
@@ -7,6 +10,15 @@ class HexinferError(Exception):
 
 class RequestError(HexinferError, ValueError):
     """One request is at fault. The engine goes on serving the others."""
+
+    index: int | None = None
+    """Which of a call's prompts was refused, counting from 0."""
+
+    def __str__(self) -> str:
+        return self._reason() if self.index is None else f"Prompt {self.index}: {self._reason()}"
+
+    def _reason(self) -> str:
+        return super().__str__()
 
 
 class UnavailableError(HexinferError):
@@ -16,6 +28,16 @@ class UnavailableError(HexinferError):
         """Set `hardware_present` if only software is missing: the user is then warned."""
         super().__init__(reason)
         self.hardware_present = hardware_present
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """A refusal raised inside says which prompt it is about, if there are several."""
+    try:
+        yield
+    except RequestError as error:
+        error.index = index if count > 1 else None
+        raise
 
 
 def one_line(error: BaseException) -> str:

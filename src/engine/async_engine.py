@@ -7,6 +7,7 @@ import functools
 import itertools
 import queue
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from .requests.reader import Request
 
 _Item = OutputDelta | BaseException
 _Receiver = Callable[[_Item], None]
+# Seconds of adding and aborting, after which running requests get a step.
+_ORDER_SECONDS = 0.05
 
 
 class _Reader(NamedTuple):
@@ -115,12 +118,14 @@ class AsyncEngine:
 
     def _follow_orders(self) -> bool:
         """Waits while there is nothing to do. Returns False once closed."""
-        while not (self.engine.unfinished and self._orders.empty()):
-            order = self._orders.get()
+        spent = 0.0
+        while not (self.engine.unfinished and (self._orders.empty() or spent > _ORDER_SECONDS)):
+            order, began = self._orders.get(), time.monotonic()
             if order is None:
                 return False
             order()
             self._stats = self.engine.stats()
+            spent += time.monotonic() - began
         return True
 
     def _step(self) -> None:

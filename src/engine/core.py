@@ -76,7 +76,6 @@ class Engine:
         self._runner: Runner | None = runner
         self._resources = resources or ExitStack()
         self._fault = fault  # what broke outside any step, as when a rank dies
-        self._end_ids = end_ids
         self._suggested_params = suggested_params
         self._rules = None
         if rules != GenerationRules():
@@ -143,6 +142,7 @@ class Engine:
         chat_template_kwargs: Mapping[str, object] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        cache_salt: str | None = None,
     ) -> Request:
         variables = {
             "tools": tools,
@@ -154,9 +154,8 @@ class Engine:
         prompt = ChatRenderer(tokenizer, chat_template, variables).prompt(messages)
         params = self.default_params.replace(max_tokens=None) if params is None else params
         # The template has written the special tokens already.
-        return self._reader.read(
-            prompt.text, params, add_special_tokens=False, keep_tags=prompt.tags
-        )
+        salted = {"prompt": prompt.text, "cache_salt": cache_salt}
+        return self._reader.read(salted, params, add_special_tokens=False, keep_tags=prompt.tags)
 
     def add(self, request: Request, request_id: str | None = None) -> str:
         """Queues a prepared request, and returns its id."""
@@ -180,7 +179,6 @@ class Engine:
                     request,
                     seed=seed,
                     max_model_len=self.plan.max_model_len,
-                    end_ids=self._end_ids,
                     tokenizer=self.tokenizer,
                     rules=self._rules,
                 )

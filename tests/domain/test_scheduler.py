@@ -168,6 +168,35 @@ def test_answers_to_one_long_prompt_compute_it_once():
     assert world.tokens_run == 101 + 1 + 1
 
 
+def test_a_request_of_many_prompts_takes_turns_with_the_next():
+    world = World(blocks=64, block_size=4, tokens=8, sequences=4)
+    world.plain = False
+    many = [world.add([token] * 8, 1) for token in range(50)]
+    for sequence in many:
+        sequence.group = many[0].group
+    world.step()
+    world.add([99] * 8, 1)
+    world.step()
+    assert world.live == many[1:]
+
+
+@settings(max_examples=200)
+@given(
+    st.integers(2, 12),
+    st.integers(1, 12),
+    st.integers(1, 5),
+    st.lists(st.tuples(_ADD, st.integers(0, 2), st.booleans()), max_size=20),
+)
+def test_requests_that_take_turns_all_finish(blocks, tokens, sequences, events):
+    world, groups = World(blocks, 4, tokens, sequences), [object() for _ in range(3)]
+    world.plain = False
+    for add, group, steps in events:
+        world.add(*add).group = groups[group]
+        if steps:
+            world.step()
+    world.drain()
+
+
 def test_the_newest_sequence_is_preempted_and_keeps_its_place_in_the_queue():
     world = World(blocks=4, block_size=2, tokens=64, sequences=2)
     old, new, queued = (world.add([token] * 4, 4) for token in range(3))

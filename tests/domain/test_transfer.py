@@ -122,7 +122,7 @@ HELLO = Hello("a" * 32, Side(2, HND, 16), {"weights": "1"})
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "wire format is version 2, and ours is 1"),
+        ({"version": 1}, "wire format is version 1, and ours is 2"),
         ({"engine_id": "../x"}, "engine_id must be 32 hexadecimal digits"),
         ({"side": {"size": 10**9, "layout": "HND", "block_size": 16}}, "size must be"),
         ({"side": {"size": 1, "layout": "DNH", "block_size": 16}}, "layout must be"),

@@ -58,17 +58,18 @@ def results_as_user(turns: Sequence[Turn]) -> list[Turn]:
 
 def as_user(turns: Sequence[Turn], roles: Sequence[str]) -> list[Turn]:
     """These roles' turns join the user's next to them, since many templates want alternation."""
-    merged: list[Turn] = []
+    runs: list[list[Turn]] = []
     joins = False
     for turn in turns:
         moved = turn["role"] in roles
-        if (
-            (moved or (joins and turn["role"] == "user"))
-            and merged
-            and merged[-1]["role"] == "user"
-        ):
-            merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{turn['content']}"}
+        if (moved or (joins and turn["role"] == "user")) and runs and runs[-1][0]["role"] == "user":
+            runs[-1].append(turn)
         else:
-            merged.append({"role": "user", "content": turn["content"]} if moved else turn)
+            runs.append([{"role": "user", "content": turn["content"]} if moved else turn])
         joins = moved
-    return merged
+    return [
+        run[0] | {"content": "\n\n".join(str(turn["content"]) for turn in run)}
+        if run[1:]
+        else run[0]
+        for run in runs
+    ]

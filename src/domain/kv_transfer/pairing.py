@@ -15,7 +15,7 @@ from ..errors import HexinferError
 from ..json_fields import Fields
 from .plan import Side
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 DEFAULT_KV_PORT = 14579
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]{1,253}))(?::([0-9]{1,5}))?", re.ASCII)
@@ -116,7 +116,7 @@ def read_json(data: bytes | bytearray, source: str) -> Fields:
 
 
 def prompt_digest(keys: Sequence[int | bytes]) -> str:
-    """Stands for a prompt's tokens, or for the embeddings that take their place."""
+    """Stands for a prompt's tokens, or for the cache keys that take their place."""
     digest = hashlib.sha256()
     for key in keys:
         if isinstance(key, bytes):

@@ -7,6 +7,6 @@ class ContextLengthError(RequestError):
     def __init__(self, limit: int, detail: str) -> None:
         super().__init__(limit, detail)
 
-    def __str__(self) -> str:
+    def _reason(self) -> str:
         # Clients look for these words to know that they should shorten the conversation.
         return "This model's maximum context length is {} tokens. {}".format(*self.args)

@@ -42,7 +42,7 @@ class SamplingParams:
     logprobs: int | None = None
     """Report each chosen token's log-probability, and this many of the likeliest."""
     prompt_logprobs: int | None = None
-    allowed_token_ids: Sequence[int] | None = None
+    allowed_token_ids: Sequence[int] | None = attrs.field(default=None, hash=False)
     bad_words: Sequence[str] | None = None
     """Strings that the answer never contains, even inside a longer word."""
     structured_outputs: StructuredOutputsParams | None = None

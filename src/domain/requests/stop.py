@@ -1,5 +1,6 @@
 """Stop strings over streamed text: nothing is released that may turn out to be part of one."""
 
+import bisect
 from collections.abc import Callable, Iterator, Sequence
 
 _Match = tuple[int, int, str]
@@ -19,7 +20,8 @@ class StopScanner:
         include_stop: bool = False,
         may_drop: Callable[[str], bool] = lambda tail: True,
     ) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
+        self._longest = max(map(len, stops), default=0)
         self._include_stop = include_stop
         self._may_drop = may_drop
         self._held = ""
@@ -77,12 +79,10 @@ class StopScanner:
         return len(self._held) - sum(self._shown[spelled_place:])
 
     def _open_start(self, text: str) -> int:
-        return min(_open_prefix_start(text, stop) for stop in self._stops)
-
-
-def _open_prefix_start(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that `stop` could complete begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+        """Where the longest tail of `text` that a stop string could complete begins."""
+        for start in range(max(0, len(text) - self._longest + 1), len(text)):
+            # In sorted order, the strings that go on from a tail come right after it.
+            after = bisect.bisect(self._stops, tail := text[start:])
+            if after < len(self._stops) and self._stops[after].startswith(tail):
+                return start
+        return len(text)

@@ -10,6 +10,9 @@ from ..errors import RequestError
 
 MAX_STRUCTURE_LENGTH = 1 << 17
 MAX_REGEX_LENGTH = 1 << 12
+MAX_MARKERS_LENGTH = 1 << 10
+# Spaces and escapes make a schema's text longer than it is once parsed and written again.
+_LONGEST_SCHEMA_TEXT = 8 * MAX_STRUCTURE_LENGTH
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 
 
@@ -52,7 +55,13 @@ class StructuredOutputsParams:
             ("JSON schema", self.json, MAX_STRUCTURE_LENGTH),
             ("grammar", self.grammar, MAX_STRUCTURE_LENGTH),
             ("list of choices", "|".join(self.choice or ()), MAX_STRUCTURE_LENGTH),
-            ("regex", self.regex or self.whitespace_pattern, MAX_REGEX_LENGTH),
+            ("regex", self.regex, MAX_REGEX_LENGTH),
+            ("regex", self.whitespace_pattern, MAX_REGEX_LENGTH),
+            (
+                "pair of reasoning_markers",
+                "".join(self.reasoning_markers or ()),
+                MAX_MARKERS_LENGTH,
+            ),
         ):
             if text and len(text) > limit:
                 raise RequestError(
@@ -69,6 +78,8 @@ class StructuredOutputsParams:
 
 
 def _schema_text(schema: object) -> str:
+    if isinstance(schema, str) and len(schema) > _LONGEST_SCHEMA_TEXT:
+        return schema  # to be refused for its length, unparsed
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         if isinstance(parsed, Mapping):

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -39,6 +39,8 @@ class TokenSequence:
     """The host is still working on its last token, so it sits out."""
     long_rope: bool = False
     """Its keys in the cache are rotated for a sequence that is past `long_rope_after`."""
+    group: object = attrs.Factory(object)
+    """The same for all the sequences of one request."""
 
     @property
     def length(self) -> int:
@@ -81,6 +83,9 @@ class Scheduler(Generic[S]):
 
     The oldest is never preempted and any one sequence fits the pool, so none starves. A long
     prompt lends up to half of each step to much shorter ones, so that it stalls nobody.
+
+    Nor does a request of many sequences: they are admitted in turns with the next request's, and
+    while another waits they keep no more than half of the batch.
     """
 
     def __init__(
@@ -107,6 +112,8 @@ class Scheduler(Generic[S]):
         self._long_rope_after = long_rope_after or math.inf
         # It did not fit, and nothing has changed. Asking again would cost its length every step.
         self._stuck: S | None = None
+        self._last_admitted: object = None
+        self._oversized: object = None  # the group that has over half of the batch
         self._holds: dict[int, Sequence[int]] = {}
         self._hold_numbers = itertools.count()
 
@@ -141,6 +148,7 @@ class Scheduler(Generic[S]):
 
     def schedule(self) -> list[Chunk[S]]:
         """The next step. Its tokens count as computed: call `reset` if it does not run."""
+        self._share_batch()
         preemptions = self.preemptions
         ready = [
             sequence
@@ -169,7 +177,7 @@ class Scheduler(Generic[S]):
                 room -= take(sequence, room - kept)
         if prefill:
             # Another answer to the same prompt is never so short, and waits to share its blocks.
-            while may_admit and room > kept and (short := self._admit(prefill.remaining // 2)):
+            while may_admit and room > kept and (short := self._admit(prefill)):
                 room -= take(short, room - kept)
             room -= take(prefill, room)
         while may_admit and room and (admitted := self._admit()):
@@ -197,6 +205,20 @@ class Scheduler(Generic[S]):
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
 
+    def _share_batch(self) -> None:
+        self._oversized, places = None, self._limits.sequences
+        if not self.waiting or not self.running:
+            return
+        [(group, count)] = Counter(each.group for each in self.running).most_common(1)
+        if count > -(-places // 2):
+            self._oversized = group
+            full = len(self.running) + len(self.parked) >= places
+            if full and self._first_waiting(group):
+                self._preempt(next(each for each in reversed(self.running) if each.group is group))
+
+    def _first_waiting(self, *passed_over: object) -> S | None:
+        return next((s for s in self.waiting if s.group not in passed_over and not s.paused), None)
+
     def _grow(self, sequence: S) -> bool:
         if sequence.length > self._long_rope_after and not sequence.long_rope:
             self._preempt(sequence)  # every key changes, so it starts again
@@ -213,6 +235,7 @@ class Scheduler(Generic[S]):
         self._release(victim)
         self.waiting[victim] = None
         self.waiting.move_to_end(victim, last=False)
+        self._last_admitted = None  # it keeps its place at the head of the queue
         self.preemptions += 1
         return victim
 
@@ -223,9 +246,9 @@ class Scheduler(Generic[S]):
         sequence.blocks, self._stuck = [], None
         sequence.computed, sequence.published, sequence.prefix = 0, 0, ROOT
 
-    def _admit(self, most_tokens: int | None = None) -> S | None:
+    def _admit(self, lender: S | None = None) -> S | None:
         """The next sequence that can run, after parking any before it that fetch their prompt."""
-        while (sequence := self._give_blocks(most_tokens)) is not None:
+        while (sequence := self._give_blocks(lender)) is not None:
             offered, sequence.offered = sequence.offered, None
             if offered is not None:
                 self.arrivals.append(Arrival(sequence, sequence.computed, offered))
@@ -235,16 +258,21 @@ class Scheduler(Generic[S]):
             self.parked.add(sequence)
         return None
 
-    def _give_blocks(self, most_tokens: int | None) -> S | None:
+    def _give_blocks(self, lender: S | None) -> S | None:
         if not self.waiting or len(self.running) + len(self.parked) >= self._limits.sequences:
             return None
-        sequence = next((each for each in self.waiting if not each.paused), None)
+        served = lender.group if lender else self._last_admitted
+        sequence = (
+            self._first_waiting(served, self._oversized)
+            or self._first_waiting(self._oversized)
+            or self._first_waiting()
+        )
         if sequence is None or sequence is self._stuck:
             return None
         sequence.long_rope = sequence.length > self._long_rope_after
         hits = self._cached_prefix(sequence)
         spared = max(len(hits) * self._block_size, sequence.offered or 0)
-        if most_tokens is not None and sequence.length - spared > most_tokens:
+        if lender and sequence.length - spared > lender.remaining // 2:
             return None
         # Room for the whole prompt is taken at once: half a prefill would only be thrown away.
         needed = self.blocks_for(sequence.length)
@@ -263,6 +291,7 @@ class Scheduler(Generic[S]):
             self.prefix_queries += sequence.length
             self.prefix_hits += sequence.computed
         del self.waiting[sequence]
+        self._last_admitted = sequence.group
         return sequence
 
     def _cached_prefix(self, sequence: S) -> list[CachedBlock]:

@@ -11,6 +11,7 @@ import attrs
 from ...domain.errors import HexinferError, RequestError
 from ...domain.json_fields import Fields
 from ...domain.kv_transfer.pairing import prompt_digest, read_id
+from ...domain.requests.isolation import owned_transfer_id
 from ...ports.connector import KVConnector, KVReceiver, KVSender, TransferName, TransferStats
 from ..requests.reader import Request
 
@@ -18,7 +19,10 @@ _POLL_SECONDS = 0.02
 
 
 class KVTransfer:
-    """`engine.kv_transfer`, on an engine with a `kv_role`. Any thread may call any method."""
+    """`engine.kv_transfer`, on an engine with a `kv_role`. Any thread may call any method.
+
+    Only the `owner` that a prompt was exported for can fetch or release it.
+    """
 
     def __init__(self, connector: KVConnector) -> None:
         self._connector = connector
@@ -28,15 +32,20 @@ class KVTransfer:
         """Where a prefill engine listens."""
         return self._sender().address
 
-    def export(self, requests: Sequence[Request]) -> tuple[list[Request], dict[str, object]]:
+    def export(
+        self, requests: Sequence[Request], *, owner: str = ""
+    ) -> tuple[list[Request], dict[str, object]]:
         """On a prefill engine: requests that keep their prompts' KV, and the params that name it.
 
         Run them to their first token, and then give the params to a decode engine's `fetch`.
         """
-        sender, transfer_id = self._sender(), secrets.token_hex(16)
+        sender, request_id = self._sender(), secrets.token_hex(16)
+        transfer_id = owned_transfer_id(request_id, owner)
         exporting = [
             attrs.evolve(
                 request,
+                # Two batches that took turns could each hold the blocks that the other needs.
+                group=self if len(requests) > 1 else request.group,
                 export=functools.partial(
                     sender.hold,
                     TransferName(transfer_id, prompt),
@@ -50,12 +59,14 @@ class KVTransfer:
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_engine_id": sender.engine_id,
-            "remote_request_id": transfer_id,
+            "remote_request_id": request_id,
         }
 
-    def fetch(self, requests: Sequence[Request], params: Mapping[str, object]) -> list[Request]:
+    def fetch(
+        self, requests: Sequence[Request], params: Mapping[str, object], *, owner: str = ""
+    ) -> list[Request]:
         """On a decode engine: requests that pull their prompts' KV, or compute it if that fails."""
-        receiver, (peer, transfer_id) = self._receiver(), _read(params)
+        receiver, (peer, transfer_id) = self._receiver(), _read(params, owner)
         return [
             attrs.evolve(
                 request,
@@ -69,9 +80,9 @@ class KVTransfer:
             for prompt, request in enumerate(requests)
         ]
 
-    def release(self, params: Mapping[str, object]) -> None:
+    def release(self, params: Mapping[str, object], *, owner: str = "") -> None:
         """On either engine: frees KV that nobody will fetch, before its lease ends."""
-        peer, transfer_id = _read(params)
+        peer, transfer_id = _read(params, owner)
         if isinstance(self._connector, KVSender):
             self._connector.release(TransferName(transfer_id, None))
         else:
@@ -114,10 +125,11 @@ class _Fetch:
         self._receiver.decline(self._peer, self._name)
 
 
-def _read(params: Mapping[str, object]) -> tuple[str, str]:
+def _read(params: Mapping[str, object], owner: str) -> tuple[str, str]:
     """Only these two fields are ever read: an address in a request is never followed."""
     try:
         fields = Fields(params, "kv_transfer_params")
-        return read_id(fields, "remote_engine_id"), read_id(fields, "remote_request_id")
+        peer, request_id = read_id(fields, "remote_engine_id"), read_id(fields, "remote_request_id")
     except HexinferError as error:
         raise RequestError(f"{error} Pass on what the prefill server returned.") from None
+    return peer, owned_transfer_id(request_id, owner)

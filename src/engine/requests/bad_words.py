@@ -24,6 +24,13 @@ class BadWords:
         self._visible = ~sum(1 << token for token in unseen)
         self._named = {t for t in unseen if any(spellings[t] in word for word in self._words)}
         self._always = vocabulary.containing(self._words)
+        # For each beginning of a word, the rests that one token could supply.
+        self._endings: dict[bytes, list[bytes]] = {}
+        for word in self._words:
+            for cut in range(max(1, len(word) - vocabulary.longest), len(word)):
+                if vocabulary.begins_a_token(word[cut:]):
+                    self._endings.setdefault(word[:cut], []).append(word[cut:])
+        self._cuts = sorted({len(beginning) for beginning in self._endings})
         self._opaque = () if all(map(str.isascii, words)) else vocabulary.opaque
         # The end of the answer: as it is shown, with the named tokens too, and as tokens.
         self._shown = self._spelled = b""
@@ -58,12 +65,10 @@ class BadWords:
 
     def _rests(self, tail: bytes) -> Iterator[bytes]:
         """What is missing of each word that `tail` has begun."""
-        for word in self._words:
-            at = tail.find(word[:1], max(0, len(tail) - len(word) + 1))
-            while at >= 0:
-                if word.startswith(tail[at:]):
-                    yield word[len(tail) - at :]
-                at = tail.find(word[:1], at + 1)
+        for cut in self._cuts:
+            if cut > len(tail):
+                return
+            yield from self._endings.get(tail[-cut:], ())
 
     def _decode(self, tokens: tuple[int, ...]) -> bytes:
         return self._vocabulary.tokenizer.decode(tokens).encode()

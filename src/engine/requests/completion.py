@@ -1,7 +1,5 @@
 """One of a request's answers: its tokens so far, its text, and the rules that end it."""
 
-from collections.abc import Collection
-
 from ...domain.errors import RequestError
 from ...domain.requests.outputs import OutputDelta, TokenLogprobs
 from ...domain.requests.stop import StopScanner
@@ -9,7 +7,6 @@ from ...domain.scheduling.scheduler import TokenSequence
 from ...domain.scheduling.speculation import PromptLookup
 from ...ports import NO_TOKEN, Matcher, Tokenizer
 from .detokenizer import Detokenizer
-from .logit_edits import LogitEdits
 from .model_rules import AnswerRules, ModelRules
 from .reader import Request
 from .token_filter import TokenFilter
@@ -30,13 +27,14 @@ class Completion(TokenSequence):
         *,
         seed: int,
         max_model_len: int,
-        end_ids: Collection[int],
         tokenizer: Tokenizer | None,
         rules: ModelRules | None,
     ) -> None:
         params, prompt = request.params, request.token_ids
         room = min(max_model_len, len(prompt) + (params.max_tokens or max_model_len))
-        super().__init__(list(prompt), room, keys=request.cache_keys, ranges=request.ranges)
+        super().__init__(
+            list(prompt), room, keys=request.cache_keys, ranges=request.ranges, group=request.group
+        )
         self.request_id = request_id
         self.index = index
         self.params = params
@@ -54,10 +52,7 @@ class Completion(TokenSequence):
         self.lookup: PromptLookup | None = None
         self.scheduled_at = 0.0
         self.filter = request.filter and request.filter.copy()
-        endless = params.ignore_eos and params.structured_outputs is None
-        self._ends = {*(params.stop_token_ids or ()), *(() if endless else end_ids)}
-        known = request.real_ids
-        self.edits = LogitEdits(params, known, self._ends)
+        self._ends, self.edits = request.ends, request.edits.copy()
         self.matcher: Matcher | None = self.filter.matcher if self.filter else None
         self._rules: AnswerRules | None = None
         if rules:
@@ -74,7 +69,7 @@ class Completion(TokenSequence):
         self._tokenizer, self._hidden = tokenizer, request.hidden
         self._text: Detokenizer | None = None
         if tokenizer is not None:
-            self._text = Detokenizer(tokenizer, known, hidden=request.hidden)
+            self._text = Detokenizer(tokenizer, request.real_ids, hidden=request.hidden)
 
     @property
     def needs_host(self) -> bool:

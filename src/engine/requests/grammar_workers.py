@@ -26,11 +26,11 @@ class GrammarWorkers:
             return
         if self._process != os.getpid():  # threads do not survive a fork
             self._pool, self._process = self._new_pool(), os.getpid()
-        # One job for a request, so that a large `n` does not take every core.
-        requests: dict[str, list[NewToken]] = {}
+        # One job for a request, so that a large `n` or many prompts do not take every core.
+        requests: dict[object, list[NewToken]] = {}
         for new in tokens:
             new[0].paused = True
-            requests.setdefault(new[0].request_id, []).append(new)
+            requests.setdefault(new[0].group, []).append(new)
         jobs = [self._pool.submit(_accept, each) for each in requests.values()]
         self._jobs += jobs
         wait(jobs, _PATIENCE)

@@ -1,8 +1,9 @@
 """A sequence's penalties, biases and bans, kept up to date one token at a time."""
 
+import copy
 import math
 from array import array
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from ...domain.requests.sampling import SamplingParams
@@ -18,12 +19,19 @@ class LogitEdits:
         self.tokens = array("i", set(prompt) if params.repetition_penalty != 1 else ())
         self.penalties = array("f", [params.repetition_penalty]) * len(self.tokens)
         self.biases = array("f", [0]) * len(self.tokens)
-        self._places = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        self._places = ChainMap(dict(zip(self.tokens, range(len(self.tokens)), strict=True)))
         self._counts: Counter[int] = Counter()
         self._model_biases: Mapping[int, float] = {}
         self._banned = ends if params.min_tokens else ()
         for token in (*(params.logit_bias or ()), *self._banned):
             self._update(token)
+
+    def copy(self) -> "LogitEdits":
+        """For one answer. The original must not change afterwards, as they share its places."""
+        own = copy.copy(self)
+        own.tokens, own.penalties, own.biases = self.tokens[:], self.penalties[:], self.biases[:]
+        own._places, own._counts = self._places.new_child(), self._counts.copy()
+        return own
 
     def count(self, token: int) -> None:
         """Notes a token of the answer."""

@@ -11,24 +11,28 @@ from ...domain.cache.block_pool import CacheKey
 from ...domain.checks import as_list, brief, whole_number
 from ...domain.errors import RequestError
 from ...domain.requests.context import ContextLengthError
+from ...domain.requests.isolation import with_salt
 from ...domain.requests.sampling import SamplingParams
 from ...ports import GrammarCompiler, Matcher, Tokenizer
 from .bad_words import BadWords
+from .logit_edits import LogitEdits
 from .prompt_embeds import PromptEmbeds, Ranges, cache_keys, read_embeds, read_ranges
+from .token_count import count_past
 from .token_filter import TokenFilter, token_bits
 from .vocabulary import Vocabulary
 
 Prompt = str | Mapping[str, object]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`; see docs/prompt-embeddings.md too."""
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`; see docs/prompt-embeddings.md too.
+
+A dict may also have a `cache_salt`.
+"""
 
 Export = Callable[[tuple[int, ...], Callable[[], None]], None]
 """Is handed the blocks of a computed prompt, and what releases them. It must not wait."""
 
 _EMBED_FIELDS = {"prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
 _RANGES = "bidirectional_ranges"
-_PIECE = 1 << 15
-# Cutting text into pieces changes a few tokens at each cut.
-_TOKENS_PER_CUT = 32
+_FILTERS_KEPT = 8
 
 
 class Fetch(Protocol):
@@ -52,26 +56,24 @@ class Request:
     params: SamplingParams
     filter: TokenFilter | None = attrs.field(eq=False, repr=False)
     reader: "RequestReader" = attrs.field(eq=False, repr=False)
-    embeds: PromptEmbeds | None = attrs.field(default=None, eq=False, repr=False)
-    ranges: Ranges = attrs.field(default=(), repr=False)
+    embeds: PromptEmbeds | None = attrs.field(eq=False, repr=False)
+    ranges: Ranges = attrs.field(repr=False)
     cache_keys: tuple[CacheKey, ...] = attrs.field(repr=False)
+    ends: frozenset[int] = attrs.field(repr=False)
+    """The tokens that end an answer."""
+    edits: LogitEdits = attrs.field(eq=False, repr=False)
+    """As at an answer's start. They are made here, so that no step waits for them."""
+    group: object = attrs.field(factory=object, eq=False, repr=False)
+    """Requests that came as one have the same, and take turns with the others as one."""
     export: Export | None = attrs.field(default=None, eq=False, repr=False)
     fetch: Fetch | None = attrs.field(default=None, eq=False, repr=False)
     hidden: frozenset[int] = attrs.field(default=frozenset(), repr=False)
     """The tokens that the answer's text leaves out."""
 
-    @cache_keys.default
-    def _keys(self) -> tuple[CacheKey, ...]:
-        plain = self.embeds is None and not self.ranges
-        return self.token_ids if plain else cache_keys(self.token_ids, self.embeds, self.ranges)
-
     @property
     def real_ids(self) -> Sequence[int]:
         """Without the places that an embedding fills."""
-        if self.embeds is None:
-            return self.token_ids
-        pairs = zip(self.token_ids, self.embeds.given, strict=True)
-        return [token for token, given in pairs if not given]
+        return _real_ids(self.token_ids, self.embeds)
 
 
 @attrs.frozen(kw_only=True, slots=False)
@@ -95,9 +97,10 @@ class RequestReader:
         keep_tags: Collection[str] = (),
     ) -> Request:
         self._check_params(params)
-        spans = embeds = None
-        if isinstance(prompt, Mapping) and _RANGES in prompt:
-            spans, prompt = prompt[_RANGES], {k: v for k, v in prompt.items() if k != _RANGES}
+        spans = salt = embeds = None
+        if isinstance(prompt, Mapping):
+            prompt = dict(prompt)
+            spans, salt = prompt.pop(_RANGES, None), prompt.pop("cache_salt", None)
         if isinstance(prompt, Mapping) and {"prompt_embeds"} <= set(prompt) <= _EMBED_FIELDS:
             text, (ids, embeds) = None, self._embedded(prompt, params)
         else:
@@ -109,9 +112,20 @@ class RequestReader:
             raise RequestError(
                 "A token in a range sees what follows it. Leave out prompt_logprobs."
             )
+        keys = with_salt(cache_keys(ids, embeds, ranges) if embeds or ranges else ids, salt)
         hidden = self._hidden(params, keep_tags)
-        token_filter = self._filter(params, hidden)
-        return Request(text, ids, params, token_filter, self, embeds, ranges, hidden=hidden)
+        token_filter = self._shared_filter(id(params), params, hidden)
+        endless = params.ignore_eos and params.structured_outputs is None
+        ends = frozenset((*(params.stop_token_ids or ()), *(() if endless else self.end_ids)))
+        edits = LogitEdits(params, _real_ids(ids, embeds), ends)
+        return Request(
+            text, ids, params, token_filter, self, embeds, ranges, keys, ends, edits, hidden=hidden
+        )
+
+    @functools.cached_property
+    def _shared_filter(self) -> Callable[[int, SamplingParams, frozenset[int]], TokenFilter | None]:
+        """Built once for a call's prompts. It goes by identity, so no other client's is found."""
+        return functools.lru_cache(_FILTERS_KEPT)(lambda _, *given: self._filter(*given))
 
     def _hidden(self, params: SamplingParams, tags: Collection[str]) -> frozenset[int]:
         # A grammar has read every token that it allows as part of the text.
@@ -173,12 +187,12 @@ class RequestReader:
             self._check_id("A stop token id", token)
         for token in params.logit_bias or ():
             self._check_id("A logit_bias token id", token)
-        self._check_id("An allowed token id", max(params.allowed_token_ids or (0,)))
 
     def _filter(self, params: SamplingParams, hidden: frozenset[int]) -> TokenFilter | None:
         if not (params.allowed_token_ids or params.bad_words or params.structured_outputs):
             return None
         allowed = params.allowed_token_ids
+        self._check_id("An allowed token id", max(allowed or (0,)))
         words = {word.lstrip() or word for word in params.bad_words or ()}
         ends = {*self.end_ids, *(params.stop_token_ids or ())}
         # An end token adds no text, unless the answer may run past it or show it.
@@ -216,13 +230,8 @@ class RequestReader:
                 f"The prompt has a lone surrogate at character {error.start}, which is not valid "
                 "Unicode. Remove it, or decode the text with the right encoding."
             ) from None
-        # Count a huge prompt in pieces, so that refusing it costs no more than the longest valid.
-        at_least = 0
-        for start in range(0, len(text) - _PIECE, _PIECE):
-            piece = tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)
-            at_least += len(piece) - _TOKENS_PER_CUT
-            if at_least >= self.max_model_len:
-                raise self._too_long(f"more than {at_least}")
+        if at_least := count_past(tokenizer, text, self.max_model_len):
+            raise self._too_long(f"more than {at_least}")
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _checked_ids(self, ids: object) -> tuple[int, ...]:
@@ -248,6 +257,12 @@ class RequestReader:
             f"The prompt has {count} tokens, and max_model_len is {self.max_model_len}, answer "
             "included. Shorten it, or raise --max-model-len if the model allows.",
         )
+
+
+def _real_ids(ids: Sequence[int], embeds: PromptEmbeds | None) -> Sequence[int]:
+    if embeds is None:
+        return ids
+    return [token for token, given in zip(ids, embeds.given, strict=True) if not given]
 
 
 def _not_enabled(field: str) -> RequestError:

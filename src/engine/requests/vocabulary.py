@@ -32,6 +32,7 @@ class Vocabulary:
             elif REPLACEMENT in text:
                 self.opaque.append(token)
             self.spellings.append(partial or text.encode())
+        self.longest = max(map(len, self.spellings))
         order = sorted(range(len(self.spellings)), key=self.spellings.__getitem__)
         self._order = np.array(order)
         self._sorted = [self.spellings[token] for token in order]
@@ -48,6 +49,10 @@ class Vocabulary:
                 flags[token] = True
                 at = self._joined.find(text, self._ends[token])
         return _bits(flags)
+
+    def begins_a_token(self, text: bytes) -> bool:
+        first = bisect.bisect_left(self._sorted, text)
+        return first < len(self._sorted) and self._sorted[first].startswith(text)
 
     def starting_with(self, texts: Iterable[bytes]) -> int:
         """As bits."""

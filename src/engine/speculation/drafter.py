@@ -12,6 +12,8 @@ from ..requests.completion import Completion
 # About how many rows of arithmetic take as long as reading the weights.
 _FREE_ROWS_ON_CPUS = 3
 _FREE_ROWS_ELSEWHERE = 64
+# Once a step has indexed this many tokens, other sequences wait for their first draft.
+_INDEXED_PER_STEP = 1 << 15
 
 
 class Drafter:
@@ -33,14 +35,18 @@ class Drafter:
             return False
         busy = sum(chunk.end - chunk.start for chunk in chunks)
         room, least_chance = self._rows - busy, worthwhile_chance(busy, self._free_rows)
-        promising = False
+        promising, indexed = False, 0
         for index, chunk in enumerate(chunks):
             completion = chunk.sequence
             if room <= 0 or chunk.start < completion.prompt_length or not chunk.samples:
                 continue
             if completion.needs_host:  # its edits and masks depend on the tokens before
                 continue
-            completion.lookup = completion.lookup or PromptLookup(completion.tokens, self._config)
+            if completion.lookup is None:
+                if indexed >= _INDEXED_PER_STEP:
+                    continue
+                completion.lookup = PromptLookup(completion.tokens, self._config)
+                indexed += len(completion.tokens)
             draft = completion.lookup.draft(
                 min(room, _max_draft_tokens(completion, chunk.end)), least_chance
             )

@@ -3,12 +3,15 @@
 import contextlib
 import threading
 
+import attrs
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
+from hexinfer.adapters.distributed.kv_transfer.facts import fingerprint
 from hexinfer.adapters.distributed.kv_transfer.link import Link
+from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from hexinfer.wiring import build_engine, plan_model
 from support.kv_transfer import decode, greedy, prefill, run
 from support.models import edit_json, random_prompt, save_tiny_model
@@ -56,6 +59,29 @@ def test_only_what_the_prefix_cache_lacks_is_pulled(pair, alone):
         assert receiver.kv_transfer.stats().tokens - before == pulled
         wait_until(lambda: sender.stats().used_blocks == 0)
     assert sender.kv_transfer.stats().expired == 0
+
+
+def test_batches_that_fit_only_one_at_a_time_do_not_hold_each_other_up(pair):
+    sender = pair[0]
+    count, batches = sender.stats().total_blocks // 12, []
+    for batch in range(2):
+        prompts = [random_prompt(12 * 16, seed=(batch + 1) * 1000 + n) for n in range(count)]
+        requests = [attrs.evolve(sender.prepare(p, greedy(1)), group=prompts[0]) for p in prompts]
+        requests, params = sender.kv_transfer.export(requests)
+        batches.append(({sender.add(request) for request in requests}, params))
+    for ids, params in batches:
+        for _ in range(4 * count):
+            ids -= {delta.request_id for delta in sender.step()}
+        assert not ids
+        sender.kv_transfer.release(params)
+
+
+def test_one_changed_weight_changes_the_fingerprint(tiny_model, model_copy):
+    tensors = load_file(model_copy / "model.safetensors")
+    tensors["model.embed_tokens.weight"][7, 5] += 1
+    save_file(tensors, model_copy / "model.safetensors")
+    prints = {fingerprint(HuggingFaceModel(str(m)).checkpoint()) for m in (tiny_model, model_copy)}
+    assert len(prints) == 2
 
 
 def test_kv_for_other_tokens_is_never_used(pair, alone):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -14,8 +15,7 @@ from ....ports import Checkpoint, ModelSource
 # They say how the file was saved, or what a fact of its own covers.
 _IDLE_KEYS = ("_name_or_path", "transformers_version", "use_cache", "dtype", "torch_dtype")
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
-_PLACES = 16
-_BYTES_AT_A_PLACE = 256
+_PART_BYTES = 4 << 20
 
 
 def gather_facts(
@@ -45,16 +45,15 @@ def gather_facts(
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Samples every whole tensor as stored, so it is quick, and the same at any size.
-
-    It tells one fine-tune from another. It does not find one changed weight.
-    """
+    """Of every byte as stored, since a fine-tune may change only a few rows of one tensor."""
     digest = hashlib.sha256()
-    for name in sorted(checkpoint.names):
-        if not name.endswith(_KV_SCALES):
-            tensor = checkpoint.read(name, (), DType.FLOAT32)
-            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            data = tensor.reshape(-1).view(torch.uint8).numpy()
-            for start in range(0, len(data), max(_BYTES_AT_A_PLACE, len(data) // _PLACES)):
-                digest.update(data[start : start + _BYTES_AT_A_PLACE].tobytes())
+    with ThreadPoolExecutor() as workers:
+        for name in sorted(checkpoint.names):
+            if not name.endswith(_KV_SCALES):
+                tensor = checkpoint.read(name, (), DType.FLOAT32)
+                digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+                data = tensor.reshape(-1).view(torch.uint8).numpy().data
+                parts = (data[at : at + _PART_BYTES] for at in range(0, len(data), _PART_BYTES))
+                for part in workers.map(hashlib.sha256, parts):
+                    digest.update(part.digest())
     return digest.hexdigest()[:32]

@@ -25,6 +25,8 @@ _log = logging.getLogger("hexinfer")
 _TICK_SECONDS = 0.1
 _SILENCE_SECONDS = 3 * PATIENCE
 _MOST_PEERS = 256
+_OTHER_PROMPT = "It holds another prompt, or has another cache_salt."
+_NOT_HELD = "It is not held, or has expired, or was asked for with another API key."
 
 
 class PrefillConnector:
@@ -132,8 +134,7 @@ class PrefillConnector:
         try:
             if held is None or held.digest != order.text("digest"):
                 self._counter.fail()
-                refusal = "It holds another prompt" if held else "It is not held, or has expired"
-                pairing.say({"refusal": f"{refusal}."})
+                pairing.say({"refusal": _OTHER_PROMPT if held else _NOT_HELD})
                 return
             end = whole_number("The peer's end", order.raw("end"), 1, held.tokens)
             first = whole_number("The peer's first", order.raw("first"), 0, end - 1)
