@@ -14,7 +14,13 @@ from ..domain import EngineOptions, HexinferError
 from ..domain.checks import brief, one_of
 from ..domain.units import parse_bytes
 from ..engine import AsyncEngine
-from ..server.settings import MAX_BODY_BYTES, MAX_QUEUE_LENGTH, MAX_STREAM_DELAY, ServerSettings
+from ..server.settings import (
+    MAX_BODY_BYTES,
+    MAX_BUFFERED_TOKENS,
+    MAX_QUEUE_LENGTH,
+    MAX_STREAM_DELAY,
+    ServerSettings,
+)
 from ..wiring import build_engine
 from ..wiring.build import follow_if_asked
 from .options import ModelArgument, with_engine_options
@@ -51,6 +57,9 @@ def serve(
     override_generation_config: Annotated[str, flag("Sampling defaults, as JSON.")] = "",
     allowed_origins: Annotated[str, flag("Web origins that may call, as a JSON list.")] = "",
     max_body_bytes: Annotated[str, flag("The largest request.")] = f"{MAX_BODY_BYTES >> 20}MiB",
+    max_buffered_tokens: Annotated[
+        int, flag("Tokens and log-probabilities that one response may hold unsent.", min=1)
+    ] = MAX_BUFFERED_TOKENS,
     max_queue_length: Annotated[
         int, flag("Answers that may wait beyond --max-num-seqs.", min=0)
     ] = MAX_QUEUE_LENGTH,
@@ -89,6 +98,7 @@ def serve(
         use_generation_config=defaults == "auto",
         sampling_overrides=overrides,
         max_body_bytes=parse_bytes("--max-body-bytes", max_body_bytes),
+        max_buffered_tokens=max_buffered_tokens,
         max_queue_length=max_queue_length,
         max_stream_delay=max_stream_delay,
     )

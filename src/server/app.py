@@ -12,6 +12,7 @@ from ..domain import HexinferError
 from ..engine import AsyncEngine
 from .http.auth import RequireKey
 from .http.errors import ApiError
+from .http.origins import RefuseForeignPages
 from .openai.schema import (
     Body,
     ChatBody,
@@ -62,6 +63,8 @@ def build_app(engine: AsyncEngine, settings: ServerSettings) -> FastAPI:
         app.add_exception_handler(kind, _error_response)
     if settings.api_keys:
         app.add_middleware(RequireKey, keys=settings.api_keys)
+    else:
+        app.add_middleware(RefuseForeignPages, allowed=settings.allowed_origins)
     if origins := settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..domain import OutputDelta
 from ..engine import AsyncEngine
-from .http.errors import ApiError
+from .http.errors import ApiError, shut_down
 from .http.pacing import Pacer
 from .job import Job
 from .metrics import CompletionTimes, Metrics
@@ -23,6 +23,7 @@ class Dispatcher:
 
     def __init__(self, engine: AsyncEngine, metrics: Metrics, settings: ServerSettings) -> None:
         self.engine, self.metrics = engine, metrics
+        self.max_buffered = settings.max_buffered_tokens
         self.pacer = Pacer(settings.max_stream_delay)
         self._capacity = engine.engine.plan.limits.sequences + settings.max_queue_length
         self._taken = 0
@@ -54,7 +55,7 @@ class Dispatcher:
 
 
 class Generation:
-    """A job in the engine. It never waits for its reader: deltas pile up until they are taken."""
+    """A job in the engine. It never waits for its reader: deltas pile up, to a limit."""
 
     def __init__(self, job: Job, dispatcher: Dispatcher, arrived: float) -> None:
         self._job, self._dispatcher, self._metrics = job, dispatcher, dispatcher.metrics
@@ -65,6 +66,8 @@ class Generation:
         self._ready = asyncio.Event()
         self._error: ApiError | None = None
         self._unfinished = 0
+        # In tokens and log-probabilities: those in `_deltas`, and those last taken.
+        self._buffered = self._being_sent = 0
 
     def start(self) -> None:
         """Call `stop` afterwards, whatever happens."""
@@ -92,16 +95,17 @@ class Generation:
 
         Returns none at the end.
         """
-        streaming = self._job.body.stream
+        streaming, self._being_sent = self._job.body.stream, 0
         while self._unfinished and not (streaming and self._deltas):
             self._ready.clear()
             try:
                 await self._ready.wait()
-            except asyncio.CancelledError:  # uvicorn's way to end a drain that takes too long
-                self.stop(ApiError(503, "The server shut down before the answer was complete."))
+            except asyncio.CancelledError:  # the listener's way to end a drain
+                self.stop(shut_down())
         if self._error and not (streaming and self._deltas):
             raise self._error
         deltas, self._deltas = self._deltas, []
+        self._being_sent, self._buffered = self._buffered, 0
         return deltas
 
     def usage(self) -> JsonObject:
@@ -119,9 +123,20 @@ class Generation:
         elif item.finish_reason == "error":
             # A filter that rules out every token is the request's own doing.
             status = 400 if self._job.requests[place].filter else 500
-            self.stop(ApiError(status, str(item.stop_reason)))
+            which = f"Prompt {place}: " if len(self._job.requests) > 1 else ""
+            self.stop(ApiError(status, f"{which}{item.stop_reason}"))
+        elif self._buffered + self._being_sent >= self._dispatcher.max_buffered:
+            self.stop(self._overflow())
         else:
             self._accept(place, item)
+
+    def _overflow(self) -> ApiError:
+        cure = "Read the stream as it comes" if self._job.body.stream else "Stream the response"
+        return ApiError(
+            400,
+            f"Over {self._dispatcher.max_buffered} tokens and log-probabilities wait to be sent. "
+            f"{cure}, ask for less, or raise --max-buffered-tokens.",
+        )
 
     def _accept(self, place: int, delta: OutputDelta) -> None:
         body, metrics = self._job.body, self._metrics
@@ -132,6 +147,7 @@ class Generation:
             metrics.prompt_tokens.inc(prompt)
         metrics.note_token(times, time.monotonic())
         self._deltas.append((choice, delta))
+        self._buffered += len(delta.logprobs[0]) if delta.logprobs else 1
         if delta.finish_reason:
             metrics.note_end(times, delta.finish_reason, delta.scheduled_at, prompt)
             self._dispatcher.release(1)

@@ -12,14 +12,16 @@ from fastapi import Request, Response
 
 from ..engine import AsyncEngine
 from .generation import Dispatcher, Generation
+from .http.auth import owner_of
 from .http.bodies import checked_body, parse_json, read_bytes
+from .http.client import Client
 from .http.errors import ApiError, json_response
 from .job import Job
 from .metrics import Metrics
 from .openai.chat import chat_job
 from .openai.completions import completion_job
 from .openai.kv_transfer import need_transfer, transferring_job
-from .openai.prompts import PromptReader
+from .openai.prompts import PromptReader, sampling_defaults
 from .openai.schema import ChatBody, CompletionBody, JsonObject, ReleaseBody
 from .openai.streaming import GenerationResponse
 from .openai.tokens import detokenize, tokenize
@@ -32,8 +34,8 @@ _FILTER_HINT = re.compile(rb'"(response_format|structured_outputs|guided_|tool_c
 
 class Routes:
     def __init__(self, engine: AsyncEngine, settings: ServerSettings) -> None:
-        self._settings = settings
-        self._reader = PromptReader(engine.engine, settings)
+        self._engine, self._settings = engine.engine, settings
+        self._defaults = sampling_defaults(engine.engine, settings)
         self._metrics = Metrics(engine, settings.names[0])
         self._dispatcher = Dispatcher(engine, self._metrics, settings)
         self._started = int(time.time())
@@ -50,28 +52,29 @@ class Routes:
     async def chat_completions(self, request: Request) -> Response:
         return await self._generate(
             request,
-            lambda values: chat_job(checked_body(ChatBody, values, self._settings), self._reader),
+            lambda values, reader: chat_job(checked_body(ChatBody, values, self._settings), reader),
         )
 
     async def completions(self, request: Request) -> Response:
         return await self._generate(
             request,
-            lambda values: completion_job(
-                checked_body(CompletionBody, values, self._settings), self._reader
+            lambda values, reader: completion_job(
+                checked_body(CompletionBody, values, self._settings), reader
             ),
         )
 
     async def tokenize(self, request: Request) -> Response:
-        return await self._read(request, lambda body: json_response(tokenize(body, self._reader)))
+        return await self._read(request, lambda *given: json_response(tokenize(*given)))
 
     async def detokenize(self, request: Request) -> Response:
-        return await self._read(request, lambda body: json_response(detokenize(body, self._reader)))
+        return await self._read(request, lambda *given: json_response(detokenize(*given)))
 
     async def release(self, request: Request) -> Response:
         # It takes no place in the queue: a full server needs its blocks back the most.
         values = parse_json(await read_bytes(request, _SMALL_BODY))
         params = checked_body(ReleaseBody, values, self._settings).kv_transfer_params
-        need_transfer(self._reader.engine.kv_transfer).release(params.model_dump())
+        transfer = need_transfer(self._engine.kv_transfer)
+        transfer.release(params.model_dump(), owner=owner_of(request.scope))
         return json_response({})
 
     async def models(self) -> Response:
@@ -97,25 +100,29 @@ class Routes:
             "created": self._started,
             "owned_by": "hexinfer",
             "root": self._settings.model,
-            "max_model_len": self._reader.engine.plan.max_model_len,
+            "max_model_len": self._engine.plan.max_model_len,
         }
 
-    async def _generate(self, request: Request, make_job: Callable[[JsonObject], Job]) -> Response:
+    async def _generate(
+        self, request: Request, make_job: Callable[[JsonObject, PromptReader], Job]
+    ) -> Response:
         arrived = time.monotonic()
-        read = functools.partial(transferring_job, make_job, self._reader.engine)
-        job = await self._read(request, read)
+        job = await self._read(request, functools.partial(transferring_job, make_job))
         return GenerationResponse(job, Generation(job, self._dispatcher, arrived))
 
-    async def _read(self, request: Request, use: Callable[[JsonObject], T]) -> T:
+    async def _read(self, request: Request, use: Callable[[JsonObject, PromptReader], T]) -> T:
         raw = await read_bytes(request, self._settings.max_body_bytes)
         lane = "large" if len(raw) > _SMALL_BODY else "small"
         if lane == "small" and _FILTER_HINT.search(raw):
             lane = "grammar"
+        client = Client(owner_of(request.scope))
+        reader = PromptReader(self._engine, self._settings, self._defaults, client)
         # A request that waits for a worker holds a place in the queue too.
         self._dispatcher.take(1)
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._workers[lane], lambda: use(parse_json(raw))
-            )
+            with client.watched(request.receive):
+                return await asyncio.get_running_loop().run_in_executor(
+                    self._workers[lane], lambda: use(parse_json(raw), reader)
+                )
         finally:
             self._dispatcher.release(1)

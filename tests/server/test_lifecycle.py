@@ -70,14 +70,14 @@ def test_a_reader_that_does_not_read_stalls_nobody_and_loses_nothing(server):
 
 
 def test_a_long_text_being_tokenised_stalls_nobody(server):
-    with closing(server.send("/tokenize", {"prompt": "word " * 400_000})) as long:
+    with closing(server.send("/tokenize", {"prompt": "word " * 200_000})) as long:
         for _ in range(3):
             assert server.ask(TEXT, {"prompt": "a", "max_tokens": 1})[0] == 200
         long.sock.setblocking(False)
         with pytest.raises(BlockingIOError):
             long.sock.recv(1, socket.MSG_PEEK)
         long.sock.settimeout(PATIENCE)
-        assert json.load(long.getresponse())["count"] == 2_000_001
+        assert json.load(long.getresponse())["count"] == 1_000_001
 
 
 def refuses_connections(server):
@@ -116,6 +116,29 @@ def test_a_drain_that_takes_too_long_ends_its_requests_with_an_error(long_model)
         assert "shut down" in events(stream.getresponse().read().decode())[-1]["error"]["message"]
         assert whole.getresponse().status == 503
         assert server.process.wait(PATIENCE) == 0 and "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("timeout", "signals"), [(1, [signal.SIGTERM]), (1000, [signal.SIGINT, signal.SIGINT])]
+)
+def test_a_drain_that_is_cut_short_leaves_no_traceback(long_model, timeout, signals):
+    flags = (*SMALL, "--kv-cache-memory-bytes", "256MiB", "--shutdown-timeout", timeout)
+    # Its scores are more than the sockets hold.
+    scored = {"prompt": "a" * 1000, "n": 8, "prompt_logprobs": 20, "stream": True}
+    unfinished = {"Content-Length": "100"}
+    with (
+        serving(long_model, *flags) as server,
+        closing(server.send(TEXT, ENDLESS | scored, window=1 << 12)),
+        closing(server.send(TEXT, b"{", headers=unfinished)) as uploading,
+        closing(server.send(TEXT, ENDLESS)) as waiting,
+    ):
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") > 200)
+        for number in signals:
+            server.process.send_signal(number)
+            wait_until(lambda: refuses_connections(server))
+        assert waiting.getresponse().status == uploading.getresponse().status == 503
+        assert server.process.wait(PATIENCE) == 0
+        assert "Traceback" not in server.log
 
 
 def test_a_dead_engine_fails_its_requests_and_the_health_check(tiny_model, tmp_path):

@@ -17,6 +17,8 @@ USUAL = {
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 BARE_SCHEMA = {"type": "json_schema", "json_schema": {"type": "object"}}
 BROKEN_CALL = {"function": {"name": "f", "arguments": 1}}
+HUGE_CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [1] * 300_000})}}
+LONG = ["", " " * 5000]
 
 
 def refusal(reply):
@@ -36,6 +38,19 @@ def refusal(reply):
         (TEXT, {"prompt": "\ud800"}, "surrogate"),
         (TEXT, {"prompt": "a " * 2_000_000}, "max_model_len"),
         (TEXT, {"prompt": ["a"] * 1025}, "over 1024"),
+        (TEXT, {"prompt": ["a", "", "a"]}, "Prompt 1: The prompt is empty"),
+        (TEXT, {"prompt": ["a" * 70_000] * 2, "n": 128}, "over 16777216"),
+        (TEXT, {"prompt": [1] * 8000, "prompt_logprobs": 20, "n": 128}, "limit is 3000000"),
+        (TEXT, {"prompt": [1] * 8000, "echo": True, "logprobs": 20, "n": 128}, "limit is 3000000"),
+        (TEXT, {"allowed_token_ids": [1] * 600_000}, "at most 524288"),
+        (TEXT, {"cache_salt": ""}, "cache_salt"),
+        (TEXT, {"structured_outputs": {"a" * 300: 1}}, "at most 256"),
+        (TEXT, {"structured_outputs": {"regex": "a", "reasoning_markers": LONG}}, "limit is 1024"),
+        (TEXT, {"structured_outputs": {"regex": "a", "whitespace_pattern": LONG[1]}}, "is 4096"),
+        (CHAT, {"messages": USUAL[CHAT]["messages"] * 16_385}, "at most 16384"),
+        (CHAT, {"documents": [{}] * 16_385}, "at most 16384"),
+        (CHAT, {"documents": [{"a": [1] * 300_000}]}, "262144 JSON items"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [HUGE_CALL]}]}, "JSON items"),
         (TEXT, {"max_tokens": 131_071}, "maximum context length"),
         (TEXT, {"max_tokens": 0}, "max_tokens"),
         (TEXT, {"temperature": "warm"}, "temperature"),

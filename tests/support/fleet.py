@@ -45,7 +45,7 @@ class Fleet:
         else:
             own = ("--kv-role", "decode", "--kv-peers", *(f"127.0.0.1:{p}" for p in kv_ports))
         program = (Path(__file__).parent / "mortal_server.py", self.trigger(number))
-        flags = (*FLAGS, *own, "--port", self._ports[number])
+        flags = (*FLAGS, *own, "--port", self._ports[number], "--api-key", "secret", "other")
         server = starting("serve", self._model, *flags, key="secret", program=("-P", *program))
         return self._stack.enter_context(server)
 

@@ -101,23 +101,30 @@ def starting(command, *arguments, key="", program=("-m", "hexinfer"), prefix=())
 @contextlib.contextmanager
 def serving_in_process(engine, **settings):
     """For an engine with a test's own adapter. Yields an OpenAI client."""
-    import openai
-    import uvicorn
+    with hosting(tiny_app(engine, **settings)) as server, server.client() as client:
+        yield client
 
+
+def tiny_app(engine, **settings):
     from hexinfer.server.app import build_app
     from hexinfer.server.settings import ServerSettings
 
-    app = build_app(engine, ServerSettings(model="tiny", names=["tiny"], **settings))
+    return build_app(engine, ServerSettings(model="tiny", names=["tiny"], **settings))
+
+
+@contextlib.contextmanager
+def hosting(app):
+    """On a thread of this process. Yields a `Server` with no process and no log."""
+    import uvicorn
+
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as bound:
         thread = threading.Thread(target=server.run, args=([bound],))
         thread.start()
-        url = f"http://127.0.0.1:{bound.getsockname()[1]}/v1"
+        hosted = Server(None, None, "")
+        hosted.port = bound.getsockname()[1]
         try:
-            with openai.OpenAI(
-                base_url=url, api_key="-", max_retries=0, timeout=PATIENCE
-            ) as client:
-                yield client
+            yield hosted
         finally:
             server.should_exit = True
             thread.join()

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .errors import ApiError
 
 _OPEN_PATHS = ("/health", "/metrics")
+_OWNER = "hexinfer.owner"
 
 
 class RequireKey:
@@ -30,4 +31,10 @@ class RequireKey:
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         offered = hashlib.sha256(key).digest()
         matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
+        scope[_OWNER] = offered.hex()
         return scheme.lower() == b"bearer" and matches > 0
+
+
+def owner_of(scope: Scope) -> str:
+    """Stands for the key that let a request in. It is empty on a server that has none."""
+    return str(scope.get(_OWNER, ""))

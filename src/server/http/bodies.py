@@ -1,6 +1,7 @@
 """From the bytes of a request to a checked body."""
 
 import json
+from collections.abc import Sequence
 from typing import NoReturn, TypeVar
 
 import pydantic
@@ -9,17 +10,18 @@ from starlette.requests import ClientDisconnect
 
 from ...domain.checks import brief
 from ..openai.schema import Body, JsonObject
-from ..settings import MAX_JSON_DEPTH, ServerSettings
+from ..settings import MAX_JSON_DEPTH, MAX_JSON_ITEMS, ServerSettings
 from .errors import ApiError
 
 B = TypeVar("B", bound=Body)
+# Token ids lie no deeper than this: in a prompt, in a list of them, in the body.
+_PROMPT_DEPTH = 3
 
 # Fields of OpenAI, vLLM and llama.cpp that would change the answer, with the values that do not.
 # A route whose body declares one supports it.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "bidirectional_ranges": ([],),
-    "cache_salt": (),
     "chat_template": (),
     "dry_multiplier": (0,),
     "function_call": ("none",),
@@ -63,23 +65,48 @@ async def read_bytes(request: Request, limit: int) -> bytes:
     raise ApiError(413, f"The body is over {limit} bytes. Send less, or raise --max-body-bytes.")
 
 
-def parse_json(text: str | bytes, name: str = "The body") -> JsonObject:
-    too_deep = ApiError(400, f"{name} nests over {MAX_JSON_DEPTH} levels deep. Flatten it.")
+def parse_json(raw: bytes) -> JsonObject:
+    too_deep = ApiError(400, f"The body nests over {MAX_JSON_DEPTH} levels deep. Flatten it.")
     try:
+        text = raw.decode(json.detect_encoding(raw), "surrogatepass")
+        check_items("The body", [text])
         values = json.loads(text, parse_constant=_refuse_constant)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise ApiError(400, f"{name} is not valid JSON: {error}.") from None
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(values, dict):
-        raise ApiError(400, f"{name} must be a JSON object, not {brief(values)}.")
+        raise ApiError(400, f"The body must be a JSON object, not a {type(values).__name__}.")
     level: list[JsonObject | list[object]] = [values]
-    for _ in range(MAX_JSON_DEPTH):
+    nested = 0
+    for depth in range(1, MAX_JSON_DEPTH + 1):
+        # A chat template may indent each of these by its depth.
+        nested += sum(map(len, level)) if depth > _PROMPT_DEPTH else 0
+        if nested > MAX_JSON_ITEMS:
+            raise _too_many("The body")
         contents = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in contents for item in items if isinstance(item, (dict, list))]
         if not level:
             return values
     raise too_deep
+
+
+def check_items(name: str, texts: Sequence[str], marks: str = "[{:") -> None:
+    """Before JSON is parsed, which holds the GIL and takes far more memory than its text."""
+
+    def count(text: str) -> int:
+        return sum(map(text.count, marks))
+
+    def outside_strings(text: str) -> str:
+        return "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+
+    rough = sum(map(count, texts))
+    if rough > MAX_JSON_ITEMS and sum(map(count, map(outside_strings, texts))) > MAX_JSON_ITEMS:
+        raise _too_many(name)
+
+
+def _too_many(name: str) -> ApiError:
+    return ApiError(400, f"{name} has over {MAX_JSON_ITEMS} JSON items. Split the request up.")
 
 
 def checked_body(kind: type[B], values: JsonObject, settings: ServerSettings) -> B:

@@ -8,7 +8,12 @@ from fastapi import Response
 from ...domain import HexinferError, RequestError
 from ...domain.requests.context import ContextLengthError
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -41,6 +46,10 @@ class ApiError(HexinferError):
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         return json_response(self.body, self.status, headers or _HEADERS.get(self.status))
+
+
+def shut_down() -> ApiError:
+    return ApiError(503, "The server shut down before the answer was complete.")
 
 
 def json_response(

@@ -13,6 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ...domain import HexinferError
+from .shutdown import AnswerCancelled, DrainingServer
 
 # Longer than clients keep an idle connection, so that none sends on one that is being closed.
 _KEEP_ALIVE_SECONDS = 75
@@ -54,14 +55,13 @@ def is_loopback(bound: socket.socket) -> bool:
 def listen(app: ASGIApp, bound: socket.socket, settings: ListenerSettings) -> None:
     """Serves until SIGTERM or SIGINT, then lets the open requests finish."""
     config = uvicorn.Config(
-        app,
+        AnswerCancelled(app),
         ws="none",
         log_config=None,
         log_level=settings.log_level,
         access_log=settings.access_log,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=settings.shutdown_timeout,
         ssl_certfile=settings.certificate,
         ssl_keyfile=settings.private_key,
     )
@@ -73,10 +73,10 @@ def listen(app: ASGIApp, bound: socket.socket, settings: ListenerSettings) -> No
         bound.listen(_BACKLOG)
     except OSError as error:
         raise _cannot_listen(settings, error) from None
-    server = uvicorn.Server(config)
-    # uvicorn raises the signal again once it has drained. With this, the process then exits with 0.
+    server = DrainingServer(config, settings.shutdown_timeout)
+    # uvicorn handles them only while it serves. One that comes later must not break the clean-up.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        signal.signal(number, server.handle_exit)
     # A full collection would otherwise walk all of torch's objects while every stream waits.
     gc.freeze()
     host, port = bound.getsockname()[:2]

@@ -40,6 +40,7 @@ def chat_job(body: ChatBody, reader: PromptReader) -> Job:
     request = reader.prepare(
         prompt.text, params, body, add_special_tokens=body.add_special_tokens, keep_tags=prompt.tags
     )
+    reader.check_scores(params, copies=1)
     writers = [
         _Writer(
             index,

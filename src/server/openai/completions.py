@@ -7,6 +7,7 @@ from typing import cast
 import attrs
 
 from ...domain import OutputDelta, SamplingParams
+from ...domain.errors import naming_prompt
 from ...domain.requests.outputs import TokenLogprobs
 from ...engine import Request
 from ..http.errors import ApiError
@@ -33,19 +34,24 @@ def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
         prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
         structured_outputs=requested_structure(body),
     )
-    requests = [
-        reader.prepare(prompt, params, body, add_special_tokens=body.add_special_tokens)
-        for prompt in prompts
-    ]
+    requests = []
+    for index, given in enumerate(prompts):
+        with naming_prompt(index, len(prompts)):
+            requests.append(
+                reader.prepare(given, params, body, add_special_tokens=body.add_special_tokens)
+            )
+        reader.check_scores(params, copies=body.n)
     writers: list[_Writer] = []
     tokenizer = reader.engine.tokenizer
     scores = LogprobWriter(tokenizer, as_ids=body.return_tokens_as_token_ids)
     for request in requests:
+        reader.client.check_present()
         prompt = _Prompt(request, _echo(request, reader) if body.echo else "")
         if body.echo and body.logprobs is not None:
             prompt.offsets = echo_offsets(tokenizer, request.token_ids, prompt.echo)
+        known = request.real_ids
         for _ in range(body.n):
-            offsets = TextOffsets(tokenizer, request.real_ids, len(prompt.echo), request.hidden)
+            offsets = TextOffsets(tokenizer, known, len(prompt.echo), request.hidden)
             writers.append(_Writer(len(writers), body, prompt, scores, offsets, prompt_only))
     return Job(
         body=body,

@@ -7,25 +7,26 @@ from collections.abc import Callable
 import attrs
 
 from ...domain import Plan, RequestError
-from ...engine import Engine, KVTransfer
+from ...engine import KVTransfer
 from ..http.errors import ApiError
 from ..job import Job
+from .prompts import PromptReader
 from .schema import JsonObject
 
 _FIELD = "kv_transfer_params"
 
 
 def transferring_job(
-    make_job: Callable[[JsonObject], Job], engine: Engine, values: JsonObject
+    make_job: Callable[[JsonObject, PromptReader], Job], values: JsonObject, reader: PromptReader
 ) -> Job:
-    transfer = engine.kv_transfer
+    transfer, owner = reader.engine.kv_transfer, reader.client.owner
     try:
-        return _with_transfer(make_job(values), transfer, engine.plan)
+        return _with_transfer(make_job(values, reader), transfer, reader.engine.plan, owner)
     except Exception:
         # The request is refused, so nobody will come for what is held for it.
         if transfer and isinstance(params := values.get(_FIELD), dict):
             with contextlib.suppress(RequestError):
-                transfer.release(params)
+                transfer.release(params, owner=owner)
         raise
 
 
@@ -35,7 +36,7 @@ def need_transfer(transfer: KVTransfer | None) -> KVTransfer:
     return transfer
 
 
-def _with_transfer(job: Job, transfer: KVTransfer | None, plan: Plan) -> Job:
+def _with_transfer(job: Job, transfer: KVTransfer | None, plan: Plan, owner: str) -> Job:
     params = job.body.kv_transfer_params
     if not (params.do_remote_prefill or params.do_remote_decode):
         return job
@@ -43,16 +44,17 @@ def _with_transfer(job: Job, transfer: KVTransfer | None, plan: Plan) -> Job:
     if params.do_remote_prefill and params.do_remote_decode:
         raise ApiError(400, "Set do_remote_prefill or do_remote_decode, not both.", _FIELD)
     if params.do_remote_prefill:
-        return attrs.evolve(job, requests=transfer.fetch(job.requests, params.model_dump()))
+        fetching = transfer.fetch(job.requests, params.model_dump(), owner=owner)
+        return attrs.evolve(job, requests=fetching)
     if job.body.stream:
         raise ApiError(400, "An answer with do_remote_decode cannot stream. Unset stream.", _FIELD)
     _check_room(job, plan)
-    requests, held = transfer.export(job.requests)
+    requests, held = transfer.export(job.requests, owner=owner)
     return attrs.evolve(
         job,
         requests=requests,
         envelope=job.envelope | {_FIELD: held},
-        abandon=functools.partial(transfer.release, held),
+        abandon=functools.partial(transfer.release, held, owner=owner),
     )
 
 

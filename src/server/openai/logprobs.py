@@ -1,8 +1,6 @@
-"""Log-probabilities in the formats of the two routes."""
+"""Log-probabilities in the formats of the two routes. Long lists are made as they are written."""
 
-from collections.abc import Sequence
-
-import attrs
+from collections.abc import Iterator, Sequence
 
 from ...domain.requests.outputs import Logprob, TokenLogprobs
 from ...ports import OpenTokenizer, Tokenizer
@@ -15,12 +13,7 @@ class LogprobWriter:
         self._as_ids = as_ids or tokenizer is None
 
     def for_chat(self, steps: Sequence[TokenLogprobs], top: int) -> JsonObject:
-        content = []
-        for step in steps:
-            likeliest = sorted(step.items(), key=lambda item: -item[1].logprob)[:top]
-            others = [self._entry(*item) for item in likeliest]
-            content.append(self._entry(*next(iter(step.items()))) | {"top_logprobs": others})
-        return {"content": content}
+        return {"content": (self._chat_step(step, top) for step in steps)}
 
     def for_completion(
         self, tokens: Sequence[int], steps: Sequence[TokenLogprobs | None], offsets: list[int]
@@ -36,9 +29,14 @@ class LogprobWriter:
                 step[token].logprob if step else None
                 for token, step in zip(tokens, steps, strict=True)
             ],
-            "top_logprobs": [self._by_name(step) if step else None for step in steps],
+            "top_logprobs": (self._by_name(step) if step else None for step in steps),
             "text_offset": offsets,
         }
+
+    def _chat_step(self, step: TokenLogprobs, top: int) -> JsonObject:
+        likeliest = sorted(step.items(), key=lambda item: -item[1].logprob)[:top]
+        others = [self._entry(*item) for item in likeliest]
+        return self._entry(*next(iter(step.items()))) | {"top_logprobs": others}
 
     def _decode(self, token: int) -> str:
         return self._tokenizer.decode([token]) if self._tokenizer else ""
@@ -60,9 +58,13 @@ class LogprobWriter:
         return {"token": self._name(token, text), "logprob": score.logprob, "bytes": list(raw)}
 
 
-def prompt_logprobs(steps: Sequence[TokenLogprobs | None] | None) -> list[JsonObject | None]:
+def prompt_logprobs(steps: Sequence[TokenLogprobs | None] | None) -> Iterator[JsonObject | None]:
     """vLLM's own format, keyed by token id."""
-    return [
-        {str(token): attrs.asdict(score) for token, score in step.items()} if step else None
+    return (
+        {str(token): _fields(score) for token, score in step.items()} if step else None
         for step in steps or ()
-    ]
+    )
+
+
+def _fields(score: Logprob) -> JsonObject:
+    return {"logprob": score.logprob, "rank": score.rank, "decoded_token": score.decoded_token}

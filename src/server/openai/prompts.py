@@ -8,11 +8,15 @@ from ...domain import RequestError, SamplingParams, StructuredOutputsParams
 from ...domain.chat.tool_calls import TOOL_CALL_PARSERS
 from ...domain.checks import brief
 from ...domain.requests.context import ContextLengthError
+from ...domain.requests.isolation import with_owner, with_salt
 from ...engine import Engine, Request
 from ...engine.requests.chat_prompt import ChatPrompt, ChatRenderer
+from ...engine.requests.token_count import count_past
 from ...ports import Message, Tokenizer
+from ..http.bodies import check_items
+from ..http.client import Client
 from ..http.errors import ApiError
-from ..settings import ServerSettings
+from ..settings import MAX_PROMPT_TOKENS, MAX_TEXT_TOKENS, ServerSettings
 from .schema import ChatMessage, Conversation, JsonObject, SamplingBody, Tool
 
 _READ_APART = {"logit_bias", "logprobs", "max_tokens", "stop", "structured_outputs"}
@@ -20,12 +24,21 @@ _PASSED_ON = tuple(attrs.fields_dict(SamplingParams).keys() - _READ_APART)
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 
 
+def sampling_defaults(engine: Engine, settings: ServerSettings) -> JsonObject:
+    suggested = engine.default_params if settings.use_generation_config else SamplingParams()
+    return attrs.asdict(suggested, recurse=False) | dict(settings.sampling_overrides)
+
+
+@attrs.define
 class PromptReader:
-    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
-        self.engine = engine
-        self.settings = settings
-        suggested = engine.default_params if settings.use_generation_config else SamplingParams()
-        self._defaults = attrs.asdict(suggested, recurse=False) | dict(settings.sampling_overrides)
+    """One for each HTTP request, whose prompts it counts together."""
+
+    engine: Engine
+    settings: ServerSettings
+    _defaults: JsonObject
+    client: Client
+    _group: object = attrs.field(factory=object, init=False)
+    _tokens: int = attrs.field(default=0, init=False)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -42,6 +55,10 @@ class PromptReader:
         return SamplingParams.from_keywords(self._defaults | limit | kept)
 
     def render(self, body: Conversation, tools: Sequence[Tool]) -> ChatPrompt:
+        self.client.check_present()
+        given = (call.function.arguments for each in body.messages for call in each.tool_calls)
+        texts = [arguments for arguments in given if isinstance(arguments, str)]
+        check_items("The text of the calls' arguments", texts, "[{,")
         variables: dict[str, object] = dict(self.settings.chat_template_kwargs)
         if body.reasoning_effort is not None:
             variables["reasoning_effort"] = body.reasoning_effort
@@ -59,12 +76,18 @@ class PromptReader:
         return renderer.prompt([_message(message) for message in body.messages])
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Any length of text, unlike `Engine.prepare`."""
+        """The text need not fit the context, unlike that of `Engine.prepare`."""
+        self.client.check_present()
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("The text has a lone surrogate, which is not Unicode.") from None
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        limit = max(MAX_TEXT_TOKENS, self.engine.plan.max_model_len)
+        if not count_past(self.tokenizer, text, limit):
+            tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            if len(tokens) <= limit:
+                return tokens
+        raise RequestError(f"The text has over {limit} tokens. Cut or split it before sending it.")
 
     def prepare(
         self,
@@ -75,6 +98,7 @@ class PromptReader:
         add_special_tokens: bool,
         keep_tags: Collection[str] = (),
     ) -> Request:
+        self.client.check_present()
         context, wanted = self.engine.plan.max_model_len, body.length_limit or 0
         if (keep := body.truncate_prompt_tokens) is not None:
             if isinstance(prompt, Mapping):
@@ -99,7 +123,25 @@ class PromptReader:
                 f"The prompt has {len(request.token_ids)}, so max_tokens can be at most {room}, "
                 f"not {brief(wanted)}.",
             )
-        return request
+        self._tokens += len(request.token_ids)
+        if self._tokens * body.n > MAX_PROMPT_TOKENS:
+            reason = f"The prompts' tokens times n come to over {MAX_PROMPT_TOKENS}."
+            raise ApiError(400, f"{reason} Split the request up.", "n")
+        keys = with_owner(with_salt(request.cache_keys, body.cache_salt), self.client.owner)
+        return attrs.evolve(request, cache_keys=keys, group=self._group)
+
+    def check_scores(self, params: SamplingParams, copies: int) -> None:
+        """The response has the scores of the prompts so far `copies` times."""
+        if params.prompt_logprobs is None:
+            return
+        count = self._tokens * (params.prompt_logprobs + 1) * copies
+        if count > (limit := self.settings.max_buffered_tokens):
+            raise ApiError(
+                400,
+                f"The response would have {count} log-probabilities of prompts or more, and the "
+                f"limit is {limit}. Ask for fewer, lower n, or raise --max-buffered-tokens.",
+                "prompt_logprobs",
+            )
 
 
 def requested_structure(body: SamplingBody) -> StructuredOutputsParams | None:

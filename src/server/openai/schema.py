@@ -5,9 +5,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
 
 from ..settings import (
+    MAX_ALLOWED_TOKENS,
     MAX_BAD_WORDS,
     MAX_EDITED_TOKENS,
+    MAX_MESSAGES,
     MAX_N,
+    MAX_SALT_LENGTH,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TOOLS,
@@ -30,6 +33,13 @@ def _no_switch(value: object) -> object:
 
 def _count_of_logprobs(value: object) -> object:
     return None if value is False else 1 if value is True else value
+
+
+def _few_keys(value: object) -> object:
+    """pydantic would first make an error for each wrong item."""
+    if isinstance(value, dict) and len(value) > MAX_EDITED_TOKENS:
+        raise ValueError(f"it may have at most {MAX_EDITED_TOKENS} keys")
+    return value
 
 
 # As in vLLM, a scalar may come as 4.0 or "4", and a switch as 0 or "false". Token ids may not.
@@ -91,7 +101,9 @@ class SamplingBody(Body):
     presence_penalty: _Real | None = None
     frequency_penalty: _Real | None = None
     repetition_penalty: _Real | None = None
-    logit_bias: dict[str, _Real] | None = Field(None, max_length=MAX_EDITED_TOKENS)
+    logit_bias: Annotated[dict[str, _Real], BeforeValidator(_few_keys)] | None = Field(
+        None, max_length=MAX_EDITED_TOKENS
+    )
     seed: _Whole | None = None
     max_tokens: _Whole | None = None
     max_completion_tokens: _Whole | None = None
@@ -102,10 +114,10 @@ class SamplingBody(Body):
     ignore_eos: _Switch | None = None
     skip_special_tokens: _Switch | None = None
     prompt_logprobs: _Logprobs = None
-    allowed_token_ids: _Ids | None = None
+    allowed_token_ids: Annotated[_Ids, Field(max_length=MAX_ALLOWED_TOKENS)] | None = None
     bad_words: Annotated[list[_Phrase], Field(max_length=MAX_BAD_WORDS)] | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: JsonObject | None = None
+    structured_outputs: Annotated[dict[_Phrase, Any], BeforeValidator(_few_keys)] | None = None
     guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
     guided_choice: Annotated[list[str], _FAIL_FAST] | None = None
@@ -117,6 +129,7 @@ class SamplingBody(Body):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: _Switch = False
     return_tokens_as_token_ids: _Switch = False
+    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_LENGTH, repr=False)
     kv_transfer_params: TransferParams = TransferParams()
 
     @property
@@ -170,9 +183,11 @@ class ChatMessage(_Object):
 
 
 class Conversation(Body):
-    messages: Annotated[list[ChatMessage], _FAIL_FAST] = Field(min_length=1)
+    messages: Annotated[list[ChatMessage], _FAIL_FAST] = Field(
+        min_length=1, max_length=MAX_MESSAGES
+    )
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    documents: Annotated[list[JsonObject], _FAIL_FAST] | None = None
+    documents: Annotated[list[JsonObject], _FAIL_FAST] | None = Field(None, max_length=MAX_MESSAGES)
     reasoning_effort: str | None = None
     add_generation_prompt: _Switch = True
     continue_final_message: _Switch = False

@@ -1,4 +1,4 @@
-"""The router's ASGI application. It checks no key: it passes each on to the servers."""
+"""The router's ASGI application. It passes keys and origins on, for the servers to judge."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,11 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ...domain import HexinferError
-from ..http.bodies import parse_json, read_bytes
+from ..http.bodies import read_bytes
 from ..http.errors import ApiError, json_response
-from ..openai.schema import JsonObject
+from ..http.origins import foreign_origin
 from .relay import Relay, Servers
+from .split_body import SplitBody
 from .upstreams import Pool
 
 _CONNECT_SECONDS = 3
@@ -41,16 +42,18 @@ def build_router(prefill: Sequence[str], decode: Sequence[str], max_body_bytes: 
                 watcher.cancel()
             await asyncio.wait(watchers)
 
-    def relay(request: Request, path: str, body: bytes | JsonObject) -> Response:
+    def relay(request: Request, path: str, body: bytes | SplitBody) -> Response:
         headers = {b"content-type": b"application/json", b"accept-encoding": b"identity"}
         headers |= {key: value for key, value in request.headers.raw if key == b"authorization"}
+        if (origin := foreign_origin(request.headers)) is not None:
+            headers[b"origin"] = origin.encode("latin-1")
         return Relay(servers, request.method, path, headers, body)
 
     async def generate(request: Request) -> Response:
         raw = await read_bytes(request, max_body_bytes)
         small = len(raw) <= _SMALL_BODY
-        values = parse_json(raw) if small else await asyncio.to_thread(parse_json, raw)
-        return relay(request, request.scope["route"].path, values)
+        body = SplitBody(raw) if small else await asyncio.to_thread(SplitBody, raw)
+        return relay(request, request.scope["route"].path, body)
 
     async def forward(request: Request) -> Response:
         body = await read_bytes(request, max_body_bytes)

@@ -11,13 +11,14 @@ import httpx2
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from ..http.errors import ApiError
+from ..http.client import disconnection
+from ..http.errors import ApiError, shut_down
 from ..openai.schema import JsonObject
+from .split_body import TRANSFER_FIELD, SplitBody
 from .upstreams import Pool, Upstream
 
 T = TypeVar("T")
 _log = logging.getLogger("hexinfer")
-_FIELD = "kv_transfer_params"
 _RETURNED_HEADERS = (
     b"content-type",
     b"cache-control",
@@ -27,20 +28,6 @@ _RETURNED_HEADERS = (
 )
 _TRY_ANOTHER = (429, 503)
 _RELEASE_SECONDS = 5
-# They cannot change the prompt, and would cost the prefill server time or contradict one token.
-_FOR_DECODE_ONLY = (
-    "best_of",
-    "echo",
-    "logprobs",
-    "max_completion_tokens",
-    "min_tokens",
-    "n",
-    "response_format",
-    "stream",
-    "stream_options",
-    "structured_outputs",
-    "top_logprobs",
-)
 
 
 class Servers(NamedTuple):
@@ -63,9 +50,9 @@ class Relay(Response):
         method: str,
         path: str,
         headers: Mapping[bytes, bytes],
-        body: bytes | JsonObject,
+        body: bytes | SplitBody,
     ) -> None:
-        """A parsed body is prefilled first. Bytes go straight to a decode server."""
+        """A split body is prefilled first. Bytes go straight to a decode server."""
         super().__init__()
         self._servers, self._method, self._path = servers, method, path
         self._sent_headers, self._body = headers, body
@@ -75,8 +62,9 @@ class Relay(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await _unless(_disconnection(receive), self._answer(send))
-        except ApiError as error:
+            await _unless(disconnection(receive), self._answer(send))
+        except (ApiError, asyncio.CancelledError) as cause:
+            error = cause if isinstance(cause, ApiError) else shut_down()
             if self._started:
                 event = f"data: {json.dumps(error.body)}\n\ndata: [DONE]\n\n"
                 await send({"type": "http.response.body", "body": event.encode()})
@@ -87,11 +75,10 @@ class Relay(Response):
 
     async def _answer(self, send: Send) -> None:
         body = self._body
-        if isinstance(body, dict):
-            values = {name: value for name, value in body.items() if name != _FIELD}
-            if _gains_from_prefill(values):
-                await self._prefill(values)
-            body = _encode(values | ({_FIELD: self._held.params} if self._held else {}))
+        if isinstance(body, SplitBody):
+            if body.gains_from_prefill:
+                await self._prefill(body.for_prefill())
+            body = body.for_decode(self._held.params if self._held else None)
 
         async def relay(server: Upstream) -> httpx2.Response:
             async with self._ask(server, body) as answer:
@@ -119,10 +106,7 @@ class Relay(Response):
             raise ApiError(503, "No decode server answers. Start one, or check --decode.")
         await self._pass_on(busy, send)
 
-    async def _prefill(self, values: JsonObject) -> None:
-        kept = {name: value for name, value in values.items() if name not in _FOR_DECODE_ONLY}
-        body = _encode(kept | {"max_tokens": 1, _FIELD: {"do_remote_decode": True}})
-
+    async def _prefill(self, body: bytes) -> None:
         async def ask(server: Upstream) -> httpx2.Response:
             async with self._ask(server, body) as answer:
                 await answer.aread()
@@ -162,13 +146,15 @@ class Relay(Response):
         headers += [] if streams else [(b"content-length", b"%d" % len(rest))]
         start = {"type": "http.response.start", "status": answer.status_code, "headers": headers}
         if streams:
+            unsent = bytearray()
             async for data in answer.aiter_bytes():
-                events, end, rest = (rest + data).rpartition(b"\n\n")
-                if end:
+                unsent += data
+                # One event may be very long, so only what is new is searched.
+                if (end := unsent.rfind(b"\n\n", -len(data) - 1)) >= 0:
+                    events, unsent = bytes(unsent[: end + 2]), unsent[end + 2 :]
                     await self._start(start, send)
-                    await send(
-                        {"type": "http.response.body", "body": events + end, "more_body": True}
-                    )
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+            rest = bytes(unsent)
         await self._start(start, send)
         await send({"type": "http.response.body", "body": rest})
 
@@ -184,39 +170,17 @@ class Relay(Response):
             with contextlib.suppress(httpx2.HTTPError):
                 await self._servers.client.post(
                     f"{self._held.server.url}/kv_transfer/release",
-                    content=json.dumps({_FIELD: self._held.params}),
+                    content=json.dumps({TRANSFER_FIELD: self._held.params}),
                     headers=self._sent_headers,
                     timeout=_RELEASE_SECONDS,
                 )
 
 
-def _encode(values: JsonObject) -> bytes:
-    """No longer than it need be, since the servers limit a body's size too."""
-    text = json.dumps(values, ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="backslashreplace")  # a lone surrogate, as JSON escapes it
-
-
-def _gains_from_prefill(values: JsonObject) -> bool:
-    """Not if decode has to score the prompt, or cuts it by a `max_tokens` that prefill lacks."""
-
-    def asked(name: str) -> bool:
-        return values.get(name) is not None and values[name] is not False
-
-    echoes = values.get("echo") is True and "messages" not in values
-    scores = asked("prompt_logprobs") or (echoes and asked("logprobs"))
-    return not scores and values.get("truncate_prompt_tokens") != -1
-
-
 def _transfer_params(answer: httpx2.Response) -> JsonObject | None:
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        if answer.is_success and isinstance(params := answer.json()[_FIELD], dict):
+        if answer.is_success and isinstance(params := answer.json()[TRANSFER_FIELD], dict):
             return params
     return None
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 async def _unless(interruption: Awaitable[object], work: Awaitable[T]) -> T | None:

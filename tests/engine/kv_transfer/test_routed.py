@@ -155,6 +155,42 @@ def test_vllms_flow_works_by_hand_and_an_address_in_it_is_never_called(fleet):
         assert status == 400 and cause in text
 
 
+def cached(server, body, key):
+    status, text = server.ask(TEXT, body, headers={"Authorization": f"Bearer {key}"})
+    assert status == 200, text
+    return json.loads(text)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_keys_and_salts_keep_both_caches_apart_through_the_router(fleet):
+    before = total(fleet.servers, "prefix_cache_hits_total")
+    for key in ("secret", "other"):
+        for salt in (None, "pepper", "paprika"):
+            assert cached(fleet.router, tokens(40, 80) | {"cache_salt": salt}, key) == 39
+    assert total(fleet.servers, "prefix_cache_hits_total") == before
+
+
+def test_another_key_cannot_fetch_or_release_a_transfer(fleet):
+    prefill, decode, body = fleet.prefills[0], fleet.decodes[0], tokens(40, 81)
+    asking = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+    held = {"kv_transfer_params": answer(prefill, TEXT, body | asking)["kv_transfer_params"]}
+    other = {"headers": {"Authorization": "Bearer other"}}
+    for server in (prefill, decode):
+        assert server.ask("/kv_transfer/release", held, **other)[0] == 200
+        assert server.ask(TEXT, held | {"prompt": ""}, **other)[0] == 400
+    assert cached(decode, body | held, "other") == 0
+    assert total([prefill], "kv_transfer_held") == 1
+    assert cached(decode, body | held, "secret") == 39
+
+
+def test_kv_held_under_one_salt_is_not_sent_for_another(fleet):
+    prefill, decode, body = fleet.prefills[0], fleet.decodes[0], tokens(40, 82)
+    asking = {"cache_salt": "pepper", "kv_transfer_params": {"do_remote_decode": True}}
+    held = {"kv_transfer_params": answer(prefill, TEXT, body | asking)["kv_transfer_params"]}
+    assert cached(decode, body | held | {"cache_salt": "paprika"}, "secret") == 0
+    for secret in ("pepper", "paprika", "secret"):
+        assert secret not in prefill.log + decode.log + json.dumps(held)
+
+
 def test_with_no_decode_server_the_router_says_so_and_frees_the_prompt(fleet):
     prefill = fleet.prefills[0]
     before = total([prefill], "prompt_tokens_total")
