@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import attrs
 import typer
 
-from ..domain import CompletionOutput, EngineOptions, RequestError, SamplingParams
+from ..domain import CompletionOutput, EngineOptions, HexinferError, RequestError, SamplingParams
 from ..domain.requests.outputs import join_deltas
 from ..engine import Request
 from ..llm import LLM
@@ -142,7 +142,12 @@ def _checked(**settings: object) -> dict[str, object]:
 
 
 def _params(llm: LLM, chosen: dict[str, object]) -> SamplingParams:
-    suggested = llm.engine.default_params
+    try:
+        suggested = llm.engine.default_params
+    except HexinferError:
+        if "temperature" not in chosen:
+            raise
+        suggested = SamplingParams()  # the user's own sampling replaces one that hexinfer lacks
     greedy = suggested == SamplingParams() and not chosen.keys() & {"top_p", "top_k"}
     base = attrs.asdict(suggested) | ({"temperature": 0} if greedy else {})
     return SamplingParams.from_keywords(base | chosen)

@@ -89,7 +89,7 @@ def read_rules(config: Fields, vocab_size: int, end_ids: Collection[int]) -> Gen
 
 def suggested_params(config: Fields) -> SamplingParams:
     """Refuses a way of sampling that hexinfer lacks. A request's own settings replace all of it."""
-    cure = "Pass your own SamplingParams, or serve with --generation-config vllm."
+    cure = "Pass your own SamplingParams or --temperature, or serve with --generation-config vllm."
     samples = config.flag("do_sample", True)
     others: dict[str, tuple[object, ...]] = {**_OTHER_SEARCHES, **(_OTHER_CUTS if samples else {})}
     if config.raw("do_sample") is not True and config.raw("top_k") not in (0, 1):
