@@ -4,13 +4,15 @@ import json
 import re
 from collections.abc import Mapping
 
-from ..domain.chat.tool_schema import StructureOrCalls
+from ..domain.chat.reasoning import THINK_TAGS
+from ..domain.chat.tool_schema import ProseAndCalls, StructureOrCalls
 from ..domain.requests.structured import StructuredOutputsParams
 from .json_schema import restated
 
 # Bounded, because a model that is denied its preferred token may pad with spaces for ever.
 _WHITESPACE = r"[ \n\r\t]{1,32}"
 _ANY_TEXT = "/(?s:.*)/"
+_GAP = r"GAP: /[ \n]/"
 # Forcing allows only the tokenizer's own spelling of fixed text. That may hold a special token,
 # which the grammar then rejects, or a token that another rule bans.
 _OPTIONS = '%llguidance {"no_forcing": true}'
@@ -28,8 +30,11 @@ def grammars(structure: StructuredOutputsParams, special: Mapping[str, int]) -> 
         if not structure.form.opening:
             call = f"{opening}? @call"
         more = f" ({_literal(structure.form.separator)} call)*" if structure.several else ""
-        rules += [f"call: {call}", r"GAP: /[ \n]/"]
+        rules += [f"call: {call}", _GAP]
         body = f"(@answer | call{more})"
+    if isinstance(structure, ProseAndCalls):
+        rules += _prose_and_calls(structure, special)
+        body = "prose_and_calls"
     if structure.reasoning_markers:
         opening, closing = structure.reasoning_markers
         rules.append(f"spelled[lazy]: {_ANY_TEXT} {_literal(closing)}")
@@ -42,6 +47,33 @@ def grammars(structure: StructuredOutputsParams, special: Mapping[str, int]) -> 
         )
     main = {"lark_grammar": "\n".join([*rules, f"start: {body}"])}
     return json.dumps({"grammars": [main, *parts]})
+
+
+def _prose_and_calls(structure: ProseAndCalls, special: Mapping[str, int]) -> list[str]:
+    """Wherever the call parser would find a call, there is one that fits `@answer`."""
+    form = structure.form
+    opening, closing = form.tags
+    fillers = " | ".join(map(_literal, form.fillers))
+    excluded = rf'(/\s/ | {fillers})* "{{"'
+    if not form.opening and structure.reasoning_markers and structure.reasoning_markers[0]:
+        excluded += f" | {_literal(structure.reasoning_markers[0])}"
+    # Where the parser takes an object for a call, prose may not begin with one.
+    rules = [_GAP, f"PROSE: {_ANY_TEXT}", f"NO_OBJECT: PROSE & ~(({excluded}) PROSE)"]
+    if form.opening:
+        for name, text in (("first", "PROSE"), ("next", "NO_OBJECT")):
+            token = f" | {text} <[{special[opening]}]>" if opening in special else ""
+            rules += [
+                f"to_{name}[lazy]: {text} {_literal(opening)}",
+                f"{name}_call: (to_{name}{token}) GAP? @answer GAP? {_marker(closing, special)}",
+            ]
+        body = "first_call next_call* NO_OBJECT | PROSE"
+    else:
+        call = f"{_marker(opening, special)}? @answer"
+        body = f"{call} ({_literal(form.separator)} {call})* | NO_OBJECT"
+    # With no reasoning parser, a model's thoughts are part of its prose.
+    tags = [] if structure.reasoning_markers else [tag for tag in THINK_TAGS if tag in special]
+    thoughts = "".join(f"(PROSE <[{special[tag]}]>)? " for tag in tags)
+    return [*rules, f"prose_and_calls: {thoughts}({body})"]
 
 
 def _answer(structure: StructuredOutputsParams) -> dict[str, object]:

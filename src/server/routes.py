@@ -29,7 +29,9 @@ from .settings import ServerSettings
 
 T = TypeVar("T")
 _SMALL_BODY = 1 << 15
-_FILTER_HINT = re.compile(rb'"(response_format|structured_outputs|guided_|tool_choice|bad_words)')
+_FILTER_HINT = re.compile(
+    rb'"(response_format|structured_outputs|guided_|tool_choice|strict|bad_words)'
+)
 
 
 class Routes:

@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 from hexinfer import LLM, SamplingParams, __version__
+from hexinfer.cli import app
 from support.models import SMOLLM_135M
 
 HEXINFER = [sys.executable, "-m", "hexinfer"]
@@ -53,6 +56,14 @@ def test_generate_prints_json_that_equals_the_librarys_answer(tiny_model):
         "logprobs": [next(iter(step.values())).logprob for step in answer.logprobs],
         "finish_reason": answer.finish_reason,
     }
+
+
+def test_a_temperature_replaces_a_suggestion_that_is_refused(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"num_beams": 4}')
+    command = ["generate", str(model), "a", "--max-tokens", "1"]
+    assert "--temperature" in str(CliRunner().invoke(app, command).exception)
+    assert CliRunner().invoke(app, [*command, "--temperature", "0"]).exit_code == 0
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,28 @@ def test_a_model_may_call_a_tool_or_answer_in_the_response_format(say, parser, t
     assert say("Prose", parser, max_tokens=1, **fields)[1] != "P"
 
 
+@pytest.mark.parametrize(("parser", "text"), [("qwen3", TAGGED), ("deepseek_r1", CALL)])
+def test_a_strict_tool_gets_only_arguments_that_fit(say, parser, text):
+    only = CITY | {"properties": {"city": {"const": "a;b"}}, "additionalProperties": False}
+    strict = {"type": "function", "function": {"name": "f", "parameters": only, "strict": True}}
+    tools = [strict, TOOLS[1]]
+    assert say(text, parser, tools=tools) == ("", "", MADE, "tool_calls")
+    assert say(f"<think>A</think>{text}", parser, tools=tools) == ("A", "", MADE, "tool_calls")
+    assert say("Sunny {<b>", parser, tools=tools) == ("", "Sunny {<b>", [], "stop")
+    wrong = text.replace("a;b", "xyz")
+    assert say(wrong.replace('"f"', '"g"'), parser, tools=tools)[2] == [("g", '{"city": "xyz"}')]
+    for said in (wrong, f"So {wrong}", f"{text}\n{wrong}", text + CALL.replace("a;b", "xyz")):
+        for fields in ({}, {"response_format": FORMAT}):
+            calls = say(said, parser, tools=tools, max_tokens=120, **fields)[2]
+            assert not any(name == "f" and "xyz" in arguments for name, arguments in calls)
+
+
+def test_prose_and_several_strict_calls_share_an_answer(say):
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    said = say(f"So:{TAGGED}\n{TAGGED} Done", tools=tools)
+    assert said == ("", "So:Done", MADE * 2, "tool_calls")
+
+
 def test_allowed_tools_are_the_only_ones_called(say):
     def only(name, mode):
         subset = {"mode": mode, "tools": [{"type": "function", "function": {"name": name}}]}

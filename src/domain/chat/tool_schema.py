@@ -1,7 +1,6 @@
 """The structures that make a model call a tool, or let it."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
@@ -17,21 +16,22 @@ class StructureOrCalls(StructuredOutputsParams):
     """The answer has the structure, or else it is calls in the model's own format."""
 
     form: CallFormat
-    names: tuple[str, ...]
+    call_schema: str
     several: bool
 
-    @property
-    def call_schema(self) -> str:
-        """Like any call that is not forced, it may have any arguments."""
-        shapes = [
-            _closed({"name": {"enum": self.names}, key: {"type": "object"}})
-            for key in ("arguments", "parameters")
-        ]
-        return json.dumps({"anyOf": shapes})
+
+@attrs.frozen(kw_only=True)
+class ProseAndCalls(StructuredOutputsParams):
+    """The answer is any text, and each call in it fits `json`."""
+
+    form: CallFormat
 
 
 def calls_schema(
-    functions: Iterable[tuple[str, JsonObject | None]], *, several: bool
+    functions: Iterable[tuple[str, JsonObject | None]],
+    *,
+    several: bool = False,
+    keys: Collection[str] = ("arguments",),
 ) -> JsonObject:
     """A call of one of the functions, each a name and its parameters, or a list of calls."""
     definitions, calls = {}, []
@@ -40,7 +40,7 @@ def calls_schema(
         parameters: JsonObject = {"type": "object"} | (given or _NO_ARGUMENTS)
         parameters.pop("$id", None)  # it would change what "#" means
         definitions[str(index)] = _moved(parameters, home)
-        calls.append(_closed({"name": {"const": name}, "arguments": {"$ref": home}}))
+        calls += [_closed({"name": {"const": name}, key: {"$ref": home}}) for key in keys]
     call: JsonObject = {"anyOf": calls}
     root: JsonObject = {"type": "array", "items": call, "minItems": 1} if several else call
     return root | {"$defs": definitions}

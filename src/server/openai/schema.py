@@ -150,6 +150,7 @@ class Function(_Object):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: JsonObject | None = None
+    strict: bool | None = None
 
 
 class Tool(_Object):

@@ -4,7 +4,7 @@ import attrs
 
 from ...domain import StructuredOutputsParams
 from ...domain.chat.tool_calls import JSON_LIST, TOOL_CALL_PARSERS, CallFormat, CallParser
-from ...domain.chat.tool_schema import StructureOrCalls, calls_schema
+from ...domain.chat.tool_schema import ProseAndCalls, StructureOrCalls, calls_schema
 from ...domain.checks import brief
 from ..http.errors import ApiError
 from ..settings import ServerSettings
@@ -48,15 +48,8 @@ def tool_use(body: ChatBody, settings: ServerSettings) -> ToolUse:
                 '--tool-call-parser. Or send "required", "none" or a named tool.',
                 "tool_choice",
             )
-        form, structure = TOOL_CALL_PARSERS[settings.tool_call_parser], requested_structure(body)
-        if structure and (structure.json or structure.json_object):
-            structure = StructureOrCalls(
-                **attrs.asdict(structure, recurse=False),
-                form=form,
-                names=tuple(tool.function.name for tool in tools),
-                several=body.parallel_tool_calls,
-            )
-        return ToolUse(tools, structure, form, restricted)
+        form = TOOL_CALL_PARSERS[settings.tool_call_parser]
+        return ToolUse(tools, _with_free_calls(body, tools, form), form, restricted)
     forced = _among(tools, [choice]) if isinstance(choice, Tool) else tools
     if not forced:
         raise ApiError(400, "tool_choice asks for a tool. Add it to tools.", "tool_choice")
@@ -65,6 +58,27 @@ def tool_use(body: ChatBody, settings: ServerSettings) -> ToolUse:
         several=choice == "required" and body.parallel_tool_calls,
     )
     return ToolUse(tools, StructuredOutputsParams(json=schema), JSON_LIST)
+
+
+def _with_free_calls(
+    body: ChatBody, tools: list[Tool], form: CallFormat
+) -> StructuredOutputsParams | None:
+    """A call that is not forced may have any arguments, unless its tool is strict."""
+    structure, functions = requested_structure(body), [tool.function for tool in tools]
+    call = calls_schema(
+        [(f.name, f.parameters if f.strict else {"type": "object"}) for f in functions],
+        keys=("arguments", "parameters"),
+    )
+    if structure and (structure.json or structure.json_object):
+        return StructureOrCalls(
+            **attrs.asdict(structure, recurse=False),
+            form=form,
+            call_schema=str(StructuredOutputsParams(json=call).json),
+            several=body.parallel_tool_calls,
+        )
+    if not structure and any(f.strict for f in functions):
+        return ProseAndCalls(json=call, form=form)
+    return structure
 
 
 def _among(tools: list[Tool], chosen: list[Tool]) -> list[Tool]:
