@@ -10,8 +10,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     ("script", "page"),
     [
-        ("scripts/write-support-table", "docs/support.md"),
-        ("scripts/draw-speed-chart", "docs/speed.svg"),
+        ("scripts/write-support-table", "docs/reference/support.md"),
+        ("scripts/draw-speed-chart", "docs/reference/speed.svg"),
     ],
 )
 def test_a_generated_page_is_current(script, page):
