@@ -1,19 +1,14 @@
 import subprocess
 import sys
-from pathlib import Path
 
-import pytest
-
-ROOT = Path(__file__).parents[2]
+from support.docs import ROOT
 
 
-@pytest.mark.parametrize(
-    ("script", "page"),
-    [
-        ("scripts/write-support-table", "docs/reference/support.md"),
-        ("scripts/draw-speed-chart", "docs/reference/speed.svg"),
-    ],
-)
-def test_a_generated_page_is_current(script, page):
+def test_the_generated_tables_are_current():
+    subprocess.run([sys.executable, ROOT / "scripts/write-doc-tables", "--check"], check=True)
+
+
+def test_the_speed_chart_is_current():
+    script, chart = "scripts/draw-speed-chart", "docs/reference/speed.svg"
     current = subprocess.check_output([sys.executable, ROOT / script], text=True)
-    assert (ROOT / page).read_text() == current, f"Run: .venv/bin/python {script} >{page}"
+    assert (ROOT / chart).read_text() == current, f"Run: {script} >{chart}"

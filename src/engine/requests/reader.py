@@ -22,7 +22,7 @@ from .token_filter import TokenFilter, token_bits
 from .vocabulary import Vocabulary
 
 Prompt = str | Mapping[str, object]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`; see docs/guides/prompt-embeddings.md.
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`; see docs/guides/usage.md too.
 
 A dict may also have a `cache_salt`.
 """

@@ -1,4 +1,4 @@
-"""The KV connector, on torch.distributed. docs/guides/disaggregation.md has the wire format."""
+"""The KV connector, on torch.distributed. docs/internals/distributed.md has the wire format."""
 
 import secrets
 from collections.abc import Mapping, Sequence
