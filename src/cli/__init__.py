@@ -9,6 +9,7 @@ import typer
 
 from ..domain import HexinferError
 from .bench import bench
+from .compare import compare
 from .doctor import doctor
 from .generate import chat, generate
 from .plan import plan
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, plan, doctor, bench, serve, route):
+for command in (generate, chat, plan, doctor, bench, compare, serve, route):
     app.command(cls=RespellingCommand)(command)
 
 

@@ -15,6 +15,7 @@ from ..engine import Request
 from ..llm import LLM
 from ..wiring.build import follow_if_asked
 from .options import JsonFlag, ModelArgument, with_engine_options
+from .text import decoded
 
 _MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
 _Temperature = Annotated[
@@ -44,7 +45,7 @@ def generate(
 ) -> None:
     """Stream the answer to one prompt."""
     follow_if_asked(model, EngineOptions.from_keywords(options))  # the prompt is for rank 0 alone
-    text = _decoded(sys.stdin.buffer.read()) if prompt == "-" else prompt
+    text = decoded(sys.stdin.buffer.read()) if prompt == "-" else prompt
     if not text:
         raise RequestError("The prompt is empty. Give some text.")
     chosen = _checked(
@@ -113,17 +114,7 @@ def _read_line() -> str | None:
     except EOFError:
         return None
     line = sys.stdin.buffer.readline()
-    return _decoded(line).strip() if line else None
-
-
-def _decoded(data: bytes) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise RequestError(
-            f"Standard input is not UTF-8: it has the byte {error.object[error.start]:#04x}. "
-            "Save it as UTF-8, or convert it with iconv."
-        ) from None
+    return decoded(line).strip() if line else None
 
 
 def _message(role: str, content: str) -> dict[str, str]:

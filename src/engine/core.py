@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Self
 
 import attrs
+import torch
 
 from ..domain.errors import HexinferError, RequestError
 from ..domain.planning.plan import Plan
@@ -223,6 +224,20 @@ class Engine:
             for request_id in aborted:
                 self.abort(request_id)
             return [delta for delta in deltas if delta.request_id not in aborted]
+
+    def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
+        """float32 [tokens, vocab_size], on the host: row `i` predicts the token after `i`."""
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        request = self.prepare({"prompt_token_ids": token_ids}, params)
+        with self._lock, self._open_runner().recording() as rows:
+            if self.unfinished:
+                raise RequestError("Logits need an idle engine. Let its requests finish first.")
+            self.add(request)
+            while self.unfinished:
+                for delta in self.step():
+                    if delta.finish_reason == "error":
+                        raise HexinferError(str(delta.stop_reason))
+        return torch.cat(rows)
 
     def stats(self) -> EngineStats:
         with self._lock:

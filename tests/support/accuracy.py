@@ -1,21 +1,12 @@
 """Perplexity and KL divergence from transformers' float32, over the whole vocabulary."""
 
-import torch
-
-from hexinfer import EngineOptions, SamplingParams
-from hexinfer.wiring import build_engine
-from support.logits import LogitRecorder
+from hexinfer import LLM
 
 
 def all_logprobs(model, token_ids, **options):
     """[tokens, vocabulary]: the log-probabilities after each token."""
-    recorder = LogitRecorder()
-    with build_engine(model, EngineOptions(**options), adapters=[recorder]) as engine:
-        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-        engine.add(engine.prepare({"prompt_token_ids": token_ids}, params))
-        while engine.unfinished:
-            engine.step()
-    return torch.stack(recorder.rows).log_softmax(-1)
+    with LLM(model, device="cpu", **options) as llm:
+        return llm.engine.logits(token_ids).log_softmax(-1)
 
 
 def perplexity(logprobs, token_ids):

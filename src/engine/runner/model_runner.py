@@ -1,8 +1,10 @@
 """Launches a scheduled step, and collects its tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import attrs
+from torch import Tensor
 
 from ...domain.scheduling.scheduler import Chunk
 from ...ports import NO_TOKEN, Program, StepShape
@@ -26,6 +28,16 @@ class Runner:
         self._graph_rows = bound.graph_rows
         self._step = step
         self._head = head
+        self._recorded: list[Tensor] | None = None
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Tensor]]:
+        """Meanwhile the logits of every sampled row are copied to the host."""
+        self._recorded = []
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = None
 
     def launch(
         self,
@@ -47,6 +59,8 @@ class Runner:
             shape = StepShape(tokens, len(chunks), len(group))
             (self._head if results else self._step).run(shape)
             results.append(sampler.read(group))
+            if self._recorded is not None:
+                self._recorded.append(sampler.logits[: len(group)].to("cpu", copy=True))
         ahead = self._asynchronous and len(results) == 1 and not wait
         if ahead and not any(row.completion.needs_host for row in rows):
             return LaunchedStep(results, {row.completion: index for index, row in enumerate(rows)})
