@@ -27,6 +27,7 @@ from .ops.linear import (
     PackedWeight,
     Weight,
 )
+from .ops.name import OpName
 from .ops.rms_norm import RMS_NORM, RMSNormOp, check_rms_norm
 from .ops.sample import NO_TOKEN, SampleOp, SampleResults, SampleSettings
 from .ops.scale import SCALE, ScaleOp, Scaling, check_scale
@@ -65,6 +66,7 @@ __all__ = [
     "Mirror",
     "ModelSource",
     "Norm",
+    "OpName",
     "OpenTokenizer",
     "PackedWeight",
     "Program",

@@ -193,6 +193,7 @@ def _startup(
         graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
         mixed_buckets=plan.mixed_buckets,
     )
+    apart = ranks and ranks.neighbours < ranks.size and plan.options.load_format != "dummy"
     return Startup(
         architecture=choice.architecture,
         source=source,
@@ -204,7 +205,14 @@ def _startup(
         resources=resources,
         ranks=ranks,
         connect=_connect(source, plan, ranks) if plan.options.kv_role else None,
+        fingerprint=functools.partial(_fingerprint, source) if apart else None,
     )
+
+
+def _fingerprint(source: ModelSource) -> str:
+    from ..adapters.distributed.fingerprint import fingerprint
+
+    return fingerprint(source.checkpoint())
 
 
 def _connect(source: ModelSource, plan: Plan, ranks: "TorchRanks | None") -> Connect:

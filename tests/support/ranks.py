@@ -23,13 +23,13 @@ from support.weights import weight_loader
 
 
 @contextlib.contextmanager
-def threaded_llm(model, size, *, adapters=None, last=None, **options):
+def threaded_llm(model, size, *, adapters=None, last=None, apart=False, **options):
     """An LLM whose ranks talk over gloo. `last` changes the last rank's options, or its model."""
     settings = EngineOptions(tensor_parallel_size=size, threads=1, **options)
     store = dist.HashStore()
 
     def join(rank):
-        return TorchRanks(store, rank, size, neighbours=size, host=LOOPBACK)
+        return TorchRanks(store, rank, size, neighbours=1 if apart else size, host=LOOPBACK)
 
     def follow(rank):
         changes = dict(last or {}) if rank == size - 1 else {}

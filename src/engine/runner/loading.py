@@ -59,6 +59,8 @@ class Startup:
     """Closed when the rank ends."""
     ranks: Ranks | None = None
     connect: Connect | None = None
+    fingerprint: Callable[[], str] | None = None
+    """Of the weights, where each machine has its own copy."""
 
 
 class _Ready(NamedTuple):
@@ -78,6 +80,8 @@ def load_rank(
     try:
         if ranks:
             check_same_plan(ranks, plan, startup.source.config())
+            if startup.fingerprint:
+                check_same(ranks, {"their weights": startup.fingerprint()})
             runtime = split_runtime(runtime, ranks.connect(runtime.device), plan)
         model, weights, kv_scales = _load(startup, runtime)
         measured = attrs.evolve(

@@ -1,7 +1,7 @@
 """What every TurboQuant backend shares: the keys' rotation, and the two kinds of layer.
 
-A packed layer has the planes of `domain.turboquant.packed_planes`. Elements saturate at float16's
-range first, and a head that holds a NaN is stored as NaN.
+A packed layer has the planes of `domain.cache.turboquant.packed_planes`. Elements saturate at
+float16's range first, and a head that holds a NaN is stored as NaN.
 
 - Code `i` of a head is at bit `4 * i` of its `codes`. A 3-bit code has its low two bits at bit
   `2 * i` of `codes`, and its third at bit `i` of `top_bits`.

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
-from hexinfer.adapters.distributed.kv_transfer.facts import fingerprint
+from hexinfer.adapters.distributed.fingerprint import fingerprint
 from hexinfer.adapters.distributed.kv_transfer.link import Link
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from hexinfer.wiring import build_engine, plan_model

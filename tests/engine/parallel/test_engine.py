@@ -146,6 +146,19 @@ def test_ranks_that_were_started_differently_are_refused(tiny_model, model_copy)
             pass
 
 
+def test_ranks_on_other_machines_must_have_the_same_weights(tiny_model, model_copy):
+    with threaded_llm(tiny_model, 2, last={"model": model_copy}, apart=True):
+        pass
+    tensors = load_file(tiny_model / "model.safetensors")
+    tensors["model.norm.weight"][0] += 1
+    save_file(tensors, model_copy / "model.safetensors")
+    with (
+        pytest.raises(HexinferError, match="differ in their weights"),
+        threaded_llm(tiny_model, 2, last={"model": model_copy}, apart=True),
+    ):
+        pass
+
+
 def test_one_ranks_loading_error_is_raised_on_rank_0(tiny_model, model_copy):
     os.truncate(model_copy / "model.safetensors", 100)
     with (
