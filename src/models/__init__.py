@@ -7,9 +7,9 @@ from .family import Family, family, multimodal
 from .graph.builder import Scope, Value, gelu_tanh, silu, softcap
 from .layers.attention import attention, layer_types, qkv, window_of
 from .layers.mlp import activation, gated_mlp
-from .layers.rope import Rope
-from .layers.rope_config import read_rope, read_ropes
-from .layers.variant import LlamaVariant
+from .rope.settings import read_rope, read_ropes
+from .rope.tables import Rope
+from .variant import LlamaVariant
 
 __all__ = [
     "Architecture",

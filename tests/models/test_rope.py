@@ -1,6 +1,6 @@
 import numpy as np
 
-from hexinfer.models.layers.trigonometry import cosine_and_sine
+from hexinfer.models.rope.trigonometry import cosine_and_sine
 
 
 def test_our_sines_are_exact_to_float32_at_a_million_positions():

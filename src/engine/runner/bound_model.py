@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ...domain.planning.plan import Plan
+from ...models.graph.binding import Step
 from ...models.graph.model import Model
-from ...models.graph.node import Step
 from ...ports import Command, Runtime, StepShape, Tokenizer, allocate_planes
 from .sampler import Sampler
 from .step_inputs import StepInputs

@@ -11,10 +11,7 @@ from ..family import family
 from ..graph.builder import Scope, Value
 from ..layers.latent import latent_attention, read_latent
 from ..layers.mlp import activation, gated_mlp
-from ..layers.rope_config import (
-    read_rope,
-    rope_parameters,
-)
+from ..rope.settings import read_rope, rope_parameters
 
 LATENTS = {
     "q_lora_rank": 1536,

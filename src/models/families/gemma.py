@@ -7,11 +7,8 @@ from ..family import family, multimodal
 from ..graph.builder import Scope, Value, softcap
 from ..layers.attention import FULL, SLIDING, layer_types, qkv, window_of
 from ..layers.mlp import activation, gated_mlp
-from ..layers.rope import Rope
-from ..layers.rope_config import (
-    read_rope,
-    read_ropes,
-)
+from ..rope.settings import read_rope, read_ropes
+from ..rope.tables import Rope
 
 # A multimodal checkpoint's config leaves out every key that has its default.
 SHARED = {

@@ -7,9 +7,7 @@ from ..family import family
 from ..graph.builder import Scope, Value
 from ..layers.attention import attention
 from ..layers.mlp import activation, gated_mlp
-from ..layers.rope_config import (
-    read_rope,
-)
+from ..rope.settings import read_rope
 
 
 @family("granite", "GraniteForCausalLM", {"max_position_embeddings": 2048})

@@ -9,10 +9,8 @@ from ..family import Family, family
 from ..graph.builder import Scope, Value
 from ..layers.attention import attention
 from ..layers.mlp import activation, gated_mlp
-from ..layers.rope_config import (
-    read_rope,
-)
-from ..layers.variant import LlamaVariant
+from ..rope.settings import read_rope
+from ..variant import LlamaVariant
 
 LLAMA = LlamaVariant(defaults={"max_position_embeddings": 2048}, has_windows=False)
 

@@ -8,9 +8,9 @@ from ..family import family, multimodal
 from ..graph.builder import Scope, Value
 from ..layers.attention import attention
 from ..layers.mlp import activation, gated_mlp
-from ..layers.rope import QueryScale
-from ..layers.rope_config import read_rope, rope_parameters
-from ..layers.variant import LlamaVariant
+from ..rope.settings import read_rope, rope_parameters
+from ..rope.tables import QueryScale
+from ..variant import LlamaVariant
 from .llama import relation
 
 MISTRAL = LlamaVariant(

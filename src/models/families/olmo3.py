@@ -5,7 +5,7 @@ from ..family import family
 from ..graph.builder import Scope, Value
 from ..layers.attention import FULL, SLIDING, layer_types, qkv, window_of
 from ..layers.mlp import activation, gated_mlp
-from ..layers.rope_config import read_ropes
+from ..rope.settings import read_ropes
 
 DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "sliding_window": 4096}
 THETA = 500_000

@@ -5,8 +5,8 @@ from ..config import Config
 from ..family import family
 from ..graph.builder import Scope, Value
 from ..layers.mlp import activation
-from ..layers.rope import Rope
-from ..layers.rope_config import build_rope, rope_parameters, rope_type
+from ..rope.settings import build_rope, rope_parameters, rope_type
+from ..rope.tables import Rope
 
 DEFAULTS = {
     "max_position_embeddings": 4096,

@@ -1,6 +1,6 @@
 """Qwen2, which is Llama with biases on q, k and v; and Qwen3, which norms q and k instead."""
 
-from ..layers.variant import LlamaVariant
+from ..variant import LlamaVariant
 from .llama import relation
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}

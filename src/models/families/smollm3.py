@@ -7,9 +7,7 @@ from ..family import family
 from ..graph.builder import Scope, Value
 from ..layers.attention import attention, layer_types, window_of
 from ..layers.mlp import activation, gated_mlp
-from ..layers.rope_config import (
-    read_rope,
-)
+from ..rope.settings import read_rope
 
 DEFAULTS = {
     "num_key_value_heads": 4,

@@ -14,7 +14,7 @@ from ...domain.model.latent import LatentSpec
 from ...domain.model.spec import AttentionSpec, LinearSpec
 from ...ports.ops.linear import GATED_LINEAR, GEGLU, GatedLinearOp
 from ...ports.ops.name import OpName
-from ..layers.rope import QueryScale, Rope
+from ..rope.tables import QueryScale, Rope
 from .node import Node
 from .nodes.attention import Attention, lineage
 from .nodes.embedding import Embedding

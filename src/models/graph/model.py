@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...ports import Command
 from ..loading.weights import WeightLoader
+from .binding import Binding, Step
 from .buffers import Buffer
 from .graph import Graph
-from .node import Binding, Step
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,19 +1,15 @@
-"""A node of the graph, and what it binds its commands to."""
+"""A node of the graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 import attrs
 
 from ...domain.model.spec import LinearSpec, Split
-from ...domain.planning.plan import Plan
-from ...ports import AttentionBatch, Command, Runtime
 from ..loading.weights import WeightLoader
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from .binding import Bind
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -63,50 +59,3 @@ class Node:
     def load(self, weights: WeightLoader) -> Bind:
         """Loads its weights. The result may be called for several bindings."""
         raise NotImplementedError
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class Step:
-    """The kernels and fixed buffers that the engine runs a step with."""
-
-    plan: Plan
-    runtime: Runtime
-    tokens: Tensor
-    batch: AttentionBatch
-    rope_rows: Tensor
-    """Each token's row of the rope tables: its position, unless it takes the long rope."""
-    cache_planes: Sequence[Mapping[str, Tensor]]
-    sample_rows: Tensor
-    """The rows of the last hidden state that the output head runs on."""
-    logits: Tensor
-    put_embeddings: Callable[[Tensor], list[Command]]
-    """Writes the embeddings that prompts bring over those of their tokens."""
-
-
-@attrs.frozen(eq=False)
-class Binding:
-    """Gives each value its columns of a buffer: `binding[node]`."""
-
-    step: Step
-    _columns: Mapping[Node, Tensor]
-    _buffers: Mapping[Node, Tensor]
-    _shared: dict[Hashable, Tensor] = attrs.field(factory=dict, init=False)
-
-    def __getitem__(self, node: Node) -> Tensor:
-        return self._columns[node]
-
-    def buffer_of(self, node: Node) -> Tensor:
-        """With the values that lie beside it."""
-        return self._buffers[node]
-
-    def residual_of(self, node: Node) -> Tensor | None:
-        return None if node.residual is None else self[node.residual]
-
-    def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-        """One tensor for all the layers that ask with an equal key."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
-
-
-Bind = Callable[[Binding], list[Command]]

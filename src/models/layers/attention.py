@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ...domain.checks import one_of
 from ..config import Config
 from ..graph.builder import Scope, Value
-from .rope import QueryScale, Rope
+from ..rope.tables import QueryScale, Rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 

@@ -5,8 +5,8 @@ import math
 from ...domain.model.latent import IndexerSpec, LatentSpec
 from ..config import Config
 from ..graph.builder import Scope, Value
-from .rope import Rope
-from .rope_config import latent_score_gain, rope_parameters
+from ..rope.settings import latent_score_gain, rope_parameters
+from ..rope.tables import Rope
 
 # The norms inside attention do not follow `rms_norm_eps`.
 _INNER_EPS = 1e-6

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...domain.dtypes import DType
 from ...domain.planning.plan import Plan
-from ...ports import (
-    Device,
-)
+from ...ports import Device
 from ...ports.collective import Collective
 
 if TYPE_CHECKING:

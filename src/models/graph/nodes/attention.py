@@ -14,10 +14,11 @@ from ....ports import (
     LayerCache,
     Scaling,
 )
-from ...layers.rope import QueryScale, Rope
 from ...loading.key_bias import check_key_bias
 from ...loading.weights import WeightLoader
-from ..node import Bind, Binding, Node
+from ...rope.tables import QueryScale, Rope
+from ..binding import Bind, Binding
+from ..node import Node
 from .linear import Linear
 from .rows import RMSNorm, RowOp
 

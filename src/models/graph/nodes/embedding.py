@@ -13,7 +13,8 @@ from ....ports import (
 )
 from ....ports.ops.linear import EMBED
 from ...loading.weights import WeightLoader
-from ..node import Bind, Binding, Node
+from ..binding import Bind, Binding
+from ..node import Node
 
 
 @attrs.define(kw_only=True, eq=False)

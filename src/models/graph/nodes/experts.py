@@ -15,7 +15,8 @@ from ....ports import (
 )
 from ....ports.ops.experts import EXPERTS
 from ...loading.weights import WeightLoader
-from ..node import Bind, Binding, Node
+from ..binding import Bind, Binding
+from ..node import Node
 from .linear import Matmul
 
 

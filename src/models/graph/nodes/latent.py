@@ -13,7 +13,7 @@ from ....ports import (
     SparseLatentBackend,
 )
 from ...loading.weights import WeightLoader
-from ..node import Bind, Binding
+from ..binding import Bind, Binding
 from .attention import CachedLayer
 
 

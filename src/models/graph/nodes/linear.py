@@ -15,7 +15,8 @@ from ....ports import (
 from ....ports.ops.linear import LINEAR
 from ....ports.ops.name import OpName
 from ...loading.weights import WeightLoader
-from ..node import Bind, Binding, Node
+from ..binding import Bind, Binding
+from ..node import Node
 from .rows import RMSNorm
 
 

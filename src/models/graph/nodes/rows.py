@@ -14,7 +14,8 @@ from ....ports import (
     Scaling,
 )
 from ...loading.weights import WeightLoader
-from ..node import Bind, Binding, Node
+from ..binding import Bind, Binding
+from ..node import Node
 
 
 @attrs.define(kw_only=True, eq=False)

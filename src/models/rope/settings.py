@@ -12,7 +12,7 @@ from ...domain.checks import real_number
 from ...domain.errors import HexinferError
 from ...domain.json_fields import Fields
 from ..config import Config
-from .rope import LongRope, Rope
+from .tables import LongRope, Rope
 
 _TURN = Decimal(math.tau)
 _TRAINED = "original_max_position_embeddings"

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import attrs
 
-from ...domain.json_fields import Fields
-from ..config import Config
-from .attention import layer_types, opt_in_windows, window_of
+from ..domain.json_fields import Fields
+from .config import Config
+from .layers.attention import layer_types, opt_in_windows, window_of
 
 # What other families call the settings that change their arithmetic.
 _ARITHMETIC = re.compile(

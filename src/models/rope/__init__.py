@@ -1,0 +1,1 @@
+"""Rotary embeddings: their settings, and the tables that the kernels read."""
