@@ -76,7 +76,11 @@ class _Vocabulary:
         from llguidance import LLTokenizer
 
         definition, size = json.loads(tokenizer.definition()), tokenizer.vocabulary
-        added = definition.get("added_tokens", [])
+        # A letter that doubles as a special token, as "!" pads, has no other spelling.
+        added = [
+            entry | {"special": entry["special"] and len(entry["content"]) > 1}
+            for entry in definition.get("added_tokens", [])
+        ]
         # Its end token is one that no model has, because a model's own may also be plain text.
         end = {"id": size, "content": "<|hexinfer_end|>", "special": True}
         end |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

@@ -21,7 +21,7 @@ class Architecture:
         self, config: Fields, forward: Forward, defaults: Mapping[str, object] | None = None
     ) -> None:
         settings = Config(config, defaults)
-        _refuse_other_models(settings)
+        refuse_other_models(settings)
         self.graph = trace(lambda model: forward(model, settings))
         quantization = config.section("quantization_config") or config.section("compression_config")
         dtype_key = "dtype" if config.has("dtype") else "torch_dtype"
@@ -39,7 +39,7 @@ ArchitectureReader = Callable[[Fields], Architecture]
 """Reads a `config.json`. A `Family` is one."""
 
 
-def _refuse_other_models(config: Config) -> None:
+def refuse_other_models(config: Fields) -> None:
     """With these settings, transformers makes any family something else than a causal decoder."""
     if not config.get("is_causal", True):
         raise config.refusal("is_causal", "must be true or left out: only causal models run")

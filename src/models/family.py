@@ -6,7 +6,7 @@ from functools import partial
 import attrs
 
 from ..domain.json_fields import Fields
-from .architecture import Architecture, ArchitectureReader, Forward
+from .architecture import Architecture, ArchitectureReader, Forward, refuse_other_models
 
 # As published checkpoints name them, and as transformers 5 does.
 _TEXT_MODEL = (
@@ -20,7 +20,14 @@ _NOT_TEXT = tuple(
     for outer in ("", "model.")
     for part in ("vision_tower", "multi_modal_projector")
 )
-_OF_THE_WHOLE = ("architectures", "model_type", "dtype", "torch_dtype", "quantization_config")
+_OF_THE_WHOLE = (
+    "architectures",
+    "model_type",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "tie_word_embeddings",
+)
 
 
 @attrs.frozen
@@ -53,9 +60,9 @@ def multimodal(
     by_type = {text.model_type: text for text in texts}
 
     def read(config: Fields) -> Architecture:
+        refuse_other_models(config)
         text = config.section("text_config")
         whole = {key: config[key] for key in _OF_THE_WHOLE if config.has(key)}
-        whole["tie_word_embeddings"] = config.get("tie_word_embeddings", True)
         inner = by_type[text.choice("model_type", by_type, texts[0].model_type)]
         model = inner(Fields({**text, **whole, **(overrides or {})}, text.source))
         model.graph = attrs.evolve(

@@ -33,6 +33,11 @@ def read_architecture(
     """`given` is keyed by class name, and wins. Else `model_type` decides, as in transformers."""
     names = config.texts("architectures")
     reader = next((given[name] for name in names if name in given), None)
+    if reader is None and (model_type := config.text("model_type", "")) in given:
+        raise HexinferError(
+            f"`architectures` is keyed by class name, and {model_type} is a model_type. Use a name "
+            f"from the architectures of {config.source}: {', '.join(names) or 'add one'}."
+        )
     model = (reader or _family(config, installed))(config)
     if not isinstance(model, Architecture):
         raise HexinferError(
@@ -46,9 +51,7 @@ def _family(config: Fields, installed: Mapping[str, Callable[[], Family]]) -> Fa
     names, built_in = config.texts("architectures"), built_in_families()
     by_class = [each.model_type for each in built_in.values() if each.class_name in names]
     model_type = config.text("model_type", by_class[0] if by_class else "unnamed")
-    if model_type not in built_in and model_type in installed:
-        return installed[model_type]()
-    if model_type not in built_in:
+    if model_type not in built_in and model_type not in installed:
         cure = (
             f' If it computes just what {by_class[0]} does, set it to "{by_class[0]}".'
             if by_class
@@ -59,9 +62,10 @@ def _family(config: Fields, installed: Mapping[str, Callable[[], Family]]) -> Fa
             + (f", of {', '.join(names)}," if names else "")
             + f" is not supported. These are: {', '.join([*built_in, *installed])}.{cure}"
         )
-    if names and not any(name.endswith(_GENERATES) for name in names):
+    found = built_in.get(model_type) or installed[model_type]()
+    if names and not any(name.endswith((*_GENERATES, found.class_name)) for name in names):
         raise HexinferError(
             f"{config.source}: architectures has {', '.join(names)}, which does not generate text. "
-            f"Use a checkpoint of {built_in[model_type].class_name}."
+            f"Use a checkpoint of {found.class_name}."
         )
-    return built_in[model_type]
+    return found

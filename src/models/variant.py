@@ -14,6 +14,12 @@ _ARITHMETIC = re.compile(
     "multiplier|scal(e|ing|ar)|softcap|clip|rope|rotary|alibi|norm|expert|activation|bias|mup|"
     "parallel_(attn|residual)|attention_chunk"
 )
+# Their configs and tensors are Llama's, and transformers' code for them is not.
+_LOOK_ALIKE = {
+    "ernie4_5": "rotates neighbouring elements",
+    "gemma": "scales its embeddings, and adds 1 to its norms",
+    "helium": "rotates neighbouring elements",
+}
 _LLAMAS_OWN = {
     "rope_theta",
     "rope_scaling",
@@ -49,6 +55,10 @@ class LlamaVariant:
         return key not in self.ignores and config.flag(key, False)
 
     def refuse_unknown(self, config: Fields) -> None:
+        if difference := _LOOK_ALIKE.get(config.text("model_type", "")):
+            raise config.refusal(
+                "model_type", f"is no Llama variant, as it {difference}: write its own forward"
+            )
         said = {"qkv_bias": self.qkv_bias, "qk_norm": self.qk_norm, "use_qk_norm": self.qk_norm}
         for key, value in config.items():
             known = key in _LLAMAS_OWN or key in self.ignores or said.get(key) == value

@@ -136,11 +136,11 @@ class _EngineCollector(Collector):
         ]
         if plan.options.speculative_config:
             figures += [
-                (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", stats.draft_tokens),
+                (counter, "spec_decode_num_draft_tokens", "Draft tokens.", stats.draft_tokens),
                 (
                     counter,
                     "spec_decode_num_accepted_tokens",
-                    "Guessed right.",
+                    "Draft tokens accepted.",
                     stats.accepted_tokens,
                 ),
             ]

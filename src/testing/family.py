@@ -41,12 +41,13 @@ class FamilyContract:
     settings: ClassVar[Json] = {}
     """Changes to the tiny config. Give each of the family's own factors a value that shows."""
     architectures: ClassVar[Mapping[str, ArchitectureReader]] = {}
-    """As for `build_engine`, for a family that has no entry point. `settings` must name its key."""
+    """As for `build_engine`, for a family that has no entry point."""
     device: ClassVar[str] = "cpu"
 
     @classmethod
     def tiny_model(cls, folder: Path) -> TinyModel:
-        return TinyModel(tiny_config(cls.model_type, cls.settings), folder)
+        named = {"architectures": list(cls.architectures)} if cls.architectures else {}
+        return TinyModel(tiny_config(cls.model_type, {**named, **cls.settings}), folder)
 
     def test_a_saved_checkpoint_gives_transformers_logprobs_and_tokens(
         self, tmp_path: Path, caplog: pytest.LogCaptureFixture
@@ -92,12 +93,13 @@ class FamilyContract:
     def test_each_setting_is_honoured_or_refused_by_name(self, tmp_path: Path) -> None:
         """And one that transformers ignores is not refused."""
         model = self.tiny_model(tmp_path)
-        before, faults, tried = model.logprobs(_SHORT_PROMPT), [], 0
+        before, faults, tried, passed_over = model.logprobs(_SHORT_PROMPT), [], 0, 0
         for names, config, what in config_changes(model.config()):
             try:
                 model = TinyModel(config, tmp_path)
                 expected = model.logprobs(_SHORT_PROMPT)
             except Exception:  # transformers has no answer for it
+                passed_over += 1
                 continue
             tried += 1
             try:
@@ -111,7 +113,7 @@ class FamilyContract:
             else:
                 if not distance <= _TOLERANCE:
                     faults.append(f"{what} is {distance:.2g} nats off")
-        assert tried > 5, "transformers refused nearly every change."
+        assert tried > passed_over, "transformers refused most changes."
         assert not faults, "\n".join(faults)
 
     @contextlib.contextmanager

@@ -7,6 +7,7 @@ from hexinfer import LLM, HexinferError, SamplingParams
 from hexinfer.domain import Fields
 from hexinfer.models import Llama, attention, family, gated_mlp, qkv, read_rope, silu
 from hexinfer.models.registry import built_in_families
+from hexinfer.testing import FamilyContract
 from support.models import random_prompt
 from support.planning import LLAMA_8B
 
@@ -85,6 +86,13 @@ def plain(model, *inputs):
         (with_block(lambda m, q, *rest: m.attend(q, *rest) + q), "nothing else may read"),
         (with_block(lambda m, q, k, v, rope: q + k), "widths 4096 and 1024"),
         (with_block(lambda m, q, k, v, rope: silu(q) * k), "of one input and size"),
+        (with_block(lambda m, q, k, v, rope: k * v), "factor must be"),
+        (with_block(lambda m, q, *rest: q * None), "factor must be"),
+        (with_block(lambda m, q, *rest: q + 1), "must be a Value, not int"),
+        (with_block(lambda m, q, *rest: m.linear("o", silu(q), 8)), "layer that it gates"),
+        (with_block(lambda m, *each: m.attend(*each, window=0)), "window of model"),
+        (with_block(lambda m, *each: m.attend(*each, softcap=0)), "soft cap must be"),
+        (with_block(lambda m, q, k, v, rope: m.attend(k, q, v, rope)), "must be equal"),
         (with_block(lambda m, q, *rest: q), "attend at least once"),
         (
             with_block(lambda m, *each: m.rms_norm("n", m.attend(*each), 1e-6, head_size=128)),
@@ -98,3 +106,22 @@ def plain(model, *inputs):
 def test_a_forward_that_the_ops_cannot_run_is_refused_from_the_config(forward, cause):
     with pytest.raises(HexinferError, match=cause):
         forward(Fields(LLAMA_8B, "config.json"))
+
+
+@family("helium", "HeliumForCausalLM")
+def helium(model, config):
+    rope, eps = read_rope(config, interleaved=True), config.eps
+    x = model.embedding("embed_tokens", config.vocab_size, config.hidden_size)
+    for layer in model.layers(config.depth):
+        x += attention(layer / "self_attn", layer.rms_norm("input_layernorm", x, eps), config, rope)
+        h, mlp = layer.rms_norm("post_attention_layernorm", x, eps), layer / "mlp"
+        gate, up = (mlp.linear(n, h, config.intermediate_size) for n in ("gate_proj", "up_proj"))
+        x += 1 * mlp.linear("down_proj", up * silu(gate), x.width)
+    return model.head(model.rms_norm("norm", x, eps), config.vocab_size)
+
+
+def test_an_interleaved_rope_gives_transformers_logprobs(tmp_path, caplog):
+    class Helium(FamilyContract):
+        model_type, architectures = "helium", {"HeliumForCausalLM": helium}
+
+    Helium().test_a_saved_checkpoint_gives_transformers_logprobs_and_tokens(tmp_path, caplog)

@@ -9,9 +9,10 @@ from hexinfer.domain import Fields
 from hexinfer.domain.model.quantization import read_quantization
 from hexinfer.models import Llama, LlamaVariant
 from hexinfer.models.registry import built_in_families
+from hexinfer.testing.oracles.transformers import TinyModel, tiny_config
 from support.families import contract
 from support.models import edit_json, oracle_logprobs, random_prompt, save_tiny_model
-from support.planning import plan_on
+from support.planning import LLAMA_8B, plan_on
 
 
 def distance(folder, length=40, **options):
@@ -50,6 +51,40 @@ def test_a_llama_variant_refuses_settings_that_llama_lacks(granite):
     with pytest.raises(HexinferError, match="logits_scaling is not a setting"):
         load(ignores=factors)
     load(ignores=(*factors, "logits_scaling")).close()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [
+        *((name, "is no Llama variant") for name in ("ernie4_5", "gemma", "helium")),
+        *((name, "does not use: model.layers.0") for name in ("hunyuan_v1_dense", "qwen2")),
+    ],
+)
+def test_a_llama_variant_refuses_a_model_whose_layers_differ(tmp_path, model_type, cause):
+    model = TinyModel(tiny_config(model_type, {"architectures": ["Other"]}), tmp_path)
+    with pytest.raises(HexinferError, match=cause):
+        LLM(model, architectures={"Other": Llama})
+
+
+def test_architectures_are_not_keyed_by_model_type(tiny_model):
+    with pytest.raises(HexinferError, match="keyed by class name"):
+        LLM(tiny_model, architectures={"llama": Llama})
+
+
+def test_a_multimodal_config_that_is_silent_on_tying_follows_its_text_model():
+    families = built_in_families()
+    for model_type, text, tied in (("mistral3", LLAMA_8B, False), ("gemma3", {}, True)):
+        text = {key: value for key, value in text.items() if key != "model_type"}
+        config = Fields({"model_type": model_type, "text_config": text}, "config.json")
+        assert families[model_type](config).spec.tied_embeddings is tied
+
+
+def test_gemma_never_computes_in_float16():
+    config = Fields({"model_type": "gemma2", "dtype": "float16"}, "config.json")
+    model = built_in_families()["gemma2"](config).spec
+    assert plan_on("h100", model).dtype == "bfloat16"
+    with pytest.raises(HexinferError, match=r"overflow float16\. Run with --dtype bfloat16"):
+        plan_on("h100", model, dtype="float16")
 
 
 def test_linear_scaling_lengthens_the_context(tmp_path):

@@ -26,8 +26,16 @@ def kv_dtype_refusal(dtype: KVDType, device: DeviceFacts) -> str | None:
     return f"A KV cache in {dtype} {shortfall}. Run with --kv-cache-dtype {instead}."
 
 
-def choose_dtype(requested: str, model: ModelSpec, device: DeviceFacts) -> Decision[DType]:
+def choose_dtype(
+    requested: str, model: ModelSpec, device: DeviceFacts, *, float32_activations: bool
+) -> Decision[DType]:
     dtype = model.dtype if requested == "auto" else DType(requested)
+    if dtype is DType.FLOAT16 and model.overflows_float16 and not float32_activations:
+        wider = DType.FLOAT32 if _shortfall(device, _BFLOAT16_CAPABILITY) else DType.BFLOAT16
+        cause = f"{model.architecture}'s activations overflow float16"
+        if requested != "auto":
+            raise HexinferError(f"{cause}. Run with --dtype {wider}.")
+        return Decision(wider, cause, (f"The float16 checkpoint runs in {wider}: {cause}.",))
     shortfall = _shortfall(device, _BFLOAT16_CAPABILITY) if dtype is DType.BFLOAT16 else None
     if shortfall is None:
         return Decision(dtype, "the checkpoint's dtype" if requested == "auto" else "as requested")

@@ -117,7 +117,7 @@ class EngineOptions:
         False, switch, "Accept prompt embeddings, and ranges of tokens that attend both ways."
     )
     speculative_config: SpeculativeConfig | None = _option(  # noqa: RUF009
-        None, read_speculative_config, "ngram, or vLLM's JSON: guess tokens by prompt lookup."
+        None, read_speculative_config, "ngram, or vLLM's JSON: draft tokens by prompt lookup."
     )
     enforce_eager: bool = _option(False, switch, "Never capture device graphs.")
     tensor_parallel_size: int = _option(1, _count(1, 1024), "Devices to split the model over.")

@@ -156,7 +156,9 @@ def make_plan(
     )
     if platform.host_memory:
         device = share_of_host(device, neighbours or size)
-    dtype = choose_dtype(options.dtype, model, device)
+    dtype = choose_dtype(
+        options.dtype, model, device, float32_activations=platform.float32_activations
+    )
     quantization = choose_quantization(model, options)
     sharding = choose_sharding(model, platform, quantization.value, size, rank)
     whole_model, model = model, sharding.value.part_of(model)

@@ -41,7 +41,6 @@ Connect = Callable[[Plan, Sequence[Mapping[str, "Tensor"]], _Scales], KVConnecto
 """Opens a rank's KV connector on each layer's cache planes, and its key and value scales."""
 
 _log = logging.getLogger("hexinfer")
-_NAMES_SHOWN = 12
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -119,14 +118,7 @@ def _load(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
     with startup.progress("Loading", total) as advance:
         weights = WeightLoader(tensors, runtime, plan, advance)
         model = Model(graph, weights)
-    if plan.rank == 0 and (unused := tensors.unused):
-        more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
-        _log.warning(
-            "The checkpoint has tensors that %s does not use: %s%s. Check its config.json.",
-            plan.model.architecture,
-            ", ".join(unused[:_NAMES_SHOWN]),
-            more,
-        )
+    tensors.report_unused(plan.model.architecture, graph.required, warn=plan.rank == 0)
     return model, weights.nbytes, weights.cache_scales
 
 

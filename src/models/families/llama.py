@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import attrs
+
 from ...domain.json_fields import Fields
 from ..architecture import Architecture
 from ..config import Config
@@ -47,6 +49,9 @@ class Llama(Architecture):
     """Runs another model's config as a variant of Llama, unless it has settings Llama lacks."""
 
     def __init__(self, config: Fields, variant: LlamaVariant = LLAMA) -> None:
-        if config.raw("model_type") != llama.model_type:
+        if foreign := config.raw("model_type") != llama.model_type:
             variant.refuse_unknown(config)
         super().__init__(config, partial(forward, variant=variant), variant.defaults)
+        if foreign:
+            layers = tuple(f"model.layers.{index}." for index in range(len(self.spec.attention)))
+            self.graph = attrs.evolve(self.graph, required=layers)

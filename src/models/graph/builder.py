@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import attrs
 
+from ...domain.checks import real_number, whole_number
 from ...domain.errors import HexinferError
 from ...domain.model.experts import ExpertsSpec
 from ...domain.model.latent import LatentSpec
@@ -49,14 +51,18 @@ class Value:
         return self.node.width
 
     def __add__(self, other: Value) -> Value:
-        if other.width != self.width:
+        if _value(other, "What is added to a value").width != self.width:
             raise HexinferError(f"Values of widths {self.width} and {other.width} do not add.")
         return self.trace.add(Scale(width=self.width, inputs=[other.node], residual=self.node))
 
-    def __mul__(self, factor: float) -> Value:
-        if factor == 1:
+    def __mul__(self, factor: float | Gate) -> Value:
+        if isinstance(factor, Gate):
+            return factor * self
+        if real_number("A value's factor", factor, -math.inf) == 1:
             return self
         return self.trace.add(Scale(width=self.width, inputs=[self.node], factor=factor))
+
+    __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> Value:
         return self * (1 / divisor)
@@ -70,7 +76,7 @@ class Gate:
     _gate: Value
 
     def __mul__(self, value: Value) -> Value:
-        gate, up = self._gate.node, value.node
+        gate, up = self._gate.node, _value(value, "What a gate multiplies").node
         both = isinstance(gate, Linear) and isinstance(up, Linear)
         if not both or (gate.inputs, gate.width) != (up.inputs, up.width):
             raise HexinferError(
@@ -94,7 +100,10 @@ def gelu_tanh(x: Value) -> Gate:
 
 def softcap(x: Value, cap: float | None) -> Value:
     """`cap * tanh(x / cap)`, or `x` if there is no cap."""
-    return x if cap is None else x.trace.add(Scale(width=x.width, inputs=[x.node], softcap=cap))
+    if cap is None:
+        return x
+    real_number("A soft cap", cap, 0, above=True)
+    return x.trace.add(Scale(width=x.width, inputs=[x.node], softcap=cap))
 
 
 @attrs.frozen(eq=False)
@@ -124,7 +133,8 @@ class Scope:
         return self._trace.add(node)
 
     def linear(self, name: str, x: Value, outputs: int, *, bias: bool = False) -> Value:
-        return self._linear(x, LinearSpec(self._name(name), outputs, x.width, bias))
+        inputs = _value(x, f"The input of {self._name(name)}").width
+        return self._linear(x, LinearSpec(self._name(name), outputs, inputs, bias))
 
     def stacked_linear(
         self, name: str, x: Value, outputs: Sequence[int], *, bias: bool = False
@@ -168,6 +178,15 @@ class Scope:
         The three come from linear layers of one input, in this order, and may have been normed.
         """
         size = rope.head_size
+        if k.width != v.width or k.width % size or q.width % k.width:
+            raise HexinferError(
+                f"{self.path} has q, k and v of {q.width}, {k.width} and {v.width}. k and v must "
+                f"be equal, divide q, and hold whole heads of the rope's size, {size}."
+            )
+        if window is not None:
+            whole_number(f"The window of {self.path}", window, 1)
+        if softcap is not None:
+            real_number("A soft cap", softcap, 0, above=True)
         spec = AttentionSpec(q.width // size, k.width // size, size, window, softcap=softcap)
         for node in (*lineage(q.node), *lineage(k.node)) if rope.head_order else ():
             if isinstance(node, Linear):
@@ -222,6 +241,13 @@ class Scope:
 
     def _name(self, name: str | int) -> str:
         return f"{self.path}.{name}"
+
+
+def _value(x: object, what: str) -> Value:
+    if not isinstance(x, Value):
+        cure = " Multiply it by the layer that it gates." if isinstance(x, Gate) else ""
+        raise HexinferError(f"{what} must be a Value, not {type(x).__name__}.{cure}")
+    return x
 
 
 def _before_head_norm(node: Node, head_size: int) -> tuple[Node, RMSNorm | None]:

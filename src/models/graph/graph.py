@@ -28,6 +28,8 @@ class Graph:
     overflows_float16: bool
     unused: tuple[str, ...]
     """Prefixes of the checkpoint's tensors that nothing should read."""
+    required: tuple[str, ...] = ()
+    """Prefixes of tensors that must all be read, where nothing else shows that the model fits."""
     renames: tuple[tuple[str, str], ...] = ()
     """Prefixes of tensors' names as the checkpoint may spell them, and as the nodes do."""
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from ...domain.dtypes import MODEL_DTYPES, DType
@@ -14,6 +15,8 @@ from ...ports.tensors import dtype_name
 if TYPE_CHECKING:
     from torch import Tensor
 
+_log = logging.getLogger("hexinfer")
+_NAMES_SHOWN = 12
 # Old checkpoints store these, and they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
@@ -35,10 +38,15 @@ class TensorReader:
             name for name in self.names if not (name.endswith(_DERIVED) or name.startswith(skipped))
         }
 
-    @property
-    def unused(self) -> list[str]:
-        """The checkpoint's tensors that nothing has read."""
-        return sorted(self.names[name] for name in self._unread)
+    def report_unused(self, model: str, required: tuple[str, ...], *, warn: bool) -> None:
+        """transformers too passes over a tensor that the family lacks, so most only warn."""
+        if missed := [n for n in self._unread if n.startswith(required) and "_scale" not in n]:
+            raise HexinferError(
+                f"{self._lacks(model, missed)} Its layers differ from this LlamaVariant's: correct "
+                "the variant, or write the model's own forward."
+            )
+        if warn and self._unread:
+            _log.warning("%s Check its config.json.", self._lacks(model, self._unread))
 
     def read(self, name: str, shape: tuple[int, ...], dtype: DType | None = None) -> Tensor:
         tensor = self._fetch(name, shape, dtype or self._dtype)
@@ -78,6 +86,11 @@ class TensorReader:
                 f"The tensor {name} is not zero, and config.json declares a symmetric scheme. "
                 "Quantise the model again."
             )
+
+    def _lacks(self, model: str, unread: Collection[str]) -> str:
+        shown = ", ".join(sorted(self.names[name] for name in unread)[:_NAMES_SHOWN])
+        more = f" and {len(unread) - _NAMES_SHOWN} more" if len(unread) > _NAMES_SHOWN else ""
+        return f"The checkpoint has tensors that {model} does not use: {shown}{more}."
 
     def _fetch(self, name: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
         self._unread.discard(name)

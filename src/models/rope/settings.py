@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable, Mapping
 from decimal import Context, Decimal, localcontext
 
+import attrs
+
 from ...domain.checks import real_number
 from ...domain.errors import HexinferError
 from ...domain.json_fields import Fields
@@ -30,9 +32,16 @@ def rope_parameters(config: Config) -> Fields:
     return Fields({**outer, **rope, **trained}, rope.source)
 
 
-def read_rope(config: Config, head_size: int | None = None, *, partial: bool = False) -> Rope:
+def read_rope(
+    config: Config,
+    head_size: int | None = None,
+    *,
+    partial: bool = False,
+    interleaved: bool = False,
+) -> Rope:
     """Only with `partial` does `partial_rotary_factor` apply."""
-    return build_rope(config, rope_parameters(config), head_size or config.head_size, partial)
+    rope = build_rope(config, rope_parameters(config), head_size or config.head_size, partial)
+    return attrs.evolve(rope, interleaved=interleaved)
 
 
 def read_ropes(config: Config, thetas: Mapping[str, float]) -> dict[str, Rope]:

@@ -37,6 +37,8 @@ class Rope:
     max_positions: int
     magnitude: float = 1.0
     long: LongRope | None = None
+    interleaved: bool = False
+    """Neighbours turn together instead."""
 
     def without_rotation(self) -> Rope:
         return attrs.evolve(self, frequencies=(), long=None)
@@ -45,13 +47,15 @@ class Rope:
     def head_order(self) -> tuple[int, ...]:
         """Kernels rotate a whole head, its first half with its second.
 
-        So where only a part turns, q and k are loaded in an order that sets each pair half a head
-        apart. That changes no score, and the other elements turn by an angle of 0.
+        So for any other rope, q and k are loaded in an order that sets each pair half a head apart.
+        That changes no score, and the other elements turn by an angle of 0.
         """
         pairs, half = len(self.frequencies), self.head_size // 2
-        if pairs in (0, half):
+        if not pairs or (pairs == half and not self.interleaved):
             return ()
         low, high, still = range(pairs), range(pairs, 2 * pairs), range(2 * pairs, self.head_size)
+        if self.interleaved:
+            low, high = range(0, 2 * pairs, 2), range(1, 2 * pairs, 2)
         return (*low, *still[: half - pairs], *high, *still[half - pairs :])
 
     def table(self, device: Device, plan: Plan) -> Tensor:

@@ -46,6 +46,7 @@ def config_changes(config: Json) -> Iterator[Change]:
     # Its language model has a contract of its own, so only what the wrapper may alter is tried.
     for key, value in _UNDECLARED.items():
         yield Change((key,), {**config, "text_config": text | {key: value}}, f"text_config.{key}")
+    yield _changed(config, is_causal=False)
     for value in (False, True, _LEFT_OUT):
         yield _changed(config, tie_word_embeddings=value)
         inner = _changed(text, tie_word_embeddings=value)

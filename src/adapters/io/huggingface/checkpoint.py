@@ -34,7 +34,7 @@ class SafetensorsCheckpoint:
         if name not in self._paths:
             raise HexinferError(
                 f"The checkpoint has no tensor {name}. "
-                "Check that config.json belongs to these weights, or fetch them again."
+                "Check that config.json and the family fit these weights, or fetch them again."
             )
         with _opened(self._paths[name]) as file:
             tensor: Tensor = file.get_tensor(name)
