@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import attrs
-import torch
 
 from ..domain.errors import HexinferError, RequestError
 from ..domain.planning.plan import Plan
@@ -29,6 +28,9 @@ from .requests.model_rules import ModelRules
 from .requests.reader import Prompt, Request, RequestReader
 from .runner.model_runner import LaunchedStep, Runner
 from .speculation.drafter import Drafter
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Seconds that a step with nothing to run waits for a transfer.
 _PATIENCE = 0.005
@@ -225,8 +227,10 @@ class Engine:
                 self.abort(request_id)
             return [delta for delta in deltas if delta.request_id not in aborted]
 
-    def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
+    def logits(self, token_ids: Sequence[int]) -> "Tensor":
         """float32 [tokens, vocab_size], on the host: row `i` predicts the token after `i`."""
+        import torch
+
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
         request = self.prepare({"prompt_token_ids": token_ids}, params)
         with self._lock, self._open_runner().recording() as rows:

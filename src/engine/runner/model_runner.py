@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import attrs
-from torch import Tensor
 
 from ...domain.scheduling.scheduler import Chunk
 from ...ports import NO_TOKEN, Program, StepShape
 from ..requests.completion import Completion
 from .bound_model import BoundModel
 from .sampler import Sampled, SampleRow
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @attrs.frozen
@@ -31,7 +34,7 @@ class Runner:
         self._recorded: list[Tensor] | None = None
 
     @contextmanager
-    def recording(self) -> Iterator[list[Tensor]]:
+    def recording(self) -> Iterator[list["Tensor"]]:
         """Meanwhile the logits of every sampled row are copied to the host."""
         self._recorded = []
         try:
