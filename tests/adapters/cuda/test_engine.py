@@ -127,7 +127,7 @@ CAPTURE = """
 import sys, torch
 from hexinfer import LLM
 from hexinfer.adapters.cuda.device import CudaDevice
-from hexinfer.ports.program import bucket_shapes
+from hexinfer.ports import StepShape
 
 def free():
     torch.cuda.synchronize()
@@ -136,8 +136,8 @@ def free():
 
 def capture_and_replay(device, commands):
     before, program = free(), device.compile(commands)
-    for shape in bucket_shapes(device._buckets, device._mixed):
-        program.run(shape)
+    for size in device._buckets:
+        program.run(StepShape(size, size, size))
     return before - free()
 
 if sys.argv[2] == "taken":

@@ -28,8 +28,6 @@ class Sizes:
     block_size: int
     fp8: bool
     largest: float
-    split_rows: int = 0
-    """The most rows of a sequence whose keys are split."""
 
 
 class Plane(NamedTuple):
