@@ -17,7 +17,12 @@ from .wiring import build_engine
 _TOLERANCE = 0.04
 _PROMPT = [(7 * place * place + 3) % 256 for place in range(40)]
 
-
+_METHODS = {
+    WeightFormat.FLOAT: None,
+    WeightFormat.W8A8: "w8a8",
+    WeightFormat.GROUPED: "w4a8",
+    WeightFormat.FP8: "fp8",
+}
 # Between them they run every op of a dense model.
 _MODEL_TYPES = ("llama", "gemma2")
 
@@ -64,7 +69,7 @@ def check_kernels(adapter: Adapter) -> list[str]:
         linear_backends, dtypes, map(_TinyModel, _MODEL_TYPES)
     ):
         for weights in backend.weight_formats:
-            quantization = None if weights is WeightFormat.FLOAT else weights.value
+            quantization = _METHODS[weights]
             try:
                 found = _logprobs(adapter, model, dtype, quantization, backend.name)
             except UnavailableError as reason:

@@ -99,6 +99,7 @@ def measure_limits(plan: Plan) -> Limits:
     )
     runtime = open_runtime(plan.decisions["adapter"].value, settings)
     device, inputs = runtime.device, 4096
+    # The limit of every quantised format is taken to be int8's.
     int8 = plan.quantization.scheme(plan.model.linears[0].name) is not None
 
     def seconds(outputs: int, rows: int, *, int8: bool) -> tuple[float, int]:

@@ -6,8 +6,9 @@ from .dtypes import DType, KVDType, Layout
 from .errors import HexinferError, RequestError, UnavailableError
 from .json_fields import Fields
 from .model.experts import ExpertsSpec
+from .model.groups import GroupFormat, Offsets, Subscales
 from .model.latent import IndexerSpec, LatentSpec, latent_cache
-from .model.quantization import Quantization, rotation_block
+from .model.quantization.schemes import Quantization, rotation_block
 from .model.spec import AttentionKind, AttentionSpec, LinearSpec, ModelSpec, Split
 from .planning.budget import Budget, Footprint, estimate_graph_pool
 from .planning.footprint import StepLimits
@@ -51,6 +52,7 @@ __all__ = [
     "ExpertsSpec",
     "Fields",
     "Footprint",
+    "GroupFormat",
     "HexinferError",
     "IndexerSpec",
     "KVDType",
@@ -60,6 +62,7 @@ __all__ = [
     "LinearSpec",
     "Logprob",
     "ModelSpec",
+    "Offsets",
     "Op",
     "OutputDelta",
     "Plan",
@@ -72,6 +75,7 @@ __all__ = [
     "Split",
     "StepLimits",
     "StructuredOutputsParams",
+    "Subscales",
     "UnavailableError",
     "WeightFormat",
     "choose_kv_dtype",

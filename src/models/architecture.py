@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 
 from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.json_fields import Fields
-from ..domain.model.quantization import declares_fp8_cache, read_quantization
+from ..domain.model.quantization.compressed_tensors import declares_fp8_cache
+from ..domain.model.quantization.config import read_quantization
 from .config import Config
 from .graph.builder import Scope, Value
 from .graph.describe import describe

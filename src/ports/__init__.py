@@ -15,6 +15,7 @@ from .ops.checks import (
     check_weights,
 )
 from .ops.experts import Expert, ExpertsOp, Router
+from .ops.groups import Groups
 from .ops.int8_sums import Int8SumsOp
 from .ops.latent import LatentBackend, LayerNorm, SparseLatentBackend
 from .ops.linear import (
@@ -28,6 +29,7 @@ from .ops.linear import (
     Weight,
 )
 from .ops.name import OpName
+from .ops.quantize import QUANTIZE, QuantizeOp
 from .ops.rms_norm import RMS_NORM, RMSNormOp, check_rms_norm
 from .ops.sample import NO_TOKEN, SampleOp, SampleResults, SampleSettings
 from .ops.scale import SCALE, ScaleOp, Scaling, check_scale
@@ -38,6 +40,7 @@ __all__ = [
     "GEGLU",
     "NO_TOKEN",
     "PORTS_VERSION",
+    "QUANTIZE",
     "RMS_NORM",
     "SCALE",
     "Adapter",
@@ -52,6 +55,7 @@ __all__ = [
     "GatedLinearOp",
     "GrammarCompiler",
     "GraphMeter",
+    "Groups",
     "HostArray",
     "InputQuantization",
     "Int8SumsOp",
@@ -71,6 +75,7 @@ __all__ = [
     "PackedWeight",
     "Program",
     "Progress",
+    "QuantizeOp",
     "RMSNormOp",
     "Router",
     "Runtime",

@@ -6,13 +6,14 @@ from typing import ClassVar
 import attrs
 import pytest
 
-from ..domain import AttentionKind, DType, KVDType, Layout, kv_dtype_refusal
+from ..domain import AttentionKind, DType, KVDType, Layout, WeightFormat, kv_dtype_refusal
 from ..domain.dtypes import MODEL_DTYPES
 from ..ports import Adapter
 from .contracts.attention import AttentionContract
 from .contracts.device import DeviceContract
 from .contracts.experts import ExpertsContract
 from .contracts.geglu import GegluContract
+from .contracts.groups import GroupsContract
 from .contracts.int8 import Int8Contract
 from .contracts.int8_sums import Int8SumsContract
 from .contracts.latent import LatentContract
@@ -37,6 +38,7 @@ class AdapterContract(
     LinearContract,
     Int8Contract,
     Int8SumsContract,
+    GroupsContract,
     AttentionContract,
     TurboQuantContract,
     LatentContract,
@@ -72,7 +74,7 @@ class AdapterContract(
             if refusal := kv_dtype_refusal(dtype, facts):
                 pytest.skip(refusal)
         if request.function.__name__ in vars(Int8Contract):
-            harness.needs_w8a8()
+            harness.needs(WeightFormat.W8A8)
         return harness
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:

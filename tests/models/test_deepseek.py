@@ -224,7 +224,7 @@ def test_the_real_v32_has_its_published_size_and_a_bounded_indexer(tmp_path):
         (
             {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
             {},
-            "quantised with fp8.*Use the float model",
+            "quantised with fp8.*the float model",
         ),
         ({}, {"kv_cache_dtype": "int8_per_token_head"}, "Run with --kv-cache-dtype bfloat16"),
         ({}, {"kv_cache_dtype": "turboquant_4bit_nc"}, "Run with --kv-cache-dtype bfloat16"),

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, HexinferError, SamplingParams
 from hexinfer.domain import Fields
-from hexinfer.domain.model.quantization import read_quantization
+from hexinfer.domain.model.quantization.config import read_quantization
 from hexinfer.models import Llama, LlamaVariant
 from hexinfer.models.registry import built_in_families
 from hexinfer.testing.oracles.transformers import TinyModel, tiny_config

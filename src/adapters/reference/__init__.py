@@ -8,6 +8,7 @@ from ...domain.platform.declaration import (
     DeviceFacts,
     LinearBackendSpec,
     Platform,
+    WeightFormat,
 )
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
 from ..shared.host import HOST_OVERHEAD, host_facts
@@ -21,7 +22,7 @@ class ReferenceAdapter:
         name="reference",
         backends=(REFERENCE_BACKEND, TURBOQUANT_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
         ops=op_names(ops),
-        linear_backends=(LinearBackendSpec(name="torch"),),
+        linear_backends=(LinearBackendSpec(name="torch", weight_formats=tuple(WeightFormat)),),
         priority=-100,
         host_memory=True,
         overhead=HOST_OVERHEAD,

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...domain.model.quantization import rotation_block
+from ...domain.model.quantization.schemes import rotation_block
 from ...ports import InputQuantization
 
 # Weights are widened this many at a time, which bounds the temporary copy.

@@ -13,6 +13,7 @@ from ...ports import (
     check_weights,
 )
 from ...ports.ops.checks import FOREIGN_WEIGHT
+from .groups import grouped_matmul
 from .int8 import exact_sums, quantize, quantize_weights, rotate, slices
 
 
@@ -23,7 +24,9 @@ class _Layer:
 
     def __call__(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if weight.scale is None:
+        if weight.groups:
+            y = grouped_matmul(x, weight.values, weight.groups)
+        elif weight.scale is None:
             y = torch.cat([x @ values.float().T for values in slices(weight.values)], 1)
         else:
             whole, scale, zero_point = quantize(rotate(x) if self.rotated else x, weight.inputs)
@@ -47,7 +50,9 @@ class Packed:
     @property
     def nbytes(self) -> int:
         weights = [layer.weight for layer in self.layers]
-        return sum(t.nbytes for w in weights for t in (w.values, w.scale, w.bias) if t is not None)
+        held = [t for w in weights for t in (w.values, w.scale, w.bias)]
+        held += [t for w in weights if w.groups for t in w.groups.tensors.values()]
+        return sum(t.nbytes for t in held if t is not None)
 
 
 def pack_layers(parts: Sequence[Weight], device: torch.device, *, gated: bool) -> Packed:
@@ -65,6 +70,11 @@ def pack_layers(parts: Sequence[Weight], device: torch.device, *, gated: bool) -
             scale=own(scale),
             bias=own(part.bias),
             inputs=part.inputs,
+            groups=part.groups
+            and attrs.evolve(
+                part.groups.map_rows(lambda each: each.to(device, copy=True)),
+                order=own(part.groups.order),
+            ),
         )
         layers.append(_Layer(weight, part.quantize))
     return Packed(tuple(layers), gated)

@@ -7,7 +7,7 @@ import attrs
 
 from ..dtypes import DType
 from .experts import ExpertsSpec
-from .quantization import UNQUANTIZED, Quantization
+from .quantization.schemes import UNQUANTIZED, Quantization
 
 
 class AttentionKind(StrEnum):
@@ -68,6 +68,8 @@ class ModelSpec:
     max_positions: int
     attention: tuple[AttentionSpec, ...]
     linears: tuple[LinearSpec, ...]
+    embedding: str = "model.embed_tokens"
+    """The table's name."""
     head: LinearSpec
     tied_embeddings: bool
     norm_parameters: int

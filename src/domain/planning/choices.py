@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 
-import attrs
-
 from ..checks import one_of
 from ..decision import Decision
 from ..dtypes import DType, KVDType
 from ..errors import HexinferError
-from ..model.quantization import AT_LOAD, MAX_INT8_INPUTS, UNQUANTIZED, Quantization
+from ..model.quantization.at_load import METHODS, quantize_at_load, with_head_at_load
+from ..model.quantization.schemes import MAX_INT8_INPUTS, UNQUANTIZED, W8A8, Quantization, Scheme
 from ..model.spec import ModelSpec
 from ..platform.declaration import (
     REFERENCE_MLA,
@@ -38,26 +37,39 @@ def borrowed_ops(
 
 def choose_quantization(model: ModelSpec, options: EngineOptions) -> Decision[Quantization]:
     if model.quantization != UNQUANTIZED:
-        chosen, reason = model.quantization, "the checkpoint's own int8 weights and scales"
-    elif options.quantization == "w8a8":
-        chosen, reason = AT_LOAD, "rotated and quantised at load"
+        chosen, reason = model.quantization, model.quantization.summary
+        stored = {weight_format(scheme).value for scheme in chosen.schemes}
+        if options.quantization in set(METHODS) - stored:
+            raise HexinferError(
+                f"The checkpoint is already quantised ({chosen.name}), and --quantization "
+                f"{options.quantization} needs floats. Drop the flag, or use the float model."
+            )
+    elif options.quantization in METHODS:
+        chosen = quantize_at_load(options.quantization, model)
+        reason = chosen.summary
     elif options.quantization is None:
         chosen, reason = UNQUANTIZED, "a float checkpoint; --quantization w8a8 makes it int8"
     else:
         raise HexinferError(
             f"The checkpoint is not {options.quantization}. "
-            "Run with --quantization w8a8 to quantise it at load."
+            "Run with --quantization w8a8, w4a8 or fp8 to quantise it at load."
         )
     if options.quantize_lm_head and chosen.scheme(model.head.name) is None:
-        chosen = attrs.evolve(chosen, at_load=(model.head.name,))
+        chosen = with_head_at_load(chosen, model.head.name)
         reason += "; the output head is quantised at load"
     for layer in (*model.linears, model.head):
-        if layer.inputs > MAX_INT8_INPUTS and chosen.scheme(layer.name):
+        if layer.inputs > MAX_INT8_INPUTS and isinstance(chosen.scheme(layer.name), W8A8):
             raise HexinferError(
                 f"{layer.name} has {layer.inputs} inputs, and int8 sums are exact only up to "
                 f"{MAX_INT8_INPUTS}. Run the float model."
             )
     return Decision(chosen, reason)
+
+
+def weight_format(scheme: Scheme) -> WeightFormat:
+    if isinstance(scheme, W8A8):
+        return WeightFormat.W8A8
+    return WeightFormat.FP8 if scheme.format.fp8 else WeightFormat.GROUPED
 
 
 def choose_attention(
@@ -94,10 +106,10 @@ def choose_linear_backend(
 
 
 def check_weight_formats(linear: LinearBackendSpec, quantization: Quantization) -> None:
-    if quantization != UNQUANTIZED and WeightFormat.W8A8 not in linear.weight_formats:
+    if lacking := set(map(weight_format, quantization.schemes)) - set(linear.weight_formats):
         raise HexinferError(
-            f"The {linear.name} linear backend lacks W8A8 weights. Run a float checkpoint with no "
-            "--quantization, or choose another --device."
+            f"The {linear.name} linear backend lacks {min(lacking).name} weights. Run a float "
+            "checkpoint with no --quantization, or choose another --linear-backend or --device."
         )
 
 

@@ -7,7 +7,7 @@ import attrs
 from ..dtypes import DType
 from ..model.experts import ExpertsSpec
 from ..model.latent import SPLIT_HEADS, LatentSpec, index_scores
-from ..model.quantization import Quantization
+from ..model.quantization.schemes import Grouped, Quantization
 from ..model.spec import LinearSpec, ModelSpec
 from ..platform.declaration import LinearBackendSpec, Platform
 from ..units import MIB
@@ -40,21 +40,26 @@ class StepLimits:
 
 
 def linear_bytes(layer: LinearSpec, dtype: DType, quantization: Quantization) -> int:
-    int8 = quantization.scheme(layer.name) is not None
-    # An int8 row carries its scale and its sum.
-    row = layer.inputs + 2 * _FLOAT if int8 else layer.inputs * dtype.size
+    scheme = quantization.scheme(layer.name)
+    if isinstance(scheme, Grouped):
+        row = scheme.format.row_bytes(layer.inputs)
+    else:
+        # An int8 row carries its scale and its sum.
+        row = layer.inputs + 2 * _FLOAT if scheme else layer.inputs * dtype.size
     return layer.outputs * (row + _FLOAT * layer.bias)
 
 
 def weight_bytes(
     model: ModelSpec, dtype: DType, quantization: Quantization, linear: LinearBackendSpec
 ) -> int:
+    table = quantization.table_scheme(model.embedding) if linear.shares_tied_weights else None
     shared = (
         model.tied_embeddings
         and linear.shares_tied_weights
-        and quantization.scheme(model.head.name) is None
+        and quantization.scheme(model.head.name) == table
     )
-    embedding = 0 if shared else model.vocab_size * model.hidden_size * dtype.size
+    row = table.format.row_bytes(model.hidden_size) if table else model.hidden_size * dtype.size
+    embedding = 0 if shared else model.vocab_size * row
     stored = DType.FLOAT32 if linear.widens_floats else dtype
     layers = sum(
         linear_bytes(layer, stored, quantization) for layer in (*model.linears, model.head)

@@ -10,6 +10,8 @@ from ..checks import brief, known_names, one_of, real_number, switch, whole_numb
 from ..dtypes import MODEL_DTYPES, KVDType, Layout
 from ..errors import HexinferError
 from ..kv_transfer.pairing import DEFAULT_KV_PORT, Address
+from ..model.quantization.at_load import METHODS
+from ..model.quantization.config import STORED_METHODS
 from ..scheduling.speculation import SpeculativeConfig, read_speculative_config
 from ..units import parse_bytes
 
@@ -83,8 +85,8 @@ class EngineOptions:
     )
     quantization: str | None = _option(
         None,
-        _choice(("w8a8", "compressed-tensors")),
-        "w8a8 quantises a float checkpoint at load. A quantised one needs no flag.",
+        _choice(dict.fromkeys((*METHODS, *STORED_METHODS))),
+        "w8a8, w4a8 or fp8 quantises a float checkpoint at load. A quantised one needs no flag.",
     )
     quantize_lm_head: bool = _option(
         False, switch, "Quantise the output head at load, where it would stay float."

@@ -9,7 +9,7 @@ from ..cache.spec import CacheSpec
 from ..decision import Decision
 from ..dtypes import DType, KVDType, Layout
 from ..errors import HexinferError
-from ..model.quantization import UNQUANTIZED, Quantization
+from ..model.quantization.schemes import Quantization
 from ..model.spec import ModelSpec
 from ..platform.declaration import DeviceFacts, Platform
 from .budget import Budget, CacheDemand, Footprint, TooLargeError, share_memory
@@ -28,6 +28,8 @@ from .options import EngineOptions
 from .sharding import Sharding, choose_sharding, share_of_host
 
 MEMORY_TERMS = ("weights", "activations", "overhead", "graphs")
+
+_SMALLER = {"none": ("w8a8", "w4a8"), "w8a8": ("w4a8",)}
 
 
 @attrs.frozen(kw_only=True)
@@ -147,7 +149,7 @@ def make_plan(
     `neighbours` counts the ranks on this machine, and is by default all of them.
     """
     environment, size = environment or {}, options.tensor_parallel_size
-    as_int8 = functools.partial(
+    replan = functools.partial(
         make_plan, model, platform, device, environment=environment, neighbours=neighbours
     )
     if platform.host_memory:
@@ -206,9 +208,10 @@ def make_plan(
     try:
         memory = share_memory(device, footprint_at, demand, host_memory=platform.host_memory)
     except TooLargeError as error:
-        if quantization.value != UNQUANTIZED or not _fits_as_int8(as_int8, options):
-            raise
-        raise HexinferError(f"{error.finding} Run with --quantization w8a8.") from None
+        for method in _SMALLER.get(quantization.value.name, ()):
+            if _fits(replan, attrs.evolve(options, quantization=method)):
+                raise HexinferError(f"{error.finding} Run with --quantization {method}.") from None
+        raise
     return Plan(
         model=model,
         whole_model=whole_model,
@@ -243,9 +246,9 @@ def make_plan(
     )
 
 
-def _fits_as_int8(plan: Callable[[EngineOptions], Plan], options: EngineOptions) -> bool:
+def _fits(plan: Callable[[EngineOptions], Plan], options: EngineOptions) -> bool:
     try:
-        plan(attrs.evolve(options, quantization="w8a8"))
+        plan(options)
     except HexinferError:
         return False
     return True

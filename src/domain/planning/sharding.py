@@ -15,7 +15,13 @@ import attrs
 from ..decision import Decision
 from ..dtypes import DType
 from ..errors import HexinferError
-from ..model.quantization import ROTATION_BLOCK, UNQUANTIZED, Quantization, rotation_block
+from ..model.quantization.schemes import (
+    ROTATION_BLOCK,
+    UNQUANTIZED,
+    Grouped,
+    Quantization,
+    rotation_block,
+)
 from ..model.spec import LinearSpec, ModelSpec
 from ..platform.declaration import DeviceFacts, Platform
 from .footprint import StepLimits
@@ -67,11 +73,13 @@ class Sharding:
     quantization: Quantization = UNQUANTIZED
 
     def sums(self, layer: LinearSpec) -> bool:
-        """A rotated layer cannot if a rank's inputs end within a rotation block."""
+        """A grouped layer never does, nor a rotated one if a rank's inputs end within a block."""
         if layer.split is None or not layer.split.inputs:
             return False
         if (scheme := self.quantization.scheme(layer.name)) is None:
             return self.sums_floats
+        if isinstance(scheme, Grouped):
+            return False
         block = rotation_block(layer.inputs) if scheme.at_load else 1
         shares = self.runs(layer.inputs, layer.split.head_size)
         return self.sums_int8 and all(share.start % block == 0 for share in shares)

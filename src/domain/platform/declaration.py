@@ -25,6 +25,10 @@ class WeightFormat(StrEnum):
 
     FLOAT = "float"
     W8A8 = "w8a8"
+    GROUPED = "grouped"
+    """Whole codes of 2 to 8 bits, in any `GroupFormat`."""
+    FP8 = "fp8"
+    """Any `GroupFormat` whose codes are FP8."""
 
 
 @attrs.frozen(kw_only=True)
@@ -75,7 +79,10 @@ class LinearBackendSpec:
     widens_floats: bool = False
     """It keeps 16-bit weights as float32."""
     shares_tied_weights: bool = True
-    """The embed op can read its packed output head, so that tied weights are stored once."""
+    """The embed op can read its packed output head, so that tied weights are stored once.
+
+    That is a float head, or a grouped one with no order or rotation.
+    """
 
 
 @attrs.frozen(kw_only=True)

@@ -8,7 +8,7 @@ import attrs
 
 from ...domain.checks import brief
 from ...domain.errors import HexinferError
-from ...domain.model.quantization import UNQUANTIZED
+from ...domain.model.quantization.schemes import UNQUANTIZED
 from ...domain.planning.plan import Plan
 from ...ports.collective import Ranks
 from .broadcast import ORDERS_VERSION

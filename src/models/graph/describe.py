@@ -6,7 +6,7 @@ from typing import TypeVar
 from ...domain.dtypes import DType
 from ...domain.errors import HexinferError
 from ...domain.model.latent import LatentSpec
-from ...domain.model.quantization import UNQUANTIZED, Quantization
+from ...domain.model.quantization.schemes import W8A8, Quantization
 from ...domain.model.spec import AttentionKind, AttentionSpec, ModelSpec
 from .graph import Graph
 from .nodes.attention import Attention, CachedLayer
@@ -31,10 +31,11 @@ def describe(
     query_scales = {n.query_scale for n in layers if isinstance(n, Attention) and n.query_scale}
     experts = _one("shape of experts", (node.spec for node in nodes if isinstance(node, Experts)))
     kind = _one("kind of attention", (_kind(layer.spec) for layer in layers))
-    if (experts or kind is not AttentionKind.DENSE) and (quantization != UNQUANTIZED or fp8_cache):
+    stored_int8 = any(isinstance(scheme, W8A8) for scheme in quantization.schemes)
+    if (experts or kind is not AttentionKind.DENSE) and (stored_int8 or fp8_cache):
         raise HexinferError(
-            f"{architecture} has latent attention or experts, which load only from floats. Use a "
-            "bfloat16 conversion with no quantization_config; --quantization w8a8 makes that int8."
+            f"{architecture} has latent attention or experts, which load neither stored W8A8 nor "
+            "a cache's scales. Use another conversion; --quantization w8a8 makes floats int8."
         )
     spread_norms = (node.width for node in nodes if isinstance(node, RMSNorm) and node.split)
     return ModelSpec(
@@ -45,6 +46,7 @@ def describe(
         max_positions=min(rope.max_positions for rope in ropes),
         attention=tuple(layer.spec for layer in layers),
         linears=tuple(layer for node in nodes for layer in node.linears),
+        embedding=graph.embedding.name,
         head=graph.head.spec,
         tied_embeddings=tied_embeddings,
         norm_parameters=graph.float32_parameters,

@@ -4,10 +4,12 @@ Rounding errs in proportion to the whole key, and only its part beyond the bias 
 another. The bias cannot be taken out first, since rotation turns it by each key's position.
 """
 
-from ...domain.dtypes import MODEL_DTYPES, DType
+from ...domain.dtypes import MODEL_DTYPES
 from ...domain.errors import HexinferError
 from ...domain.model.spec import LinearSpec
 from ...ports import Norm
+from .encodings.stored import StoredLayer
+from .layers import as_floats, read_layer
 from .weights import WeightLoader
 
 # How many times a bias may multiply the error that the same cache gives any other model.
@@ -20,14 +22,9 @@ def check_key_bias(weights: WeightLoader, layer: LinearSpec, norm: Norm, head_si
         return
     first, rows = layer.stacked or (0, layer.outputs)
     scheme, keys = plan.quantization.scheme(layer.name), slice(first, first + layer.outputs)
-    int8 = scheme is not None and not scheme.at_load
-    stored = tensors.read(
-        f"{layer.name}.weight", (rows, layer.inputs), DType.INT8 if int8 else None
-    )
+    stored = read_layer(StoredLayer(tensors, layer.name, rows, layer.inputs, keys), scheme)
     # The normed input's elements are about as large as the norm's weights.
-    spread = (stored[keys].float() * norm.weight.cpu()).norm(dim=1)
-    if int8:
-        spread *= tensors.channel_scales(f"{layer.name}.weight_scale", rows)[keys]
+    spread = (as_floats(stored).float() * norm.weight.cpu()).norm(dim=1)
     bias = tensors.read(f"{layer.name}.bias", (rows,))[keys].float()
     varying, constant = (each.view(-1, head_size).norm(dim=1) for each in (spread, bias))
     growth = float((constant.hypot(varying) / varying).where(varying > 0, 1).max())

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import attrs
+
 from ...domain.dtypes import DType
 from ...domain.model.experts import ExpertsSpec
-from ...domain.model.quantization import W8A8
+from ...domain.model.quantization.schemes import W8A8, GroupedAtLoad, Scheme, stores_floats
 from ...domain.model.spec import LinearSpec, Split
 from ...domain.planning.plan import Plan
 from ...ports import (
+    QUANTIZE,
     Expert,
     GatedLinearOp,
-    InputQuantization,
     LayerNorm,
     Norm,
     PackedWeight,
@@ -23,6 +26,8 @@ from ...ports import (
 from ...ports.ops.name import OpName
 from ...ports.tensors import torch_dtype
 from ..parallel.ops import SplitNorm, SplitTable, SplitWeight
+from .encodings.stored import StoredLayer
+from .layers import as_floats, map_rows, read_layer
 from .stored_experts import stored_experts, stored_router
 from .tensors import TensorReader
 
@@ -102,17 +107,25 @@ class WeightLoader:
         """A float tensor on the device, by default in the plan's dtype. It is never quantised."""
         return self._own(self.tensors.read(name, shape), dtype or self.plan.dtype)
 
+    def dequantized(self, layer: str, shape: tuple[int, int]) -> Tensor:
+        """A linear layer that an op absorbs, on the device in the plan's dtype."""
+        stored = StoredLayer(self.tensors, layer, *shape, slice(0, shape[0]))
+        return self._own(as_floats(read_layer(stored, self._scheme(layer))), self.plan.dtype)
+
     def experts(self, mlp: str, spec: ExpertsSpec) -> PackedWeight:
-        """The router `mlp.gate` and the experts `mlp.experts`, from float tensors."""
-        quantize = self.plan.quantization.scheme(f"{mlp}.experts.0.gate_proj") is not None
+        """The router `mlp.gate` and the experts `mlp.experts`."""
+        quantize = isinstance(self._scheme(f"{mlp}.experts.0.gate_proj"), W8A8)
 
-        def expert(layers: tuple[Tensor, ...]) -> Expert:
-            self._advance(sum(layer.numel() for layer in layers))
-            dtype = layers[0].dtype if quantize else torch_dtype(self.plan.dtype)
-            return Expert(*(layer.to(dtype) for layer in layers))
+        def layer(stored: Weight, scheme: Scheme | None) -> Tensor | Weight:
+            self._advance(stored.values.numel())
+            weight = self._as_planned(stored, scheme)
+            return weight if weight.groups else weight.values
 
-        router = stored_router(mlp, spec, self.tensors.read)
-        experts = map(expert, stored_experts(mlp, spec, self.tensors.names, self.tensors.read))
+        router = stored_router(mlp, spec, self.tensors)
+        experts = (
+            Expert(*itertools.starmap(layer, layers))
+            for layers in stored_experts(mlp, spec, self.tensors, self._scheme)
+        )
         return self._counted(self._runtime.experts.pack(spec, router, experts, quantize=quantize))
 
     def embedding(self, name: str) -> Tensor | PackedWeight:
@@ -127,34 +140,47 @@ class WeightLoader:
     def _embedding_and_head(self, embedding: str) -> tuple[Tensor | PackedWeight, PackedWeight]:
         """Tied ones share storage where the kernels can."""
         model = self.plan.whole_model
-        shape, tokens = (
-            (model.vocab_size, model.hidden_size),
-            self.plan.sharding.cut(model.head)[0],
-        )
+        head_name, tokens = model.head.name, self.plan.sharding.cut(model.head).outputs
+        head_scheme, table_scheme = self._scheme(head_name), self._scheme(embedding)
 
-        def rows(name: str) -> Tensor:
-            whole = self.tensors.read(name, shape)
-            return whole if self.plan.ranks == 1 else whole[tokens.start : tokens.stop]
+        def rows(name: str, scheme: Scheme | None) -> Weight:
+            shape, own = (model.vocab_size, model.hidden_size), slice(tokens.start, tokens.stop)
+            return read_layer(StoredLayer(self.tensors, name, *shape, own), scheme)
 
-        table_name, head_name = f"{embedding}.weight", f"{model.head.name}.weight"
-        stored = [name for name in (table_name, head_name) if name in self.tensors.names]
+        stored = [
+            name
+            for name in (embedding, head_name)
+            if any(
+                each.startswith(f"{name}.") and each != f"{name}.bias"
+                for each in self.tensors.names
+            )
+        ]
         # As in transformers, a stored head that differs from the table overrules the config.
         tied = model.tied_embeddings and (
             len(stored) < 2
             or (
-                model.quantization.scheme(model.head.name) is None
-                and rows(table_name).equal(rows(head_name))
+                stores_floats(head_scheme)
+                and stores_floats(table_scheme)
+                and rows(embedding, None).values.equal(rows(head_name, None).values)
             )
         )
         if tied:
-            table_name = head_name = stored[0] if stored else table_name
+            embedding = head_name = stored[0] if stored else embedding
         head = self._counted(self._runtime.linear.pack([self._weight(model.head, head_name)]))
-        shared = tied and self._runtime.embed.reads(head)
-        table = head if shared else self._own(rows(table_name), self.plan.dtype)
+        table: Tensor | PackedWeight = head
+        if not (tied and head_scheme == table_scheme and self._runtime.embed.reads(head)):
+            table = self._table(rows(embedding, table_scheme), table_scheme)
         if self.plan.ranks == 1:
             return table, head
         split = SplitTable(table, tokens, inputs=model.hidden_size, outputs=model.vocab_size)
         return split, self._joined(model.head, head)
+
+    def _table(self, stored: Weight, scheme: Scheme | None) -> Tensor | PackedWeight:
+        if scheme:
+            packed = self._runtime.linear.pack([self._as_planned(stored, scheme)])
+            if self._runtime.embed.reads(packed):
+                return self._counted(packed)
+        return self._own(as_floats(stored), self.plan.dtype)
 
     def kv_scales(self, attention: str) -> tuple[float, float]:
         """The fp8 cache's key and value scales, under any name that checkpoints use."""
@@ -183,53 +209,42 @@ class WeightLoader:
             int8_sums=sharding.sums_exactly(layer),
         )
 
-    def _weight(self, layer: LinearSpec, tensor_name: str | None = None) -> Weight:
+    def _weight(self, layer: LinearSpec, stored_as: str | None = None) -> Weight:
         tensors, sharding = self.tensors, self.plan.sharding
-        (rows, columns), (first, stored_rows) = (
-            sharding.cut(layer),
-            layer.stacked or (0, layer.outputs),
-        )
-
-        def own_rows(whole: Tensor) -> Tensor:
-            return _in_order(whole[first + rows.start : first + rows.stop], layer.head_order)
-
-        bias = None
-        if layer.bias:
-            bias = own_rows(tensors.read(f"{layer.name}.bias", (stored_rows,))).float()
+        rows, columns = sharding.cut(layer)
+        first, stored_rows = layer.stacked or (0, layer.outputs)
+        own = slice(first + rows.start, first + rows.stop)
         self._advance(len(rows) * len(columns))
-        if sharding.sums_exactly(layer):
-            # Its op cuts it, since a scale made at load needs the whole row.
-            columns = range(layer.inputs)
-        elif sharding.rank and sharding.sums(layer):
-            bias = None  # the sum must have it once
-        scheme = self.plan.quantization.scheme(layer.name)
-        dtype = None if scheme is None or scheme.at_load else DType.INT8
-        stored = tensors.read(
-            tensor_name or f"{layer.name}.weight", (stored_rows, layer.inputs), dtype
-        )
-        values = own_rows(stored[:, columns.start : columns.stop])
-        if scheme is None:
-            return Weight(values=values.to(torch_dtype(self.plan.dtype)), bias=bias)
-        if scheme.at_load:
-            return Weight(values=values, bias=bias, quantize=True)
-        tensors.expect_zeros(f"{layer.name}.weight_zero_point")
-        return Weight(
-            values=values,
-            bias=bias,
-            scale=own_rows(tensors.channel_scales(f"{layer.name}.weight_scale", stored_rows)),
-            inputs=self._input_quantization(layer.name, scheme),
+        scheme = self._scheme(layer.name)
+        stored = StoredLayer(tensors, stored_as or layer.name, stored_rows, layer.inputs, own)
+        weight = read_layer(stored, scheme)
+        if layer.bias:
+            bias = tensors.read(f"{layer.name}.bias", (stored_rows,))[own].float()
+            # A sum of floats over the ranks must have it once.
+            if not (sharding.rank and sharding.sums(layer)) or sharding.sums_exactly(layer):
+                weight = attrs.evolve(weight, bias=bias)
+        # The op cuts a layer that sums exactly, since a scale made at load needs the whole row.
+        if not sharding.sums_exactly(layer):
+            weight = attrs.evolve(weight, values=weight.values[:, columns.start : columns.stop])
+        return self._as_planned(
+            map_rows(weight, lambda each: _in_order(each, layer.head_order)), scheme
         )
 
-    def _input_quantization(self, layer: str, scheme: W8A8) -> InputQuantization:
-        if scheme.dynamic:
-            return InputQuantization(symmetric=scheme.symmetric)
-        zero_point = 0
-        if scheme.symmetric:
-            self.tensors.expect_zeros(f"{layer}.input_zero_point")
-        else:
-            zero_point = int(self.tensors.number(f"{layer}.input_zero_point", DType.INT8))
-        scale = self.tensors.scale(f"{layer}.input_scale")
-        return InputQuantization(scale=scale, zero_point=zero_point, symmetric=scheme.symmetric)
+    def _as_planned(self, stored: Weight, scheme: Scheme | None) -> Weight:
+        if scheme is None:
+            return attrs.evolve(stored, values=stored.values.to(torch_dtype(self.plan.dtype)))
+        if isinstance(scheme, GroupedAtLoad):
+            made = self._runtime[QUANTIZE].quantize(
+                stored.values, scheme.format, rotate=scheme.rotated
+            )
+            return attrs.evolve(made, bias=stored.bias)
+        return attrs.evolve(stored, quantize=stores_floats(scheme))
+
+    def _scheme(self, layer: str) -> Scheme | None:
+        quantization = self.plan.quantization
+        if layer == self.plan.whole_model.embedding:
+            return quantization.table_scheme(layer)
+        return quantization.scheme(layer)
 
     def _own(self, tensor: Tensor, dtype: DType) -> Tensor:
         owned = self._runtime.device.zeros(tensor.shape, dtype).copy_(tensor)

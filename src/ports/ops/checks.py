@@ -12,12 +12,13 @@ from ...domain.cache.spec import CachePlane, dense_planes
 from ...domain.cache.turboquant import HEAD_SIZE_UNIT, TURBOQUANT_BACKEND, packed_planes
 from ...domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES, DType, Layout
 from ...domain.errors import HexinferError
-from ...domain.model.quantization import MAX_INT8_INPUTS
+from ...domain.model.quantization.schemes import MAX_INT8_INPUTS
 from ...domain.model.spec import AttentionSpec
 from ...domain.planning.routing import AttentionRequest, backend_lacks
 from ...domain.platform.declaration import AttentionBackendSpec
 from ..tensors import dtype_name
 from .attention import AttentionBatch, LayerCache
+from .groups import Groups
 from .linear import Norm, PackedWeight, Weight
 from .sample import SampleResults, SampleSettings
 
@@ -62,22 +63,50 @@ def check_rows(x: Tensor, out: Tensor, residual: Tensor | None) -> None:
 def check_weights(parts: Sequence[Weight], *, gated: bool = False) -> None:
     if not parts:
         raise HexinferError("A linear op needs at least one weight.")
-    check_tensor("A weight", parts[0].values, (None, None), (*MODEL_DTYPES, DType.INT8))
+    check_tensor(
+        "A weight", parts[0].values, (None, None), (*MODEL_DTYPES, DType.INT8, DType.UINT8)
+    )
     outputs, inputs = parts[0].values.shape
     for part in parts:
         dtypes = MODEL_DTYPES if part.scale is None or part.quantize else (DType.INT8,)
         name = "A weight with no scale" if part.scale is None else "A weight with a scale"
+        if part.groups:
+            name, dtypes = "A weight with groups", (DType.UINT8,)
         check_tensor(name, part.values, (outputs if gated else None, inputs), dtypes)
         for label, vector in (("A bias", part.bias), ("A weight scale", part.scale)):
             if vector is not None:
                 check_tensor(label, vector, (len(part.values),), _FLOAT)
         if part.values.numel() == 0:
             raise HexinferError("A weight must not be empty.")
+        if part.groups:
+            _check_groups(part.groups, part.values)
         if (part.quantize or part.scale is not None) and inputs > MAX_INT8_INPUTS:
             raise HexinferError(f"An int8 layer has at most {MAX_INT8_INPUTS} inputs: {inputs}.")
         check_positive("An input scale", 1.0 if part.inputs.scale is None else part.inputs.scale)
         if not -128 <= part.inputs.zero_point <= 127:
             raise HexinferError(f"A zero point must fit int8, not {part.inputs.zero_point}.")
+
+
+def _check_groups(groups: Groups, codes: Tensor) -> None:
+    form, (outputs, inputs) = groups.format, codes.shape
+    blocks, count = (outputs, -(-inputs // form.block)), (outputs, -(-inputs // form.group))
+    for name, shape, dtype in (
+        ("scales", blocks, form.scales),
+        ("minimums", blocks, form.has_minimums and form.scales),
+        ("subscales", count, form.subscales and DType.UINT8),
+        ("subminimums", count, form.has_subminimums and DType.UINT8),
+    ):
+        tensor = getattr(groups, name)
+        if (tensor is None) == bool(dtype):
+            raise HexinferError(f"This format {'needs' if dtype else 'has no'} {name}: {form}.")
+        if dtype:
+            check_tensor(f"A weight's {name}", tensor, shape, (dtype,))
+    if form.bits < 8 and int(codes.max()) >> form.bits:
+        raise HexinferError(f"A code does not fit in {form.bits} bits.")
+    if groups.order is not None:
+        check_tensor("A weight's order", groups.order, (inputs,), _INT)
+        if sorted(groups.order.tolist()) != list(range(inputs)):
+            raise HexinferError("A weight's order must name each input once.")
 
 
 def check_embed(tokens: Tensor, table: Tensor | PackedWeight, out: Tensor) -> None:

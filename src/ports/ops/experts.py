@@ -9,7 +9,7 @@ import attrs
 
 from ...domain.model.experts import ExpertsSpec
 from ..program import Command
-from .linear import Norm, PackedWeight
+from .linear import Norm, PackedWeight, Weight
 from .name import OpName
 
 if TYPE_CHECKING:
@@ -28,11 +28,22 @@ class Router:
 
 @attrs.frozen(eq=False)
 class Expert:
-    """`down(silu(gate(x)) * up(x))`. Each is a float [outputs, inputs], and may be on the host."""
+    """`down(silu(gate(x)) * up(x))`. Each is a float [outputs, inputs], and may be on the host.
 
-    gate: Tensor
-    up: Tensor
-    down: Tensor
+    An adapter that declares grouped or FP8 weights may be given a `Weight` with groups for any.
+    The experts of a layer then have one format for each of the three.
+    """
+
+    gate: Tensor | Weight
+    up: Tensor | Weight
+    down: Tensor | Weight
+
+    def weights(self, *, quantize: bool) -> tuple[Weight, ...]:
+        """Gate, up and down, as a linear op would be given them."""
+        return tuple(
+            layer if isinstance(layer, Weight) else Weight(values=layer, quantize=quantize)
+            for layer in (self.gate, self.up, self.down)
+        )
 
 
 class ExpertsOp(Protocol):

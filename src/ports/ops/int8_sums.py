@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ...domain.dtypes import MODEL_DTYPES, DType
 from ...domain.errors import HexinferError
-from ...domain.model.quantization import rotation_block
+from ...domain.model.quantization.schemes import rotation_block
 from ..program import Command
 from .checks import check_apart, check_tensor, check_weights
 from .linear import PackedWeight, Weight

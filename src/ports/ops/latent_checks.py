@@ -12,10 +12,10 @@ from ...domain.model.experts import ExpertsSpec
 from ...domain.model.latent import IndexerSpec, LatentSpec, latent_planes
 from ..tensors import dtype_name
 from .attention import AttentionBatch, LayerCache
-from .checks import check_batch, check_tensor
+from .checks import check_batch, check_tensor, check_weights
 from .experts import Expert, Router
 from .latent import LayerNorm
-from .linear import Norm
+from .linear import Norm, Weight
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -99,14 +99,18 @@ def checked_experts(
     if router.bias is not None:
         check_tensor("The router's bias", router.bias, (spec.count,), _FLOAT)
     dtypes: tuple[DType, ...] = MODEL_DTYPES
-    count = 0
+    count, wide = 0, (spec.inner, spec.width)
     for count, expert in enumerate(experts, start=1):
         if count > spec.count:
             break
-        check_tensor("An expert's gate", expert.gate, (spec.inner, spec.width), dtypes)
-        dtypes = (DType(dtype_name(expert.gate)),)
-        check_tensor("An expert's up", expert.up, (spec.inner, spec.width), dtypes)
-        check_tensor("An expert's down", expert.down, (spec.width, spec.inner), dtypes)
+        for name, shape in {"gate": wide, "up": wide, "down": wide[::-1]}.items():
+            layer = getattr(expert, name)
+            if isinstance(layer, Weight):
+                check_tensor(f"An expert's {name}", layer.values, shape, (DType.UINT8,))
+                check_weights([layer])
+            else:
+                check_tensor(f"An expert's {name}", layer, shape, dtypes)
+                dtypes = (DType(dtype_name(layer)),)
         yield expert
     if count != spec.count:
         given = count if count < spec.count else "more"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 import attrs
 
 from ..program import Command
+from .groups import Groups
 from .name import OpName
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Weight:
     """
 
     values: Tensor
-    """[outputs, inputs]: float32, float16, bfloat16 or int8."""
+    """[outputs, inputs]: float32, float16, bfloat16, int8, or uint8 codes."""
     bias: Tensor | None = None
     """float32 [outputs]."""
     scale: Tensor | None = None
@@ -52,6 +53,8 @@ class Weight:
     The weights and, on each run, the inputs are first multiplied by an orthonormal Sylvester
     Hadamard matrix, in blocks of `rotation_block(inputs)`.
     """
+    groups: Groups | None = None
+    """For codes. Only an adapter that declares `WeightFormat.GROUPED` or `FP8` is given any."""
 
 
 @attrs.frozen(eq=False)

@@ -6,7 +6,7 @@ import attrs
 import pytest
 import torch
 
-from ...domain import ExpertsSpec, HexinferError
+from ...domain import ExpertsSpec, HexinferError, WeightFormat
 from ...ports import Expert, Router, StepShape, Weight
 from ..harness.harness import Harness, assert_close
 from ..harness.variants import Axis, over
@@ -50,7 +50,7 @@ class ExpertsContract:
     def test_experts_are_routed_weighed_and_added(self, harness: Harness, case: Mixture) -> None:
         """Binds once, then runs a full step, a single token and an empty step."""
         if case.quantize:
-            harness.needs_w8a8()
+            harness.needs(WeightFormat.W8A8)
         spec, op = case.spec, harness.runtime.experts
         router, experts = _weights(harness, spec)
         weight = op.pack(spec, router, iter(experts), quantize=case.quantize)
@@ -80,7 +80,7 @@ class ExpertsContract:
         route = oracle.routed(given[1].double(), router, case)
         assert route
         for idle in set(range(case.count)) - set(route):
-            experts[idle].down.fill_(torch.nan)
+            experts[idle].weights(quantize=False)[2].values.fill_(torch.nan)
         given[0], given[2, 3] = torch.nan, torch.inf
         op, out = harness.runtime.experts, harness.put(before)
         command = op.bind(harness.put(given), op.pack(case, router, experts), out)
@@ -94,7 +94,7 @@ class ExpertsContract:
         op, (router, experts) = harness.runtime.experts, _weights(harness, _PLAIN)
         weight, x = op.pack(_PLAIN, router, experts), harness.put(harness.normal(4, _PLAIN.width))
         turned = attrs.evolve(experts[0], down=experts[0].gate)
-        linear = harness.runtime.linear.pack([Weight(values=experts[0].gate)])
+        linear = harness.runtime.linear.pack(experts[0].weights(quantize=False)[:1])
         for attempt in (
             lambda: op.pack(_PLAIN, router, experts[1:]),
             lambda: op.pack(_PLAIN, router, experts * 2),

@@ -2,6 +2,7 @@
 
 import attrs
 
+from ...domain import WeightFormat
 from ...ports import GEGLU
 from ..harness.harness import Harness
 from ..harness.variants import Axis, over
@@ -21,7 +22,7 @@ class GegluContract:
     def test_geglu_matches_float64(self, harness: Harness, case: tuple[Sizes, bool, bool]) -> None:
         (rows, inputs, outputs), *int8 = case
         if any(int8):
-            harness.needs_w8a8()
+            harness.needs(WeightFormat.W8A8)
         gate, up = (
             attrs.evolve(float_weight(harness, outputs, inputs, bias=True), quantize=each)
             for each in int8

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from ...domain.model.quantization import MAX_INT8_INPUTS
+from ...domain.model.quantization.schemes import MAX_INT8_INPUTS
 from ...ports import InputQuantization, StepShape, Weight
 from ..harness.harness import EPS32, Harness, assert_close
 from ..harness.variants import Axis, over

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import Tensor
 
-from ...domain.model.quantization import MAX_INT8_INPUTS
+from ...domain import WeightFormat
+from ...domain.model.quantization.schemes import MAX_INT8_INPUTS
 from ...ports import Command, InputQuantization, StepShape, Weight
 from ..harness.harness import Harness, assert_close, bits
 from ..harness.variants import Axis, over
@@ -57,7 +58,7 @@ class _Ranks:
 
 
 def _needs_sums(harness: Harness) -> None:
-    if "int8_sums" not in harness.platform.own_ops or not harness.has_w8a8:
+    if "int8_sums" not in harness.platform.own_ops or not harness.has(WeightFormat.W8A8):
         pytest.skip("the adapter does not declare the int8 sums op")
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from ...domain import HexinferError
+from ...domain import HexinferError, WeightFormat
 from ...ports import GEGLU, GatedLinearOp, InputQuantization, Norm, StepShape, Weight
 from ...ports.ops.linear import GATED_LINEAR
 from ...ports.ops.name import OpName
@@ -45,7 +45,7 @@ def float_weight(harness: Harness, outputs: int, inputs: int, *, bias: bool = Fa
 
 
 def int8_weight(harness: Harness, outputs: int, inputs: int, scheme: InputQuantization) -> Weight:
-    harness.needs_w8a8()
+    harness.needs(WeightFormat.W8A8)
     return Weight(
         values=harness.integers(-128, 128, outputs, inputs).to(torch.int8),
         scale=harness.between(0.005, 0.02, outputs) * inputs**-0.5,
@@ -150,7 +150,7 @@ class LinearContract:
         parts = [
             float_weight(harness, 21, 40, bias=True),
             int8_weight(harness, 16, 40, InputQuantization())
-            if harness.has_w8a8
+            if harness.has(WeightFormat.W8A8)
             else float_weight(harness, 16, 40),
         ]
         x, before = harness.put(harness.normal(6, 40)), harness.normal(6, 37)
@@ -165,7 +165,7 @@ class LinearContract:
         self, harness: Harness, case: bool
     ) -> None:
         if case:
-            harness.needs_w8a8()
+            harness.needs(WeightFormat.W8A8)
         parts, norm = (
             [attrs.evolve(float_weight(harness, 131, 64), quantize=case)],
             harness.norm(64),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...domain import AttentionSpec, HexinferError, KVDType, Layout
 from ...domain.dtypes import MODEL_DTYPES
-from ...domain.model.quantization import MAX_INT8_INPUTS
+from ...domain.model.quantization.schemes import MAX_INT8_INPUTS
 from ...ports import Command, InputQuantization, Norm, StepShape, Weight
 from ...ports.tensors import torch_dtype
 from ..harness.harness import Harness

@@ -59,14 +59,13 @@ class Harness:
         self._fence = self.runtime.device.mirror(1, 1, DType.INT32)
         self._watched: list[Tensor] = []
 
-    @property
-    def has_w8a8(self) -> bool:
+    def has(self, weights: WeightFormat) -> bool:
         declared = {each.name: each.weight_formats for each in self.platform.linear_backends}
-        return WeightFormat.W8A8 in declared[self.variant.linear_backend]
+        return weights in declared[self.variant.linear_backend]
 
-    def needs_w8a8(self) -> None:
-        if not self.has_w8a8:
-            pytest.skip("the linear backend does not declare W8A8")
+    def needs(self, weights: WeightFormat) -> None:
+        if not self.has(weights):
+            pytest.skip(f"the linear backend does not declare {weights.name}")
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
         """Seeded values on the host, by default in the activations' dtype."""

@@ -56,11 +56,10 @@ def _best(ranks: dict[int, float], count: int) -> list[int]:
 
 
 def _expert(x: Tensor, expert: Expert, norm: Norm | None, quantize: bool, eps: float) -> Expected:
-    def layer(given: Tensor, values: Tensor, norm: Norm | None = None) -> Expected:
-        return linear_oracle.layer(given, Weight(values=values, quantize=quantize), norm, eps)
-
-    inner = linear_oracle.gated(layer(x, expert.gate, norm), layer(x, expert.up, norm), eps)
-    result, down = layer(inner.value, expert.down), expert.down.double()
+    *first, last = expert.weights(quantize=quantize)
+    gate, up = (linear_oracle.layer(x, each, norm, eps) for each in first)
+    inner = linear_oracle.gated(gate, up, eps)
+    result, down = linear_oracle.layer(inner.value, last, None, eps), last.values.double()
     inherited = (inner.tolerance**2 @ down.T**2).sqrt()
     if quantize:
         # An error in the inner row tips a share of its values over to the next int8.

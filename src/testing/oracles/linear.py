@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...ports import InputQuantization, Norm, Weight
+from ...domain.model.groups import INPUT_GROUP, Subscales
+from ...ports import Groups, InputQuantization, Norm, Weight
 from ..harness.harness import EPS32
 
 
@@ -35,7 +36,9 @@ def normed(x: Tensor, norm: Norm | None) -> Tensor:
 def layer(x: Tensor, weight: Weight, norm: Norm | None, eps: float) -> Expected:
     x, values = normed(x, norm), weight.values.double()
     bias = torch.zeros(1) if weight.bias is None else weight.bias.double()
-    if weight.scale is None and not weight.quantize:
+    if weight.groups:
+        product, error = _grouped_matmul(x, weight.values, weight.groups, eps)
+    elif weight.scale is None and not weight.quantize:
         product = x @ values.T
         # Rounding the normed input adds up like a random walk.
         error = 2 * eps * (x**2 @ values.T**2).sqrt() + 8 * EPS32 * (x.abs() @ values.abs().T)
@@ -83,6 +86,46 @@ def _int8_matmul(x: Tensor, weight: Weight, input_eps: float) -> tuple[Tensor, T
     )
     tipped += a.centred.abs() @ w.undecided.T
     return product, tipped * scale + (2 * input_eps + 8 * EPS32) * product.abs()
+
+
+def dequantized(codes: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
+    """Each weight, and the size of the terms that it is the difference of."""
+    form, columns = groups.format, torch.arange(codes.shape[1])
+
+    def spread(tensor: Tensor | None, span: int) -> Tensor:
+        return torch.ones(1) if tensor is None else tensor.double()[:, columns // span]
+
+    if form.fp8:
+        levels = codes.view(torch.float8_e4m3fn).double()
+    else:
+        levels = torch.tensor(form.levels or range(-form.zero, 256)).double()[codes.long()]
+    small = groups.subscales
+    if small is not None:
+        kind = {Subscales.INT8: torch.int8, Subscales.E4M3: torch.float8_e4m3fn}
+        small = (
+            small.view(kind[form.subscales])
+            if form.subscales in kind
+            else 2 ** (small.double() - 128)
+        )
+    scale = spread(groups.scales, form.block) * spread(small, form.group)
+    offset = spread(groups.subminimums, form.group) * bool(form.offsets)
+    offset = offset * (spread(groups.minimums, form.block) if form.has_minimums else scale)
+    return scale * levels - offset, (scale * levels).abs() + offset.abs()
+
+
+def _grouped_matmul(x: Tensor, codes: Tensor, groups: Groups, eps: float) -> tuple[Tensor, Tensor]:
+    """The tolerance is a random walk's, of whatever rounding the port allows the inputs."""
+    x = x if groups.order is None else x[:, groups.order]
+    x, (values, sizes) = _rotated(x) if groups.rotated else x, dequantized(codes, groups)
+    steps = torch.zeros_like(x)
+    if not groups.format.fp8:
+        peaks = [run.abs().amax(1, keepdim=True).expand_as(run) for run in x.split(INPUT_GROUP, 1)]
+        steps = torch.cat(peaks, 1) / 127
+    elif groups.fp8_inputs and eps > EPS32:
+        steps = x.abs() / 8
+    walk = (steps**2 @ values.T**2 / 12).sqrt()
+    error = 6 * walk + 3 * eps * (x**2 @ sizes.T**2).sqrt() + 8 * EPS32 * (x.abs() @ sizes.T)
+    return x @ values.T, error
 
 
 def _rotated(x: Tensor) -> Tensor:

@@ -55,8 +55,8 @@ class ReferenceExperts:
         *,
         quantize: bool = False,
     ) -> PackedWeight:
-        def layer(values: Tensor) -> Weight:
-            return Weight(values=values, quantize=quantize)
+        def layer(given: Tensor | Weight) -> Weight:
+            return given if isinstance(given, Weight) else Weight(values=given, quantize=quantize)
 
         def own(tensor: Tensor) -> Tensor:
             return self._runtime.device.zeros(tensor.shape, DType.FLOAT32).copy_(tensor)

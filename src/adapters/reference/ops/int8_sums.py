@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ....domain.errors import HexinferError
-from ....domain.model.quantization import rotation_block
+from ....domain.model.quantization.schemes import rotation_block
 from ....ports import Command, PackedWeight, Runtime, StepShape, Weight
 from ....ports.ops.checks import FOREIGN_WEIGHT
 from ....ports.ops.int8_sums import check_extremes, check_finish, check_share, check_sums

@@ -11,7 +11,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from ....domain.model.quantization import rotation_block
+from ....domain.model.quantization.schemes import rotation_block
 from ....domain.units import MIB
 from ....ports import InputQuantization, Weight, check_weights
 from ....ports.ops.int8_sums import check_share

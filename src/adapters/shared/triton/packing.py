@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ....domain.errors import HexinferError
-from ....domain.model.quantization import rotation_block
+from ....domain.model.quantization.schemes import rotation_block
 from ....ports import InputQuantization, Norm, PackedWeight, Weight, check_weights
 from ....ports.ops.checks import FOREIGN_WEIGHT
 from ..torch_device import memory_errors

@@ -35,7 +35,7 @@ class LatentAttention(CachedLayer):
     def load(self, weights: WeightLoader) -> Bind:
         spec, name = self.spec, self.name
         norm = weights.norm(f"{name}.kv_a_layernorm", spec.latent_size, self.eps)
-        expansion = weights.tensor(f"{name}.kv_b_proj.weight", spec.expansion_shape)
+        expansion = weights.dequantized(f"{name}.kv_b_proj", spec.expansion_shape)
         scale, _ = weights.kv_scales(name)
         index_norm = spec.indexer and weights.layer_norm(
             f"{name}.indexer.k_norm", spec.indexer.head_size, self.eps

@@ -78,8 +78,7 @@ class TritonExperts:
     ) -> PackedWeight:
         target = self._target
 
-        def panel(*layers: Tensor) -> Panel:
-            parts = [Weight(values=layer, quantize=quantize) for layer in layers]
+        def panel(*parts: Weight) -> Panel:
             return pack(target, parts, gated=len(parts) == 2).panels[0]
 
         def stack(like: Panel) -> _Stack:
@@ -89,7 +88,8 @@ class TritonExperts:
 
         stacks: tuple[_Stack, ...] = ()
         for index, expert in enumerate(checked_experts(spec, router, experts)):
-            panels = (panel(expert.gate, expert.up), panel(expert.down))
+            gate, up, down = expert.weights(quantize=quantize)
+            panels = (panel(gate, up), panel(down))
             stacks = stacks or tuple(map(stack, panels))
             for source, into in zip(panels, stacks, strict=True):
                 into.values[index] = source.values

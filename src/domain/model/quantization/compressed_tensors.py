@@ -1,74 +1,16 @@
-"""W8A8 schemes: which linear layers run in int8, and how their inputs are scaled."""
+"""compressed-tensors' `quantization_config`."""
 
 import re
 from collections.abc import Mapping
 
-import attrs
+from ...errors import HexinferError
+from ...json_fields import Fields
+from .schemes import UNQUANTIZED, W8A8, Quantization, matches
 
-from ..errors import HexinferError
-from ..json_fields import Fields
-
-ROTATION_BLOCK = 64
-# 255 x 128 x 65,536 still fits the int32 sum.
-MAX_INT8_INPUTS = 65_536
-
-_SUPPORTED = (
-    "hexinfer loads float checkpoints and compressed-tensors int8 W8A8. "
-    "Use the float model, with --quantization w8a8 for int8."
-)
+_SUPPORTED = "Use the float model, with --quantization w8a8 for int8."
 
 
-@attrs.frozen
-class W8A8:
-    """One layer's scheme. Weights are always symmetric."""
-
-    dynamic: bool = True
-    symmetric: bool = True
-    at_load: bool = False
-
-
-@attrs.frozen
-class Quantization:
-    """The scheme of each linear layer. The first target that matches a layer wins."""
-
-    name: str
-    targets: tuple[tuple[str, W8A8 | None], ...] = ()
-    ignore: tuple[str, ...] = ()
-    at_load: tuple[str, ...] = ()
-    """Float layers to rotate and quantise while loading."""
-    renames: tuple[tuple[str, str], ...] = ()
-    """Prefixes of layers' names as the checkpoint may spell them, and as the model does."""
-
-    def scheme(self, layer: str) -> W8A8 | None:
-        if _matches(layer, self.at_load):
-            return W8A8(at_load=True)
-        names = [
-            stored + layer.removeprefix(ours)
-            for stored, ours in self.renames
-            if layer.startswith(ours)
-        ] or [layer]
-        for target, scheme in (*((ignored, None) for ignored in self.ignore), *self.targets):
-            if any(_matches(name, (target,)) for name in names):
-                return scheme
-        return None
-
-
-UNQUANTIZED = Quantization("none")
-AT_LOAD = Quantization("w8a8", at_load=("Linear",))
-
-
-def rotation_block(inputs: int) -> int:
-    """The Hadamard block for a layer: 64, or the largest power of two that divides its inputs."""
-    return min(ROTATION_BLOCK, inputs & -inputs)
-
-
-def read_quantization(config: Fields) -> Quantization:
-    """The layers' schemes from a checkpoint's `quantization_config`."""
-    if not config:
-        return UNQUANTIZED
-    method = config.text("quant_method", "unnamed")
-    if method != "compressed-tensors":
-        raise HexinferError(f"The checkpoint is quantised with {method}. {_SUPPORTED}")
+def read_compressed_tensors(config: Fields) -> Quantization:
     sparsity = config.section("sparsity_config").text("format", "dense")
     if sparsity != "dense" or config.section("transform_config"):
         raise HexinferError(f"The checkpoint uses sparse storage or transforms. {_SUPPORTED}")
@@ -85,7 +27,11 @@ def read_quantization(config: Fields) -> Quantization:
         _check_pattern(pattern)
     if not any(schemes.values()):
         return UNQUANTIZED
-    return Quantization(method, tuple((target, schemes[target]) for target in order), ignore)
+    return Quantization(
+        name="compressed-tensors",
+        targets=tuple((target, schemes[target]) for target in order),
+        ignore=ignore,
+    )
 
 
 def declares_fp8_cache(config: Fields) -> bool:
@@ -129,13 +75,6 @@ def _summary(arguments: Mapping[str, object]) -> str:
 
 def _check_pattern(pattern: str) -> None:
     try:
-        _matches("", (pattern,))
+        matches("", pattern)
     except re.error as error:
         raise HexinferError(f"quantization_config has a bad pattern {pattern}: {error}.") from None
-
-
-def _matches(layer: str, patterns: tuple[str, ...]) -> bool:
-    return any(
-        re.match(pattern[3:], layer) if pattern.startswith("re:") else pattern in (layer, "Linear")
-        for pattern in patterns
-    )
