@@ -35,7 +35,7 @@ def quantize_at_load(method: str, model: ModelSpec) -> Quantization:
         summary=summary,
         layers=dict.fromkeys(ends, GroupedAtLoad(format=W6)),
         targets=(("Linear", scheme),),
-        ignore=(model.head.name,),
+        ignore=(model.head.name,) if method == "fp8" else (),
     )
 
 
