@@ -88,7 +88,7 @@ def test_an_option_is_read_as_people_type_it(name, typed, meant):
     ("name", "value"),
     [
         ("dtype", "int4"),
-        ("quantization", "awq"),
+        ("quantization", "bitsandbytes"),
         ("block_size", 0),
         ("threads", -1),
         ("gpu_memory_utilization", 90),

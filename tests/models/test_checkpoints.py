@@ -117,18 +117,6 @@ def test_pickled_weights_are_refused_unread(model_copy):
         LLM(model_copy, device="cpu")
 
 
-def compressed(**weights):
-    inputs = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": {"num_bits": 8, "type": "int", "strategy": "channel"} | weights,
-        "input_activations": inputs,
-    }
-    return {
-        "quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"g": group}}
-    }
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -139,10 +127,7 @@ def compressed(**weights):
         ({"model_type": "helium"}, 'model_type helium.*set it to "llama"'),
         ({"is_causal": None}, "is_causal"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
-        (compressed(num_bits=4, strategy="group"), "int4 per group weights"),
-        (compressed(type="float"), "float8 per channel weights"),
-        (compressed(symmetric=False), "asymmetric int8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"rope_parameters": {"rope_type": "axial"}}, "rope_type.*axial"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "has no factor"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "rope_theta": 1}}, "rope_theta"),

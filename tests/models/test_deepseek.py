@@ -222,9 +222,9 @@ def test_the_real_v32_has_its_published_size_and_a_bounded_indexer(tmp_path):
     ("changes", "options", "message"),
     [
         (
-            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+            {"quantization_config": {"quant_method": "fp8", "ignored_layers": ["experts.7"]}},
             {},
-            "quantised with fp8.*the float model",
+            "experts.7.gate_proj is quantised differently",
         ),
         ({}, {"kv_cache_dtype": "int8_per_token_head"}, "Run with --kv-cache-dtype bfloat16"),
         ({}, {"kv_cache_dtype": "turboquant_4bit_nc"}, "Run with --kv-cache-dtype bfloat16"),

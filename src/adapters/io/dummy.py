@@ -13,30 +13,45 @@ from ...ports.tensors import torch_dtype
 # It is a prime long, so that rows do not repeat.
 _POOL = 1_048_573
 _SPREAD = 0.02
-_INT8_SPREAD = 40
+_CODE_SPREAD = 40
+# By the end of a name. Scales that are a byte hold 2 ** -7, or 1 beside a global scale.
+_CONSTANTS = {
+    "norm.weight": 1.0,
+    "weight_scale": _SPREAD / _CODE_SPREAD,
+    ".scales": _SPREAD / _CODE_SPREAD,
+    "weight_global_scale": 128.0,
+    "input_scale": 0.05,
+}
+_BYTE_SCALES = {DType.UINT8: 120, DType.FP8_E4M3: 1}
 
 
 class DummyCheckpoint:
     names: tuple[str, ...] = ()
 
     def __init__(self, seed: int) -> None:
-        self._pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(seed))
+        self._seed = seed
+        self._pool = torch.randn(_POOL, generator=self._generator())
         self._repeated: dict[DType, Tensor] = {}
 
     def read(self, name: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        constants = {
-            "norm.weight": 1.0,
-            "weight_scale": _SPREAD / _INT8_SPREAD,
-            "input_scale": 0.05,
-            "zero_point": 0,
-        }
-        for suffix, value in constants.items():
+        if name.endswith("zero_point") and dtype is DType.INT8:
+            return torch.zeros(shape, dtype=torch.int8)
+        for suffix, value in _CONSTANTS.items():
             if name.endswith(suffix):
-                return torch.full(shape, value, dtype=torch_dtype(dtype))
+                return torch.full(shape, _BYTE_SCALES.get(dtype, value)).to(torch_dtype(dtype))
         start = -zlib.crc32(name.encode()) % _POOL
         end = start + math.prod(shape)
         if len(self._repeated.get(dtype, ())) < end:
-            int8, pool = dtype is DType.INT8, self._pool
-            scaled = (pool * _INT8_SPREAD).clamp(-127, 127) if int8 else pool * _SPREAD
-            self._repeated[dtype] = scaled.to(torch_dtype(dtype)).repeat(end // _POOL + 1)
+            self._repeated[dtype] = self._values(dtype).repeat(end // _POOL + 1)
         return self._repeated[dtype][start:end].view(shape)
+
+    def _generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self._seed)
+
+    def _values(self, dtype: DType) -> Tensor:
+        if dtype in (DType.INT32, DType.UINT8):  # packed codes, for which any bits will do
+            bits = torch.randint(1 << 32, (_POOL,), generator=self._generator())
+            return bits.to(torch_dtype(dtype))
+        if dtype in (DType.INT8, DType.FP8_E4M3):
+            return (self._pool * _CODE_SPREAD).clamp(-127, 127).to(torch_dtype(dtype))
+        return (self._pool * _SPREAD).to(torch_dtype(dtype))

@@ -85,7 +85,7 @@ class EngineOptions:
     )
     quantization: str | None = _option(
         None,
-        _choice(dict.fromkeys((*METHODS, *STORED_METHODS))),
+        _choice(dict.fromkeys((*METHODS, *STORED_METHODS)), awq_marlin="awq", gptq_marlin="gptq"),
         "w8a8, w4a8 or fp8 quantises a float checkpoint at load. A quantised one needs no flag.",
     )
     quantize_lm_head: bool = _option(

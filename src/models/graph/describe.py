@@ -6,7 +6,7 @@ from typing import TypeVar
 from ...domain.dtypes import DType
 from ...domain.errors import HexinferError
 from ...domain.model.latent import LatentSpec
-from ...domain.model.quantization.schemes import W8A8, Quantization
+from ...domain.model.quantization.schemes import W8A8, Quantization, Scheme
 from ...domain.model.spec import AttentionKind, AttentionSpec, ModelSpec
 from .graph import Graph
 from .nodes.attention import Attention, CachedLayer
@@ -37,6 +37,9 @@ def describe(
             f"{architecture} has latent attention or experts, which load neither stored W8A8 nor "
             "a cache's scales. Use another conversion; --quantization w8a8 makes floats int8."
         )
+    for node in nodes:
+        if isinstance(node, Experts):
+            _check_alike(node, quantization)
     spread_norms = (node.width for node in nodes if isinstance(node, RMSNorm) and node.split)
     return ModelSpec(
         architecture=architecture,
@@ -61,6 +64,18 @@ def describe(
         quantization=quantization,
         fp8_cache=fp8_cache,
     )
+
+
+def _check_alike(experts: Experts, quantization: Quantization) -> None:
+    firsts: dict[str, tuple[str, Scheme | None]] = {}
+    for layer in experts.linears if quantization.targets else ():
+        scheme = quantization.scheme(layer.name)
+        first, expected = firsts.setdefault(layer.name.rpartition(".")[2], (layer.name, scheme))
+        if scheme != expected:
+            raise HexinferError(
+                f"{layer.name} is quantised differently from {first}, and a layer's experts must "
+                "be alike. Use another conversion."
+            )
 
 
 def _kind(spec: AttentionSpec) -> AttentionKind:

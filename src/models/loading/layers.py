@@ -9,6 +9,7 @@ import attrs
 
 from ...domain.dtypes import DType
 from ...domain.model.quantization.schemes import W8A8, Encoded, Scheme, stores_floats
+from ...domain.model.quantization.tiles import Tiled
 from ...ports import InputQuantization, Weight
 from .encodings import decode
 from .encodings.stored import StoredLayer
@@ -17,10 +18,25 @@ from .tensors import TensorReader
 if TYPE_CHECKING:
     from torch import Tensor
 
+_SCALES = ("weight_scale", "weight_scale_inv", "scales")
+# Grouped kernels scale their inputs afresh, and the config has the shape.
+_UNNEEDED = (
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "activation_scale",
+    "weight_shape",
+)
+
 
 def read_layer(layer: StoredLayer, scheme: Scheme | None) -> Weight:
     """With no bias. What is to be quantised at load comes as floats."""
     tensors, name, outputs, inputs, rows = layer
+    if isinstance(scheme, Tiled):
+        tensors.pass_over(*(f"{name}.{part}" for part in _UNNEEDED))
+        # Quantisers leave layers alone without saying so, as DeepSeek V3.2's weights_proj.
+        if layer.has("weight") and not any(map(layer.has, _SCALES)):
+            scheme = None
     if isinstance(scheme, Encoded):
         return decode(scheme, layer)
     if stores_floats(scheme):

@@ -52,21 +52,26 @@ class TensorReader:
         tensor = self._fetch(name, shape, dtype or self._dtype)
         if tuple(tensor.shape) != shape:
             raise _misshapen(name, tensor, shape)
-        if dtype_name(tensor) not in ((dtype,) if dtype else MODEL_DTYPES):
-            raise HexinferError(
-                f"The tensor {name} is {dtype_name(tensor)}, and config.json implies "
-                f"{dtype or 'a float type'}. Check its quantization_config."
-            )
-        return tensor
+        return _typed(name, tensor, dtype)
+
+    def table(self, name: str, shape: tuple[int, int], dtype: DType) -> Tensor:
+        """As `read`, though files may leave out a dimension of size 1."""
+        return _typed(name, self._table(name, shape, dtype), dtype)
+
+    def scales(self, name: str, shape: tuple[int, int], usual: DType | None = None) -> Tensor:
+        """A table of finite floats, in the file's own type unless that is only an exponent."""
+        import torch
+
+        stored = self._table(name, shape, usual or DType.FLOAT32)
+        if dtype_name(stored) in ("float8_e8m0fnu", "uint8"):
+            stored = (stored.view(torch.uint8).double() - 127).exp2().float()
+        return _finite(name, _typed(name, stored, None))
 
     def channel_scales(self, name: str, outputs: int) -> Tensor:
         stored = self._fetch(name, (outputs, 1), DType.FLOAT32)
         if stored.numel() != 1 and tuple(stored.shape) not in ((outputs,), (outputs, 1)):
             raise _misshapen(name, stored, (outputs, 1))
-        scales = stored.float().reshape(-1).expand(outputs).contiguous()
-        if not scales.isfinite().all():
-            raise HexinferError(f"The tensor {name} is not finite. Quantise the model again.")
-        return scales
+        return _finite(name, stored.float().reshape(-1).expand(outputs).contiguous())
 
     def scale(self, name: str) -> float:
         scale = self.number(name, DType.FLOAT32)
@@ -87,6 +92,20 @@ class TensorReader:
                 "Quantise the model again."
             )
 
+    def peek(self, name: str) -> Tensor:
+        """One of `names` as it is stored, which does not count as a use."""
+        return self._checkpoint.read(self.names[name], (), self._dtype)
+
+    def pass_over(self, *names: str) -> None:
+        """They are not needed, and so not worth a warning."""
+        self._unread.difference_update(names)
+
+    def _table(self, name: str, shape: tuple[int, int], dtype: DType) -> Tensor:
+        stored = self._fetch(name, shape, dtype)
+        if stored.squeeze().shape != tuple(size for size in shape if size > 1):
+            raise _misshapen(name, stored, shape)
+        return stored.reshape(shape)
+
     def _lacks(self, model: str, unread: Collection[str]) -> str:
         shown = ", ".join(sorted(self.names[name] for name in unread)[:_NAMES_SHOWN])
         more = f" and {len(unread) - _NAMES_SHOWN} more" if len(unread) > _NAMES_SHOWN else ""
@@ -102,6 +121,21 @@ def _renamed(name: str, renames: Sequence[tuple[str, str]]) -> str:
         ours + name.removeprefix(stored) for stored, ours in renames if name.startswith(stored)
     )
     return next(found, name)
+
+
+def _typed(name: str, tensor: Tensor, dtype: DType | None) -> Tensor:
+    if dtype_name(tensor) not in ((dtype,) if dtype else MODEL_DTYPES):
+        raise HexinferError(
+            f"The tensor {name} is {dtype_name(tensor)}, and config.json implies "
+            f"{dtype or 'a float type'}. Check its quantization_config."
+        )
+    return tensor
+
+
+def _finite(name: str, tensor: Tensor) -> Tensor:
+    if not tensor.isfinite().all():
+        raise HexinferError(f"The tensor {name} is not finite. Quantise the model again.")
+    return tensor
 
 
 def _misshapen(name: str, tensor: Tensor, shape: tuple[int, ...]) -> HexinferError:

@@ -10,7 +10,7 @@ import attrs
 
 from ...domain.dtypes import DType
 from ...domain.model.experts import ExpertsSpec
-from ...domain.model.quantization.schemes import W8A8, GroupedAtLoad, Scheme, stores_floats
+from ...domain.model.quantization.schemes import W8A8, Encoded, GroupedAtLoad, Scheme, stores_floats
 from ...domain.model.spec import LinearSpec, Split
 from ...domain.planning.plan import Plan
 from ...ports import (
@@ -231,7 +231,7 @@ class WeightLoader:
         )
 
     def _as_planned(self, stored: Weight, scheme: Scheme | None) -> Weight:
-        if scheme is None:
+        if scheme is None or (isinstance(scheme, Encoded) and not stored.groups):
             return attrs.evolve(stored, values=stored.values.to(torch_dtype(self.plan.dtype)))
         if isinstance(scheme, GroupedAtLoad):
             made = self._runtime[QUANTIZE].quantize(

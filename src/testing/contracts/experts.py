@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ...domain import ExpertsSpec, HexinferError, WeightFormat
-from ...ports import Expert, Router, StepShape, Weight
+from ...ports import Expert, Router, StepShape
 from ..harness.harness import Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import experts as oracle

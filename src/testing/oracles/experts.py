@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...domain import ExpertsSpec
-from ...ports import Expert, Norm, Router, Weight
+from ...ports import Expert, Norm, Router
 from ..harness.harness import EPS32
 from . import linear as linear_oracle
 from .linear import Expected

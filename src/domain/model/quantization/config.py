@@ -1,14 +1,20 @@
 """Reading a checkpoint's `quantization_config`."""
 
+import re
 from collections.abc import Callable, Mapping
 
 from ...errors import HexinferError
 from ...json_fields import Fields
 from .compressed_tensors import read_compressed_tensors
-from .schemes import UNQUANTIZED, Quantization
+from .fp8 import read_fp8
+from .gptq import read_awq, read_gptq
+from .schemes import UNQUANTIZED, Quantization, expression
 
 _READERS: Mapping[str, Callable[[Fields], Quantization]] = {
     "compressed-tensors": read_compressed_tensors,
+    "fp8": read_fp8,
+    "awq": read_awq,
+    "gptq": read_gptq,
 }
 STORED_METHODS = tuple(_READERS)
 
@@ -22,4 +28,10 @@ def read_quantization(config: Fields) -> Quantization:
             f"The checkpoint is quantised with {method}, and hexinfer reads {', '.join(_READERS)}. "
             "Use one of those, or the float model with --quantization w8a8, w4a8 or fp8."
         )
-    return _READERS[method](config)
+    quantization = _READERS[method](config)
+    for pattern in (*quantization.ignore, *(target for target, _ in quantization.targets)):
+        try:
+            expression(pattern)
+        except re.error as error:
+            raise HexinferError(f"{config.source} has a bad pattern {pattern}: {error}.") from None
+    return quantization

@@ -1,7 +1,8 @@
 """A layer's scheme, and which layers of a model have which."""
 
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 import attrs
@@ -69,10 +70,12 @@ class Quantization:
             for stored, ours in self.renames
             if layer.startswith(ours)
         ] or [layer]
-        for target, scheme in (*((ignored, None) for ignored in self.ignore), *self.targets):
-            if any(matches(name, target) for name in names):
-                return scheme
-        return None
+        exact, patterns = self._ranks
+        first = min(exact.get(name, len(self._rules)) for name in names)
+        for rank, pattern in patterns:
+            if rank < first and any(pattern.match(name) for name in names):
+                return self._rules[rank][1]
+        return self._rules[first][1] if first < len(self._rules) else None
 
     @property
     def schemes(self) -> set[Scheme]:
@@ -81,6 +84,17 @@ class Quantization:
     def table_scheme(self, embedding: str) -> Grouped | None:
         scheme = self.layers.get(embedding)
         return scheme if isinstance(scheme, Grouped) else None
+
+    @functools.cached_property
+    def _rules(self) -> tuple[tuple[str, Scheme | None], ...]:
+        return (*((ignored, None) for ignored in self.ignore), *self.targets)
+
+    @functools.cached_property
+    def _ranks(self) -> tuple[dict[str, int], list[tuple[int, re.Pattern[str]]]]:
+        """Names are looked up, since a model with experts has thousands of layers and of names."""
+        targets = [(rank, target) for rank, (target, _) in enumerate(self._rules)]
+        exact = {target: rank for rank, target in reversed(targets)}
+        return exact, [(rank, found) for rank, target in targets if (found := expression(target))]
 
 
 UNQUANTIZED = Quantization(name="none")
@@ -96,8 +110,14 @@ def rotation_block(inputs: int) -> int:
     return min(ROTATION_BLOCK, inputs & -inputs)
 
 
-def matches(layer: str, pattern: str) -> bool:
-    """A pattern is a name, `re:` and an expression, or `Linear` for every layer."""
-    if pattern.startswith("re:"):
-        return re.match(pattern[3:], layer) is not None
-    return pattern in (layer, "Linear")
+def expression(target: str) -> re.Pattern[str] | None:
+    """A target is `re:` and an expression, `Linear` for every layer, or else a layer's name."""
+    if target == "Linear":
+        return re.compile("")
+    return re.compile(target[3:]) if target.startswith("re:") else None
+
+
+def modules_pattern(modules: Iterable[str]) -> str:
+    """The target for every layer in these modules, named in whole or in part, and with any `*`."""
+    names = (".*".join(map(re.escape, re.split(r"\.?\*+", each.strip(".")))) for each in modules)
+    return rf"re:(?:.*\.)?(?:{'|'.join(names)})(?:\.|$)"
