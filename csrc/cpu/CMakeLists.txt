@@ -22,7 +22,8 @@ endif()
 
 # All but the Python binding, so that C++ tests and benchmarks can link it too.
 add_library(cpu_core STATIC
-  ops/attention.cpp ops/int8_sums.cpp ops/linear.cpp ops/sample.cpp ops/tensor.cpp ops/weights.cpp
+  ops/attention.cpp ops/groups.cpp ops/int8_sums.cpp ops/linear.cpp ops/sample.cpp ops/tensor.cpp
+  ops/weights.cpp
   runtime/dispatch.cpp runtime/executor.cpp runtime/team.cpp)
 set_target_properties(cpu_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
@@ -35,40 +36,41 @@ target_link_libraries(_kernels PRIVATE cpu_core)
 install(TARGETS _kernels LIBRARY DESTINATION ${destination})
 
 # The same kernels again, over one ISA's vector types. The remaining arguments are its flags.
-function(add_isa name header)
-  add_library(isa_${name} OBJECT kernels/kernels.cpp)
+function(add_isa name header family)
+  add_library(isa_${name} OBJECT kernels/kernels.cpp kernels/groups/kernels.cpp)
   set_target_properties(isa_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_link_libraries(isa_${name} PRIVATE cpu_options)
   target_compile_options(isa_${name} PRIVATE ${ARGN})
   target_compile_definitions(isa_${name} PRIVATE
-    HEXINFER_ISA_HEADER="isa/${header}" HEXINFER_ISA_NAME="${name}" HEXINFER_ISA_TABLE=${name}_kernels)
+    HEXINFER_ISA_HEADER="isa/${header}" HEXINFER_ISA_NAME="${name}" HEXINFER_ISA_TABLE=${name}_kernels
+    HEXINFER_GROUPS_HEADER="isa/${family}_groups.h" HEXINFER_GROUPS_TABLE=${name}_groups)
   target_sources(cpu_core PRIVATE $<TARGET_OBJECTS:isa_${name}>)
   set_property(SOURCE runtime/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS HEXINFER_HAS_${name})
 endfunction()
 
-add_isa(portable portable.h)
+add_isa(portable portable.h portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   set(avx2 -mavx2 -mfma -mf16c)
-  add_isa(avx2 avx2.h ${avx2})
+  add_isa(avx2 avx2.h x86 ${avx2})
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_isa(avx512 avx512.h ${avx512})
-  add_isa(avx512_vnni avx512.h ${avx512} -mavx512vnni)
+  add_isa(avx512 avx512.h x86 ${avx512})
+  add_isa(avx512_vnni avx512.h x86 ${avx512} -mavx512vnni)
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavxvnni compiler_has_avx_vnni)
   if(compiler_has_avx_vnni)
-    add_isa(avx_vnni avx2.h ${avx2} -mavxvnni)
+    add_isa(avx_vnni avx2.h x86 ${avx2} -mavxvnni)
   endif()
   # Only Linux's way of asking for the tiles is written.
   check_cxx_source_compiles([[int main() { asm("tdpbusd %tmm2, %tmm1, %tmm0"); }]] assembler_has_amx)
   if(assembler_has_amx AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-    add_isa(amx amx.h ${avx512} -mavx512vnni -mprfchw)
+    add_isa(amx amx.h x86 ${avx512} -mavx512vnni -mprfchw)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "riscv64")
   include(riscv.cmake)
 endif()
 
 if(HEXINFER_AMX_MODEL)
-  add_isa(amx_model amx_model.h)
+  add_isa(amx_model amx_model.h portable)
   target_include_directories(isa_amx_model PRIVATE "${PROJECT_SOURCE_DIR}/tests/adapters/native")
 endif()
 

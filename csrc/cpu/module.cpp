@@ -73,11 +73,24 @@ std::shared_ptr<const LibraryMatmul> matmul_from(const py::object& capsule) {
           static_cast<const LibraryMatmul*>(PyCapsule_GetPointer(capsule.ptr(), kMatmulCapsule))};
 }
 
+GroupLayout layout_from(py::handle format, Index inputs) {
+  const auto name = [&](const char* field) {
+    return format.attr(field).cast<std::optional<std::string>>();
+  };
+  return checked_layout(
+      {format.attr("bits").cast<int>(), format.attr("zero").cast<int>(),
+       format.attr("levels").cast<std::vector<int>>(), format.attr("fp8").cast<bool>(),
+       format.attr("group").cast<Index>(), format.attr("block").cast<Index>(), name("scales"),
+       name("subscales"), name("offsets")},
+      inputs);
+}
+
 Layer layer_from(py::handle layer) {
-  const py::object scheme = layer.attr("scheme");
+  const py::object scheme = layer.attr("scheme"), format = layer.attr("format");
+  const Index inputs = layer.attr("inputs").cast<Index>();
   return {
       .outputs = layer.attr("outputs").cast<Index>(),
-      .inputs = layer.attr("inputs").cast<Index>(),
+      .inputs = inputs,
       .panels = optional_tensor(layer.attr("panels")),
       .matmul = matmul_from(layer.attr("matmul")),
       .scales = optional_tensor(layer.attr("scales")),
@@ -87,6 +100,9 @@ Layer layer_from(py::handle layer) {
       .input_scale = scheme.attr("scale").cast<std::optional<float>>(),
       .zero_point = scheme.attr("zero_point").cast<int>(),
       .symmetric = scheme.attr("symmetric").cast<bool>(),
+      .groups =
+          format.is_none() ? nullptr : std::make_shared<GroupLayout>(layout_from(format, inputs)),
+      .order = optional_tensor(layer.attr("order")),
   };
 }
 
@@ -154,6 +170,11 @@ void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
                           bool plain) {
     return Program{self, {bind_pack(self->kernels, tensor_from(rows), layer_from(into), plain)}};
   });
+  executor.def(
+      "pack_groups", [](const ExecutorPointer& self, const py::dict& tensors, py::handle into) {
+        return Program{self,
+                       {bind_pack_groups(self->kernels, named_tensors(tensors), layer_from(into))}};
+      });
   executor.def("embed", [](const ExecutorPointer& self, py::handle tokens, py::handle table,
                            py::handle out) {
     return Program{

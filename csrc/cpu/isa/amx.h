@@ -1,4 +1,4 @@
-// AVX-512 VNNI, and AMX's tile instructions for kernels/matrix_linear.h.
+// AVX-512 VNNI, and AMX's tile instructions for matrix_linear.h and groups/matrix.h.
 //
 // They are in assembly because GCC's intrinsics do not tell it which memory a tile load reads.
 #pragma once
@@ -52,6 +52,12 @@ HEXINFER_INLINE void store_tile(void* first_row, Index stride) {
 template <int Sums, int Inputs, int Weights>
 HEXINFER_INLINE void multiply_tiles() {
   asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Inputs), "i"(Weights));
+}
+
+// The same, with int8 Inputs and uint8 Weights.
+template <int Sums, int Inputs, int Weights>
+HEXINFER_INLINE void multiply_unsigned_weights() {
+  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Inputs), "i"(Weights));
 }
 
 }  // namespace

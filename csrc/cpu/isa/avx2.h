@@ -21,9 +21,12 @@ struct FP32Vec16 {
     return {widen(p), widen(p + 8)};
   }
   static FP32Vec16 load(const std::int8_t* p) {
-    const __m128i bytes = load128(p);
-    return {_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes)),
-            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8)))};
+    return {_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load64(p))),
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load64(p + 8)))};
+  }
+  static FP32Vec16 load(const std::uint8_t* p) {
+    return {_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load64(p))),
+            _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load64(p + 8)))};
   }
   static FP32Vec16 load(const std::int32_t* p) {
     return {_mm256_cvtepi32_ps(load256(p)), _mm256_cvtepi32_ps(load256(p + 8))};
@@ -75,6 +78,13 @@ HEXINFER_INLINE FP32Vec16 if_less(const FP32Vec16& a, const FP32Vec16& b, const 
                                   const FP32Vec16& no) {
   return {_mm256_blendv_ps(no.low, yes.low, _mm256_cmp_ps(a.low, b.low, _CMP_LT_OQ)),
           _mm256_blendv_ps(no.high, yes.high, _mm256_cmp_ps(a.high, b.high, _CMP_LT_OQ))};
+}
+
+HEXINFER_INLINE FP32Vec16 load(const E4M3* p) {
+  const __m256i halves = e4m3_as_halves(p);
+  const FP32Vec16 small = {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                           _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+  return small * FP32Vec16::all(256);
 }
 
 // Lane i takes `bits` from bit i * Step on. A permute ignores all but the lowest three.

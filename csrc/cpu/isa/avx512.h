@@ -19,6 +19,9 @@ struct FP32Vec16 {
   static FP32Vec16 load(const std::int8_t* p) {
     return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load128(p)))};
   }
+  static FP32Vec16 load(const std::uint8_t* p) {
+    return {_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(load128(p)))};
+  }
   static FP32Vec16 load(const std::int32_t* p) {
     return {_mm512_cvtepi32_ps(_mm512_loadu_si512(p))};
   }
@@ -52,6 +55,10 @@ HEXINFER_INLINE FP32Vec16 fma(Vec a, Vec b, Vec c) {
 HEXINFER_INLINE FP32Vec16 if_less(Vec a, Vec b, Vec yes, Vec no) {
   return {
       _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a.lanes, b.lanes, _CMP_LT_OQ), no.lanes, yes.lanes)};
+}
+
+HEXINFER_INLINE FP32Vec16 load(const E4M3* p) {
+  return FP32Vec16{_mm512_cvtph_ps(e4m3_as_halves(p))} * FP32Vec16::all(256);
 }
 
 // Lane i takes `bits` from bit i * Step on, modulo 32.

@@ -26,6 +26,9 @@ struct FP32Vec16 {
   static FP32Vec16 load(const std::int8_t* p) {
     return of([&](int i) { return float(p[i]); });
   }
+  static FP32Vec16 load(const std::uint8_t* p) {
+    return of([&](int i) { return float(p[i]); });
+  }
   static FP32Vec16 load(const std::int32_t* p) {
     return of([&](int i) { return float(p[i]); });
   }

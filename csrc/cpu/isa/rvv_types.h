@@ -67,6 +67,10 @@ HEXINFER_INLINE Floats widened(const std::int8_t* p, std::size_t count) {
   return __riscv_vfwcvt_f(__riscv_vsext_vf2(RVV(16, vle8_v_i8)(p, count), count), count);
 }
 
+HEXINFER_INLINE Floats widened(const std::uint8_t* p, std::size_t count) {
+  return __riscv_vfwcvt_f(__riscv_vzext_vf2(RVV(16, vle8_v_u8)(p, count), count), count);
+}
+
 HEXINFER_INLINE Floats widened(const BFloat* p, std::size_t count) {
   const auto bits = RVV(32, vle16_v_i16)(reinterpret_cast<const std::int16_t*>(p), count);
 #ifdef __riscv_zvfbfmin

@@ -29,6 +29,16 @@ HEXINFER_INLINE std::int32_t load32(const void* p) {
   return word;
 }
 
+// As float16, they are 1/256 of their values.
+HEXINFER_INLINE __m256i e4m3_as_halves(const E4M3* p) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load128(p)), 7);
+  return _mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000));
+}
+
+HEXINFER_INLINE __m128i load64(const void* p) {
+  return _mm_loadl_epi64(static_cast<const __m128i*>(p));
+}
+
 struct Bytes16 {
   __m128i bytes;
 

@@ -16,8 +16,11 @@ constexpr Index kPanel = 32;     // output channels that are packed together
 constexpr Index kSegment = 128;  // positions that share one softmax pass
 constexpr Index kLargestPackedHead = 256;
 
+struct GroupLayout;
+struct GroupKernels;
+
 // A panel holds its channels' weights as [inputs / group][kPanel][group], in the order they are
-// read. The group is 1 for floats, and the ISA's own for int8.
+// read. The group is 1 for floats, and the ISA's own for int8. groups/abi.h has the rest.
 struct Panels {
   std::byte* values;
   Index stride;  // bytes from one panel to the next
@@ -25,6 +28,7 @@ struct Panels {
   float* scales;  // int8 only; like the next two, padded to whole panels
   std::int32_t* sums;
   const float* bias;  // or null
+  const GroupLayout* groups = nullptr;
 };
 
 struct PackArgs {
@@ -41,6 +45,8 @@ enum class RowFormat {
   floats,
   int8,          // as the ISA's micro-kernel wants it
   biased_bytes,  // plus 128, as libraries want it
+  int8_chunks,   // these two are in groups/abi.h
+  float_chunks,
 };
 
 struct InputScheme {
@@ -49,6 +55,10 @@ struct InputScheme {
   bool dynamic, symmetric;
   float scale;
   std::int32_t zero_point;
+  // For chunks.
+  const std::int32_t* order = nullptr;
+  Index group = 0;
+  float sum_factor = 0;
 };
 
 struct Norm {
@@ -70,6 +80,9 @@ struct Factor {
   const RowScale* row_scales;
   const std::byte* products;  // the sums [rows, padded outputs], if a library has made them
   Index product_stride;
+  // For grouped weights, whose product [this call's rows][kPanel] is made first.
+  Index chunk_stride = 0;
+  const float* totals = nullptr;
 };
 
 enum class Activation { silu, gelu_tanh };
@@ -171,6 +184,7 @@ struct Kernels {
                   std::byte* out, RowScale*);
   Matmuls matmuls;
   const MatrixUnit* matrix_unit;  // or null
+  const GroupKernels* groups;
 
   // work: padded inputs
   void (*extremes)(const float* x, Index inputs, Index rotation, float* work, float* out);

@@ -103,7 +103,7 @@ HEXINFER_INLINE auto with_cache_type(Type type, Body body) {
 }
 
 // out[i] = values[i * step]
-void widen(const std::byte* values, Type type, Index count, Index step, float* out) {
+inline void widen(const std::byte* values, Type type, Index count, Index step, float* out) {
   with_float_type(type, [&]<typename T>(T) {
     const T* from = reinterpret_cast<const T*>(values);
     for (Index i = 0; i < count; i += kLanes) {

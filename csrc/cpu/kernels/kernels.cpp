@@ -11,6 +11,7 @@
 
 namespace hexinfer {
 
+extern const GroupKernels HEXINFER_GROUPS_TABLE;
 extern const Kernels HEXINFER_ISA_TABLE;
 constinit const Kernels HEXINFER_ISA_TABLE = {
     .name = HEXINFER_ISA_NAME,
@@ -25,6 +26,7 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
 #else
     .matrix_unit = nullptr,
 #endif
+    .groups = &HEXINFER_GROUPS_TABLE,
     .extremes = extremes,
     .choose_scale = choose_scale,
     .finish_sums = finish_sums,

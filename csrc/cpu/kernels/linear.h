@@ -167,6 +167,9 @@ inline void layer_values(const Factor& factor, Index inputs, const Tile& tile, f
   if (panels.type == Type::i8) {
     prefetch_scales(panels, tile.panel);
     int8_values(factor, inputs, tile, values);
+  } else if (panels.groups) {
+    const float* totals = factor.totals + tile.number * kTileRows * kPanel;
+    for (Index i = 0; i < tile.rows * kPanel; i += kLanes) load(totals + i).store(values + i);
   } else {
     float_values(factor, inputs, tile, values);
   }

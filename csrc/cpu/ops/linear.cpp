@@ -10,12 +10,17 @@ namespace {
 
 // A block of prepared rows stays in L2 while the panels stream past it.
 constexpr Index kBlockBytes = 192 << 10;
+// Grouped weights are unpacked once for each block, whose totals stay in L1.
+constexpr Index kGroupedBlockRows = 96;
 // Up to this many rows, each thread prepares its own copy: that costs less than a barrier.
 constexpr Index kPrivateRows = 2;
 
 auto fields(const InputScheme& s) {
-  return std::tie(s.format, s.rotation, s.dynamic, s.symmetric, s.scale, s.zero_point);
+  return std::tie(s.format, s.rotation, s.dynamic, s.symmetric, s.scale, s.zero_point, s.order,
+                  s.group, s.sum_factor);
 }
+
+bool in_chunks(const InputScheme& scheme) { return scheme.group > 0; }
 
 class Linear final : public Op {
  public:
@@ -60,14 +65,14 @@ class Linear final : public Op {
     if (rows_ == 0) return;
 
     private_ = rows_ <= kPrivateRows && !library_;
-    const Index work = padded_inputs_ * kFloat;
+    block_rows_ = block_rows();
+    // A thread's own space is for preparing rows, and later for gate's and up's grouped totals.
+    const Index work =
+        2 * kFloat * std::max(round_up(x_.columns, kSlice), std::min(rows_, block_rows_) * kPanel);
     const Index end = lay_out_scratch(private_ ? work : 0);
     schedule.need_private(private_ ? end : work);
     schedule.need_shared(private_ ? 0 : end);
 
-    const MatrixUnit* unit = matrix_unit_for(inputs_[0]);
-    block_rows_ = unit ? block_rows(unit->block_bytes, unit->tile_rows, 1)
-                       : block_rows(kBlockBytes, kernels.tile_rows, 4);
     prepare_rows_ = schedule.rows_per_task(rows_);
     if (!private_) schedule.add(this, kPrepare, ceil_div(rows_, prepare_rows_));
     if (library_) schedule.add(this, kLibrary, Index(parts_.size()), true);
@@ -81,7 +86,7 @@ class Linear final : public Op {
                      worker);
     if (stage == kLibrary) return call_library(parts_[std::size_t(task)], scratch);
     if (private_ && worker.first_task) prepare(0, rows_, scratch, worker);
-    multiply(task % panel_count_, task / panel_count_ * block_rows_, scratch);
+    multiply(task % panel_count_, task / panel_count_ * block_rows_, scratch, worker);
   }
 
  private:
@@ -108,6 +113,7 @@ class Linear final : public Op {
     Index stride = padded_inputs_ * element;
     // An odd number of cache lines, so that a tile's rows do not compete for one set of the cache.
     if (!dense) stride = (ceil_div(stride, kCacheLine) | 1) * kCacheLine;
+    if (in_chunks(scheme)) stride = chunk_bytes(scheme);
     for (std::size_t i = 0; i < inputs_.size(); ++i)
       if (fields(inputs_[i].scheme) == fields(scheme) && inputs_[i].stride == stride) return i;
     inputs_.push_back({scheme, stride, 0, 0});
@@ -118,6 +124,14 @@ class Linear final : public Op {
     const MatrixUnit* unit = kernels.matrix_unit;
     const bool suits = unit && rows_ >= unit->least_rows && input.scheme.format == RowFormat::int8;
     return suits ? unit : nullptr;
+  }
+
+  Index block_rows() const {
+    if (in_chunks(inputs_[0].scheme))
+      return block_rows(kGroupedBlockRows * inputs_[0].stride, kSpareRows, 1);
+    const MatrixUnit* unit = matrix_unit_for(inputs_[0]);
+    return unit ? block_rows(unit->block_bytes, unit->tile_rows, 1)
+                : block_rows(kBlockBytes, kernels.tile_rows, 4);
   }
 
   // Equal blocks of whole tiles.
@@ -131,7 +145,9 @@ class Linear final : public Op {
       return std::exchange(end, end + round_up(bytes, kCacheLine));
     };
     for (Input& input : inputs_) {
-      input.rows_at = take(rows_ * input.stride);
+      input.rows_at = take(input.stride * (in_chunks(input.scheme)
+                                               ? rows_ * ceil_div(x_.columns, kChunk) + kSpareRows
+                                               : rows_));
       input.scales_at = take(rows_ * Index{sizeof(RowScale)});
     }
     for (Part& part : parts_)
@@ -151,10 +167,15 @@ class Linear final : public Op {
   void prepare(Index first, Index end, std::byte* scratch, const Worker& worker) const {
     for (Index row = first; row < end; ++row) {
       const float* x = x_[selected_ ? selected_->index(row, x_.rows) : row];
-      for (const Input& input : inputs_)
-        kernels.prepare(x, x_.columns, norm_, scheme_at(row, input), worker.floats(),
-                        scratch + input.rows_at + row * input.stride,
-                        reinterpret_cast<RowScale*>(scratch + input.scales_at) + row);
+      for (const Input& input : inputs_) {
+        std::byte* out = scratch + input.rows_at + row * input.stride;
+        if (in_chunks(input.scheme))
+          kernels.groups->prepare(x, x_.columns, norm_, input.scheme, worker.floats(), out,
+                                  rows_ * input.stride);
+        else
+          kernels.prepare(x, x_.columns, norm_, scheme_at(row, input), worker.floats(), out,
+                          reinterpret_cast<RowScale*>(scratch + input.scales_at) + row);
+      }
     }
   }
 
@@ -174,13 +195,15 @@ class Linear final : public Op {
             input.stride,
             reinterpret_cast<const RowScale*>(scratch + input.scales_at),
             matmul ? scratch + part.products_at : nullptr,
-            matmul ? matmul->outputs : 0};
+            matmul ? matmul->outputs : 0,
+            rows_ * input.stride};
   }
 
-  void multiply(Index panel, Index first_row, const std::byte* scratch) const {
+  void multiply(Index panel, Index first_row, const std::byte* scratch,
+                const Worker& worker) const {
     const Part* part = parts_.data();
     while (panel >= part->first_panel + part->layer.panel_count()) ++part;
-    const LinearArgs args = {
+    LinearArgs args = {
         .main = factor(*part, scratch),
         .up = gated_ ? factor(parts_[1], scratch) : Factor{},
         .gated = gated_,
@@ -192,11 +215,18 @@ class Linear final : public Op {
         .out_stride = out_.stride,
         .residual_stride = residual_ ? residual_->stride : 0,
     };
+    const Index rows = std::min(rows_ - first_row, block_rows_);
+    float* totals = worker.floats();
+    for (Factor* each : {&args.main, &args.up}) {
+      if (!each->panels.groups) continue;
+      kernels.groups->multiply(*each, panel - part->first_panel, first_row, rows, totals);
+      each->totals = std::exchange(totals, totals + rows * kPanel);
+    }
     const MatrixUnit* unit = matrix_unit_for(inputs_[part->input]);
     if (gated_ && !matrix_unit_for(inputs_[parts_[1].input])) unit = nullptr;
     const Matmuls& matmuls = unit ? unit->matmuls : kernels.matmuls;
     const auto matmul = extremes_ ? matmuls.sums : matmuls.linear;
-    matmul(args, panel - part->first_panel, first_row, std::min(rows_, first_row + block_rows_));
+    matmul(args, panel - part->first_panel, first_row, first_row + rows);
   }
 
   const bool gated_;

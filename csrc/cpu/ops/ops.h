@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "ops/groups.h"
 #include "ops/library_matmul.h"
 #include "ops/tensor.h"
 
@@ -27,6 +28,9 @@ struct Layer {
   std::optional<float> input_scale;
   int zero_point;
   bool symmetric;
+  // Grouped panels are bytes, [panels, panel_bytes].
+  std::shared_ptr<const GroupLayout> groups = nullptr;
+  std::optional<Tensor> order = {};  // [inputs]
 
   Index padded_inputs() const { return round_up(inputs, kLanes); }
   Index panel_count() const { return ceil_div(outputs, kPanel); }
@@ -35,6 +39,10 @@ struct Layer {
 };
 
 std::shared_ptr<Op> bind_pack(const Kernels&, const Tensor& rows, Layer into, bool plain);
+// The tensors are `codes`, and those that the layer's format has.
+std::shared_ptr<Op> bind_pack_groups(const Kernels&, const NamedTensors&, Layer into);
+
+Index checked_rotation(Index block, Index inputs);
 
 std::shared_ptr<Op> bind_embed(const Kernels&, const Tensor& tokens, const Tensor& table,
                                const Tensor& out);

@@ -13,7 +13,7 @@ class Pack final : public Op {
  public:
   Pack(const Kernels& isa, const Tensor& rows, Layer into, bool plain)
       : Op(isa), rows_(rows), layer_(std::move(into)) {
-    require(layer_.panels.has_value(), "Packing needs panels to fill.");
+    require(layer_.panels && !layer_.groups, "Packing needs plain panels to fill.");
     const Panels panels = layer_.checked_panels();
     rows.expect("A weight", {layer_.outputs, layer_.inputs},
                 {Type::f32, Type::f16, Type::bf16, Type::i8});
@@ -39,17 +39,54 @@ class Pack final : public Op {
   PackArgs args_;
 };
 
+class PackGroups final : public Op {
+ public:
+  PackGroups(const Kernels& isa, const NamedTensors& tensors, Layer into)
+      : Op(isa), tensors_(tensors), layer_(std::move(into)), panels_(layer_.checked_panels()) {
+    require(panels_.groups, "Codes need a grouped layer to fill.");
+    const GroupLayout& layout = *panels_.groups;
+    const auto rows = [&](bool needed, const char* name, int shift, Type type) {
+      const Index columns = ceil_div(layer_.inputs, Index{1} << shift);
+      return needed ? checked_rows(name, named(tensors, name), layer_.outputs, columns, type)
+                    : ByteRows{};
+    };
+    const int block = layout.block_shift, group = layout.group_shift;
+    from_ = {rows(true, "codes", 0, Type::u8),
+             rows(layout.scale_size > 0, "scales", block, layout.scale_type),
+             rows(layout.offsets == Offsets::minimums, "minimums", block, layout.scale_type),
+             rows(layout.subscales != Subscales::none, "subscales", group, Type::u8),
+             rows(layout.has_subminimums, "subminimums", group, Type::u8),
+             layer_.outputs};
+  }
+
+  void plan(const StepShape&, Schedule& schedule) override {
+    schedule.add(this, 0, layer_.panel_count());
+  }
+
+  void run(int, Index panel, const Worker&) override {
+    kernels.groups->pack(from_, panels_, panel);
+  }
+
+ private:
+  const NamedTensors tensors_;  // keeps them alive
+  const Layer layer_;
+  const Panels panels_;
+  GroupTensors from_;
+};
+
 // A plain table is the case of panels one row wide.
 class Embed final : public Op {
  public:
   Embed(const Kernels& isa, const Tensor& tokens, const Tensor& table, Index vocabulary,
-        Index width, Index panel, const Tensor& out)
+        Index width, Index panel, const Tensor& out,
+        std::shared_ptr<const GroupLayout> groups = nullptr)
       : Op(isa),
         tokens_("tokens", tokens),
         table_(table),
         out_("out", out, width),
         vocabulary_(vocabulary),
-        panel_(panel) {}
+        panel_(panel),
+        groups_(std::move(groups)) {}
 
   void plan(const StepShape& shape, Schedule& schedule) override {
     tokens_.must_hold(shape.tokens);
@@ -59,6 +96,11 @@ class Embed final : public Op {
 
   void run(int, Index row, const Worker&) override {
     const Index token = tokens_.index(row, vocabulary_);
+    if (groups_) {
+      const Panels panels = {table_.data, table_.byte_stride(0), Type::u8, {}, {},
+                             {},          groups_.get()};
+      return kernels.groups->read_row(panels, token, out_[row]);
+    }
     const std::byte* values = table_.data + token / panel_ * table_.byte_stride(0) +
                               token % panel_ * size_of(table_.type);
     kernels.widen(values, table_.type, out_.columns, panel_, out_[row]);
@@ -69,17 +111,32 @@ class Embed final : public Op {
   Tensor table_;
   Matrix<float> out_;
   Index vocabulary_, panel_;
+  std::shared_ptr<const GroupLayout> groups_;
 };
 
 }  // namespace
+
+Index checked_rotation(Index block, Index inputs) {
+  require(block == 0 || (block > 0 && block <= 64 && std::has_single_bit(std::uint64_t(block)) &&
+                         inputs % block == 0),
+          "The rotation block must be a power of two up to 64 that divides the inputs.");
+  return block;
+}
 
 Panels Layer::checked_panels() const {
   require(outputs > 0 && inputs > 0 && outputs < kMostChannels && inputs < kMostChannels,
           "A layer cannot have ", outputs, " outputs and ", inputs, " inputs.");
   require(panels.has_value() != bool(matmul), "A layer has either panels or a library's product.");
   const Index channels = panel_count() * kPanel;
+  checked_rotation(rotation, inputs);
   Panels checked = {};
-  if (panels) {
+  if (groups) {
+    require(panels && groups->inputs == inputs, "A grouped layer needs panels of its own width.");
+    panels->expect("The panels", {panel_count(), groups->panel_bytes}, {Type::u8});
+    require((std::uintptr_t(panels->data) | std::uintptr_t(panels->byte_stride(0))) % kFloat == 0,
+            "Grouped panels must be aligned for floats.");
+    checked = {panels->data, panels->byte_stride(0), Type::u8, {}, {}, {}, groups.get()};
+  } else if (panels) {
     panels->expect("The panels", {panel_count(), padded_inputs() * kPanel},
                    {Type::f32, Type::f16, Type::bf16, Type::i8});
     checked = {panels->data, panels->byte_stride(0), panels->type, nullptr, nullptr, nullptr};
@@ -94,9 +151,6 @@ Panels Layer::checked_panels() const {
   require(scales && sums, "An int8 layer needs its scales and its sums.");
   require(inputs <= kMostInt8Inputs, "An int8 layer has at most ", kMostInt8Inputs, " inputs, not ",
           inputs, ".");
-  require(rotation == 0 || (rotation <= 64 && std::has_single_bit(std::uint64_t(rotation)) &&
-                            rotation > 0 && inputs % rotation == 0),
-          "The rotation block must be a power of two up to 64 that divides the inputs.");
   require(zero_point >= -128 && zero_point <= 127 && input_scale.value_or(1) > 0,
           "An input scale must be positive, and its zero point fit int8.");
   checked.scales = Vector<float>("The weight scales", *scales, channels).data;
@@ -105,6 +159,12 @@ Panels Layer::checked_panels() const {
 }
 
 InputScheme Layer::input_scheme(Type weights) const {
+  if (groups) {
+    if (!order) return grouped_input_scheme(*groups, rotation, nullptr);
+    const Vector<std::int32_t> indices("A weight's order", *order, inputs);
+    for (Index k = 0; k < inputs; ++k) indices.index(k, inputs);
+    return grouped_input_scheme(*groups, rotation, indices.data);
+  }
   if (weights != Type::i8) return {RowFormat::floats, 0, false, false, 0, 0};
   const RowFormat format = matmul ? RowFormat::biased_bytes : RowFormat::int8;
   return {format, rotation, !input_scale, symmetric, input_scale.value_or(0), zero_point};
@@ -112,6 +172,10 @@ InputScheme Layer::input_scheme(Type weights) const {
 
 std::shared_ptr<Op> bind_pack(const Kernels& isa, const Tensor& rows, Layer into, bool plain) {
   return std::make_shared<Pack>(isa, rows, std::move(into), plain);
+}
+
+std::shared_ptr<Op> bind_pack_groups(const Kernels& isa, const NamedTensors& tensors, Layer into) {
+  return std::make_shared<PackGroups>(isa, tensors, std::move(into));
 }
 
 std::shared_ptr<Op> bind_embed(const Kernels& isa, const Tensor& tokens, const Tensor& table,
@@ -122,10 +186,11 @@ std::shared_ptr<Op> bind_embed(const Kernels& isa, const Tensor& tokens, const T
 
 std::shared_ptr<Op> bind_embed_packed(const Kernels& isa, const Tensor& tokens, const Layer& table,
                                       const Tensor& out) {
-  require(table.checked_panels().type != Type::i8 && table.panels,
-          "Only float panels can serve as a table. Pass a tensor.");
+  require(
+      table.checked_panels().type != Type::i8 && table.panels && !table.order && !table.rotation,
+      "These panels cannot serve as a table. Pass a tensor.");
   return std::make_shared<Embed>(isa, tokens, *table.panels, table.outputs, table.inputs, kPanel,
-                                 out);
+                                 out, table.groups);
 }
 
 }  // namespace hexinfer

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FP8_MAX = 448
-REACHES = (-1.0, -0.75, -0.5, -0.25, 0.0, 0.25, 0.5, 0.75, 1.0, 1.25)
+REACHES = tuple(step / 6 for step in range(-7, 9))
 """How far past the lowest level the search tries putting a group's largest weight."""
 
 

@@ -21,6 +21,7 @@ FORMATS = {
     "float32": {"dtype": "float32"},
     "float16": {"dtype": "float16"},
     "w8a8": {"quantization": "w8a8"},
+    "w4a8": {"quantization": "w4a8"},
     "w8a8-fp8-kv": {"quantization": "w8a8", "kv_cache_dtype": "fp8"},
     "w8a8-int8-kv": {"quantization": "w8a8", "kv_cache_dtype": "int8_per_token_head"},
 }

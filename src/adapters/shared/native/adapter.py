@@ -18,6 +18,7 @@ from ....domain.platform.declaration import (
     LinearBackendSpec,
     Platform,
     Profile,
+    WeightFormat,
 )
 from ....ports import Kernels, KernelSettings
 from ..host import HOST_OVERHEAD, host_facts
@@ -32,7 +33,7 @@ _BACKEND = AttentionBackendSpec(
     name="cpu_attn", kv_dtypes=DENSE_KV_DTYPES, layouts=_LAYOUTS, prefix_lm=True, softcap=True
 )
 _TURBOQUANT = attrs.evolve(TURBOQUANT_BACKEND, layouts=_LAYOUTS)
-_NATIVE = LinearBackendSpec(name="native")
+_NATIVE = LinearBackendSpec(name="native", weight_formats=tuple(WeightFormat))
 _ONEDNN = LinearBackendSpec(name="onednn", widens_floats=True, shares_tied_weights=False)
 
 

@@ -11,6 +11,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from ....domain.errors import HexinferError
+from ....domain.model.groups import GroupFormat
 from ....domain.model.quantization.schemes import rotation_block
 from ....domain.units import MIB
 from ....ports import InputQuantization, Weight, check_weights
@@ -40,6 +42,8 @@ class Layer:
     bias: Tensor | None
     rotation: int
     scheme: InputQuantization
+    format: GroupFormat | None = None
+    order: Tensor | None = None
 
 
 @attrs.frozen(eq=False)
@@ -135,9 +139,12 @@ class Packer:
         return Share(attrs.evolve(packed, layers=layers))
 
     def _interleaved_panels(self, parts: Sequence[Weight]) -> list[Tensor]:
-        count, values = _panel_shape(parts[0])
+        count, _ = _panel_shape(parts[0])
         dtypes = [torch.int8 if part.quantize else part.values.dtype for part in parts]
-        sizes = [values * dtype.itemsize for dtype in dtypes]
+        sizes = [
+            _panel_shape(part)[1] * dtype.itemsize
+            for part, dtype in zip(parts, dtypes, strict=True)
+        ]
         memory = self._arena.take(count * sum(sizes)).view(count, -1)
         return [
             each.view(dtype)
@@ -145,6 +152,10 @@ class Packer:
         ]
 
     def _pack_for(self, library: Session, part: Weight) -> Layer:
+        if part.groups:
+            raise HexinferError(
+                "oneDNN takes no grouped weights. Run with --linear-backend native."
+            )
         int8 = part.quantize or part.scale is not None
         plain = torch.zeros(_panel_shape(part), dtype=torch.int8 if int8 else torch.float32)
         layer = self._fill(part, plain, plain=True)
@@ -159,7 +170,8 @@ class Packer:
             return padded
 
         outputs, inputs = part.values.shape
-        int8 = panels.dtype == torch.int8
+        int8, groups = panels.dtype == torch.int8, part.groups
+        rotated = groups.rotated if groups else part.quantize
         layer = Layer(
             outputs=outputs,
             inputs=inputs,
@@ -167,13 +179,21 @@ class Packer:
             scales=per_channel(part.scale) if int8 else None,
             sums=per_channel(None, torch.int32) if int8 else None,
             bias=None if part.bias is None else per_channel(part.bias),
-            rotation=rotation_block(inputs) if part.quantize else 0,
+            rotation=rotation_block(inputs) if rotated else 0,
             scheme=part.inputs,
+            format=groups.format if groups else None,
+            order=None if groups is None or groups.order is None else groups.order.clone(),
         )
-        self._executor.pack(part.values, layer, plain).run((0, 0, 0), False)
+        if groups:
+            tensors = {name: each.contiguous() for name, each in groups.tensors.items()}
+            program = self._executor.pack_groups({"codes": part.values, **tensors}, layer)
+        else:
+            program = self._executor.pack(part.values, layer, plain)
+        program.run((0, 0, 0), False)
         return layer
 
 
 def _panel_shape(part: Weight) -> tuple[int, int]:
     outputs, inputs = part.values.shape
-    return -(-outputs // PANEL), -(-inputs // LANES) * LANES * PANEL
+    row = part.groups.format.row_bytes(inputs) if part.groups else -(-inputs // LANES) * LANES
+    return -(-outputs // PANEL), row * PANEL

@@ -1,5 +1,5 @@
 // An ISA for tests: isa/amx.h's instructions as Intel's manual defines them, over the portable
-// vector types, so that kernels/matrix_linear.h runs on any processor. It aborts where AMX faults.
+// vector types, so that the matrix kernels run on any processor. It aborts where AMX faults.
 #pragma once
 
 #include <cstdio>
@@ -101,7 +101,8 @@ void store_tile(void* first_row, Index stride) {
 }
 
 // It touches only the registers, and checking that would take most of the tests' time.
-template <int Sums, int Inputs, int Weights>
+template <int Sums, int Inputs, int Weights, typename Input = std::uint8_t,
+          typename Weight = std::int8_t>
 __attribute__((no_sanitize("address", "undefined"))) void multiply_tiles() {
   static_assert(Sums != Inputs && Sums != Weights && Inputs != Weights);
   const TileShape sums = shape_of(Sums), inputs = shape_of(Inputs), weights = shape_of(Weights);
@@ -114,11 +115,16 @@ __attribute__((no_sanitize("address", "undefined"))) void multiply_tiles() {
       std::uint32_t sum;
       __builtin_memcpy(&sum, &bytes[Sums][row][word], sizeof sum);
       for (Index k = 0; k < inputs.row_bytes; ++k)
-        sum += std::uint32_t(bytes[Inputs][row][k] *
-                             std::int8_t(bytes[Weights][k >> 2][word + (k & 3)]));
+        sum += std::uint32_t(Input(bytes[Inputs][row][k]) *
+                             Weight(bytes[Weights][k >> 2][word + (k & 3)]));
       __builtin_memcpy(&bytes[Sums][row][word], &sum, sizeof sum);
     }
   }
+}
+
+template <int Sums, int Inputs, int Weights>
+void multiply_unsigned_weights() {
+  multiply_tiles<Sums, Inputs, Weights, std::int8_t, std::uint8_t>();
 }
 
 }  // namespace

@@ -16,7 +16,8 @@ class NativeEmbed(NativeOp):
         if not isinstance(weight, Packed) or weight.executor is not self.executor:
             return False
         first, *others = weight.layers
-        return not others and first.panels is not None and first.scales is None
+        plain = first.scales is None and first.order is None and not first.rotation
+        return not others and first.panels is not None and plain
 
     def bind(self, tokens: Tensor, table: Tensor | PackedWeight, out: Tensor) -> Command:
         if isinstance(table, Tensor):

@@ -1,0 +1,86 @@
+// From a chunk's header to a float scale and offset for each of its groups.
+#pragma once
+
+#include "kernels/groups/chunks.h"
+#include "kernels/math.h"
+
+namespace hexinfer {
+namespace {
+
+// Both are [groups][kPanel]. A weight is `scale * level - offset`.
+struct ChunkScales {
+  alignas(64) float scales[kChunk / 16 * kPanel], offsets[kChunk / 16 * kPanel];
+};
+
+// A byte of 0 stands for 2^-128, which only scales zeros, and as a subnormal would be slow.
+HEXINFER_INLINE FP32Vec16 load_e8m0(const std::uint8_t* p) {
+  return (load(p) + all(kRounder)).low_bits_as_exponent() * all(0.5f);
+}
+
+// out[group] = of_blocks[its block] * of_group(where its bytes begin)
+template <typename OfGroup>
+HEXINFER_INLINE void two_levels(const Chunk& chunk, const std::byte* of_blocks, OfGroup of_group,
+                                float* out) {
+  const GroupLayout& layout = chunk.layout;
+  const Index end = chunk.count(layout.group_shift) * kPanel;
+  const Index span = kPanel << (layout.block_shift - layout.group_shift);
+  for (Index first = 0; first < end; first += span, of_blocks += kPanel * layout.scale_size) {
+    FP32Vec16 left = all(1), right = all(1);
+    if (layout.scale_size)
+      with_float_type(layout.scale_type, [&]<typename T>(T) __attribute__((always_inline)) {
+        left = load(reinterpret_cast<const T*>(of_blocks));
+        right = load(reinterpret_cast<const T*>(of_blocks) + kLanes);
+      });
+    for (Index i = first; i < least(end, first + span); i += kPanel) {
+      (left * of_group(i)).store(out + i);
+      (right * of_group(i + kLanes)).store(out + i + kLanes);
+    }
+  }
+}
+
+HEXINFER_INLINE void one_level(const Chunk& chunk, const std::byte* floats, float* out) {
+  const Index end = chunk.count(chunk.layout.group_shift) * kPanel;
+  with_float_type(chunk.layout.scale_type, [&]<typename T>(T) __attribute__((always_inline)) {
+    for (Index i = 0; i < end; i += kPanel) {
+      load(reinterpret_cast<const T*>(floats) + i).store(out + i);
+      load(reinterpret_cast<const T*>(floats) + i + kLanes).store(out + i + kLanes);
+    }
+  });
+}
+
+inline void decode_scales(const Chunk& chunk, ChunkScales& out) {
+  const std::byte* header = chunk.header();
+  const ChunkHeader& places = chunk.places();
+  const auto* small = reinterpret_cast<const std::uint8_t*>(header + places.subscales);
+  const auto as = [&]<typename T>(T) {
+    return [=](Index i) { return load(reinterpret_cast<const T*>(small) + i); };
+  };
+  switch (chunk.layout.subscales) {
+    case Subscales::none:
+      one_level(chunk, header, out.scales);
+      break;
+    case Subscales::int8:
+      two_levels(chunk, header, as(std::int8_t{}), out.scales);
+      break;
+    case Subscales::e4m3:
+      two_levels(chunk, header, as(E4M3{}), out.scales);
+      break;
+    case Subscales::e8m0:
+      two_levels(chunk, header, [=](Index i) { return load_e8m0(small + i); }, out.scales);
+  }
+
+  if (chunk.layout.offsets == Offsets::none) return;
+  const auto* counts = reinterpret_cast<const std::uint8_t*>(header + places.subminimums);
+  const auto count = [=](Index i) { return load(counts + i); };
+  if (chunk.layout.offsets == Offsets::zero_points) {
+    for (Index i = 0; i < chunk.count(chunk.layout.group_shift) * kPanel; i += kLanes)
+      (load(out.scales + i) * count(i)).store(out.offsets + i);
+  } else if (chunk.layout.has_subminimums) {
+    two_levels(chunk, header + places.minimums, count, out.offsets);
+  } else {
+    one_level(chunk, header + places.minimums, out.offsets);
+  }
+}
+
+}  // namespace
+}  // namespace hexinfer

@@ -1,0 +1,124 @@
+// Rows times one chunk of a grouped panel, on the vector units.
+//
+// The ISA sums each 16 or 32 products exactly. Those sums are scaled and added to the totals in
+// order, by the same float operations everywhere, so no bit depends on the ISA or on the batch.
+#pragma once
+
+#include "kernels/groups/codes.h"
+#include "kernels/groups/scales.h"
+
+namespace hexinfer {
+namespace {
+
+template <bool HasOffsets>
+HEXINFER_INLINE FP32Vec16 add_group(const FP32Vec16& total, const FP32Vec16& sums,
+                                    const InputGroup& input, const FP32Vec16& scale,
+                                    const FP32Vec16& offset) {
+  if constexpr (HasOffsets)
+    return fma(input.sum, offset, fma(sums * all(input.scale), scale, total));
+  return fma(fma(input.scale, sums, all(input.sum)), scale, total);
+}
+
+// One chunk of some rows, and where their results go.
+struct ChunkRows {
+  const std::byte* rows;
+  float* totals;
+  const ChunkScales& scales;
+  int group_shift;
+  bool has_offsets;
+};
+
+template <int Rows, int Inputs, int ValueBits, typename Slice>
+HEXINFER_INLINE void multiply_slice(const ChunkRows& at, Index slice, const Slice& values) {
+  constexpr Index stride = kInt8ChunkBytes<Inputs>;
+  HEXINFER_UNROLL
+  for (Index part = 0; part < kSlice; part += Inputs) {
+    const Index input = slice * kSlice + part, group = (input >> at.group_shift) * kPanel;
+    const std::byte* records = at.rows + kChunk + std::size_t(input) / Inputs * sizeof(InputGroup);
+    const auto add = [&](auto offsets, Index channel,
+                         const FP32Vec16(&sums)[Rows]) __attribute__((always_inline)) {
+      const FP32Vec16 scale = load(at.scales.scales + group + channel);
+      const FP32Vec16 offset = offsets.value ? load(at.scales.offsets + group + channel) : scale;
+      HEXINFER_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        float* total = at.totals + row * kPanel + channel;
+        const auto& record = *reinterpret_cast<const InputGroup*>(records + row * stride);
+        add_group<offsets.value>(load(total), sums[row], record, scale, offset).store(total);
+      }
+    };
+    group_tile<Rows, Inputs, ValueBits>(
+        reinterpret_cast<const std::int8_t*>(at.rows) + input, stride,
+        [&](Index place) __attribute__((always_inline)) { return values(part * kPanel + place); },
+        [&](Index channel, const FP32Vec16(&sums)[Rows]) __attribute__((always_inline)) {
+          at.has_offsets ? add(Flag<true>{}, channel, sums) : add(Flag<false>{}, channel, sums);
+        });
+  }
+}
+
+// Calls `body(Count<bits>)`, with the fewest bits that hold the values and that the ISA tells
+// apart.
+template <typename Body>
+HEXINFER_INLINE void with_value_bits(int bits, Body body) {
+  if (bits <= 4) return body(Count<tile_value_bits(4)>{});
+  if (bits == 5) return body(Count<tile_value_bits(5)>{});
+  if (bits == 6) return body(Count<tile_value_bits(6)>{});
+  body(Count<8>{});
+}
+
+// One row is bound by memory, and unpacks the codes in registers.
+template <int Inputs, int ValueBits, int Bits, bool Table>
+void multiply_packed(const ChunkRows at, const Chunk& chunk) {
+  const ChunkFetcher ahead(chunk, 1);
+  for (Index slice = 0; slice < chunk.slices; ++slice) {
+    ahead.fetch(slice, Bits);
+    const PackedSlice<Bits, Table> packed = {chunk.codes(slice), chunk.layout.table};
+    multiply_slice<1, Inputs, ValueBits>(at, slice, packed);
+  }
+}
+
+template <int Inputs>
+void multiply_one_row(const ChunkRows& at, const Chunk& chunk) {
+  with_packing(chunk.layout, [&](auto bits, auto table) {
+    if constexpr (!table.value)
+      multiply_packed<Inputs, tile_value_bits(bits.value), bits.value, false>(at, chunk);
+    else if (chunk.layout.value_bits <= 5)
+      multiply_packed<Inputs, tile_value_bits(5), 4, true>(at, chunk);
+    else
+      multiply_packed<Inputs, 8, 4, true>(at, chunk);
+  });
+}
+
+template <int Rows, int Inputs, int ValueBits>
+__attribute__((noinline)) void multiply_tile(const ChunkRows at, const std::uint8_t* values,
+                                             Index slices, ChunkFetcher& ahead) {
+  for (Index slice = 0; slice < slices; ++slice) {
+    ahead.advance();
+    multiply_slice<Rows, Inputs, ValueBits>(at, slice, UnpackedSlice{values + slice * kSliceCodes});
+  }
+}
+
+// Whole tiles, and then ever smaller ones for the rows that are left.
+template <int Rows, int Inputs, int ValueBits>
+void multiply_tiles_of(ChunkRows at, Index rows, const std::uint8_t* values, Index slices,
+                       ChunkFetcher& ahead) {
+  for (; rows >= Rows; rows -= Rows) {
+    multiply_tile<Rows, Inputs, ValueBits>(at, values, slices, ahead);
+    at.rows += Rows * kInt8ChunkBytes<Inputs>, at.totals += Rows * kPanel;
+  }
+  if constexpr (Rows > 1)
+    multiply_tiles_of<Rows / 2, Inputs, ValueBits>(at, rows, values, slices, ahead);
+}
+
+// Several rows share the codes, unpacked into the nearest cache.
+template <int Inputs>
+void multiply_rows(const ChunkRows& at, Index rows, const Chunk& chunk) {
+  alignas(64) std::uint8_t values[kChunkSlices * kSliceCodes];
+  ChunkFetcher ahead(chunk, 1 + most(1, rows / kGroupRows));
+  unpack(chunk, ahead, values);
+  with_value_bits(chunk.layout.value_bits, [&](auto bits) {
+    multiply_tiles_of<kGroupRows, Inputs, bits.value>(at, rows, values, chunk.slices, ahead);
+  });
+}
+
+}  // namespace
+}  // namespace hexinfer
