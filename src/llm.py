@@ -34,7 +34,7 @@ _Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model, loaded and ready. Calls from several threads share its batches.
 
-    `model` is a hub name or a folder, and `options` are the fields of `EngineOptions`.
+    `model` is a hub name, a folder or a GGUF file, and `options` are `EngineOptions`' fields.
     `adapters` and `architectures` are as in `hexinfer.wiring.build_engine`.
     `trust_remote_code` is accepted for vLLM's users. A checkpoint's code never runs.
     """

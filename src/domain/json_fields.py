@@ -15,6 +15,11 @@ class Fields(Mapping[str, object]):
         self._values: Mapping[str, object] = values
         self.source = source
 
+    @staticmethod
+    def of(values: object, source: str) -> "Fields":
+        """Those that know their own source keep it."""
+        return values if isinstance(values, Fields) else Fields(values, source)
+
     def __getitem__(self, key: str) -> object:
         return self._values[key]
 

@@ -28,8 +28,8 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
     """Loads the weights, plans again with what they really took, and allocates the cache."""
     source, ranks = startup.source, startup.ranks
     tokenizer = source.tokenizer()
-    config = Fields(source.config(), "config.json")
-    generation = Fields(source.generation_config(), "generation_config.json")
+    config = Fields.of(source.config(), "config.json")
+    generation = Fields.of(source.generation_config(), "generation_config.json")
     end_ids = generation.counts("eos_token_id") or config.counts("eos_token_id")
     end_ids = end_ids or config.section("text_config").counts("eos_token_id")
     if tokenizer is not None and tokenizer.end_id is not None:

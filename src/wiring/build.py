@@ -21,10 +21,9 @@ from ..adapters.distributed.launcher import (
     take_accelerator,
 )
 from ..adapters.grammar import LLGuidanceCompiler
-from ..adapters.io.huggingface import HuggingFaceModel
 from ..adapters.io.progress import no_progress, terminal_progress
 from ..domain import EngineOptions, Fields, HexinferError, Plan, make_plan
-from ..domain.checks import brief, one_of
+from ..domain.checks import one_of
 from ..domain.errors import one_line
 from ..engine import Engine
 from ..engine.runner.loading import Connect, Startup
@@ -36,6 +35,7 @@ from ..ports.collective import Ranks
 from .discovery import Plugin, installed_plugins
 from .families import installed_families
 from .selection import Selection, select_device, select_profile
+from .sources import open_source
 
 if TYPE_CHECKING:
     from ..adapters.distributed.group import TorchRanks
@@ -57,7 +57,7 @@ def plan_model(
     `profile` is a device's name or a file from `hexinfer doctor --json`, in place of this machine.
     """
     options = options or EngineOptions()
-    architecture = _architecture(_source(model, options), architectures)
+    architecture = _architecture(open_source(model, options), architectures)
     plugins = _plugins(adapters)
     chosen = select_profile(plugins, profile) if profile else select_device(plugins, options.device)
     return _planner(architecture, chosen, options)()
@@ -71,7 +71,7 @@ def build_engine(
     architectures: Mapping[str, ArchitectureReader] | None = None,
     progress: Progress = terminal_progress,
 ) -> Engine:
-    """An engine for a hub name, a folder, or your own `ModelSource`.
+    """An engine for a hub name, a folder, a GGUF file, or your own `ModelSource`.
 
     `adapters` are used in place of the installed plugins. `architectures` adds models, keyed by
     the class name in `config.json`. With a `tensor_parallel_size`, it starts the other ranks. Under
@@ -159,7 +159,7 @@ def _choose(
     architectures: Mapping[str, ArchitectureReader] | None,
     ranks: Ranks | None,
 ) -> _Choice:
-    source = _source(model, options)
+    source = open_source(model, options)
     architecture = _architecture(source, architectures)
     chosen = select_device(_plugins(adapters), options.device)
     planner = _planner(architecture, chosen, options)
@@ -255,20 +255,11 @@ def _local_workers(model: str, choice: _Choice) -> contextlib.AbstractContextMan
     return local_workers("hexinfer.worker", plan.ranks, threads, job)
 
 
-def _source(model: _Model, options: EngineOptions) -> ModelSource:
-    if isinstance(model, str | os.PathLike):
-        return HuggingFaceModel(os.fspath(model), options.revision, options.download_dir)
-    if not isinstance(model, ModelSource):
-        raise HexinferError(f"A model is a hub name or a folder, not {brief(model)}.")
-    return model
-
-
 def _architecture(
     source: ModelSource, extra: Mapping[str, ArchitectureReader] | None
 ) -> Architecture:
-    return read_architecture(
-        Fields(source.config(), "config.json"), extra or {}, installed_families()
-    )
+    config = Fields.of(source.config(), "config.json")
+    return read_architecture(config, extra or {}, installed_families())
 
 
 def _plugins(adapters: Sequence[Adapter] | None) -> list[Plugin]:

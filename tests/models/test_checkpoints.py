@@ -150,11 +150,11 @@ def test_a_config_that_cannot_run_is_refused_before_any_weight_is_read(model_cop
 
 
 def test_a_path_that_is_no_model_is_refused(tmp_path):
-    (tmp_path / "weights.gguf").touch()
+    (tmp_path / "weights.bin").touch()
     causes = {
         tmp_path: "has no config.json",
         tmp_path / "none": "no folder",
-        tmp_path / "weights.gguf": "is a file",
+        tmp_path / "weights.bin": "is a file",
     }
     for path, cause in causes.items():
         with pytest.raises(HexinferError, match=cause):

@@ -70,11 +70,14 @@ def _addresses(name: str, value: object) -> tuple[str, ...]:
 class EngineOptions:
     """Keywords of `LLM` and, with dashes, flags. None always means the default."""
 
+    tokenizer: str | None = _option(
+        None, _text, "A hub name, folder or GGUF file whose tokenizer replaces the model's."
+    )
     revision: str | None = _option(None, _text, "A branch, tag or commit of a hub model.")
     download_dir: str | None = _option(None, _text, "Where hub models are cached.")
     load_format: str = _option(
         "auto",
-        _choice(("auto", "dummy"), safetensors="auto"),
+        _choice(("auto", "dummy"), safetensors="auto", gguf="auto"),
         "auto, or dummy for seeded random weights.",
     )
     device: str = _option("auto", _text, "auto, cuda, xpu, cpu, reference, or a plugin's name.")

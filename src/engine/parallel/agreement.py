@@ -21,6 +21,7 @@ _OWN_OPTIONS = (
     "kv_cache_memory_bytes",
     "linear_backend",
     "threads",
+    "tokenizer",
 )
 # Where a model is kept, and what saved it.
 _OWN_CONFIG = ("_name_or_path", "transformers_version")

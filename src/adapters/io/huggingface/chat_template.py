@@ -27,9 +27,8 @@ _END_MARK = "HEXINFER_END_OF_MESSAGE "
 class ChatTemplates:
     """A model's templates by name: `default`, and sometimes `tool_use`."""
 
-    def __init__(self, folder: Path, config: Fields, special_tokens: Mapping[str, str]) -> None:
-        self._sources = _from_files(folder) or _from_config(config)
-        self._special_tokens = special_tokens
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self._sources, self._special_tokens = sources, special_tokens
 
     def render(
         self, messages: Sequence[Message], template: str | None, variables: Mapping[str, object]
@@ -68,6 +67,10 @@ def check_chat_template(text: object) -> None:
         _compiled(text)
     except (jinja2.TemplateError, RecursionError) as error:
         raise RequestError(f"The chat template does not compile: {error}") from None
+
+
+def read_templates(folder: Path, config: Fields) -> dict[str, str]:
+    return _from_files(folder) or _from_config(config)
 
 
 def _from_files(folder: Path) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Which of a model's files matter, and reading the small ones."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from ....domain.errors import HexinferError
@@ -37,6 +38,13 @@ def settings_read(folder: Path) -> list[str]:
         *(() if lists_added_tokens(config) else (SPECIAL_TOKENS, ADDED_TOKENS)),
         *(() if has_chat_template(folder, config) else PROCESSOR_FILES),
     ]
+
+
+def gguf_cure(model: str, present: Iterable[str]) -> str | None:
+    """What to say of a folder or repository that has GGUF files in place of the ones wanted."""
+    if any(name.endswith(".gguf") for name in present):
+        return f"It has GGUF files: name one's type, as in {model}:Q4_K_M."
+    return None
 
 
 def lists_added_tokens(tokenizer_config: Fields) -> bool:

@@ -5,24 +5,17 @@ All but `AS_STORED` take only the vocabulary, the merges and the post-processor 
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
 
 from ....domain.json_fields import Fields
+from .word_patterns import cased_words, words
 
 AS_STORED = "TokenizersBackend"
 
-_SPACE = "▁"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN_WORDS = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
-    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_WHITESPACE}"
-)
+SPACE = "▁"
 _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 _TEKKEN_MIN_VOCABULARY = 100_001
 
@@ -40,8 +33,8 @@ class Pipeline(NamedTuple):
     """Every token that the config calls special loses its other flags, such as `lstrip`."""
 
 
-def _sentencepiece_decoder(*, strip: bool) -> decoders.Decoder:
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+def sentencepiece_decoder(*, strip: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if strip else steps)
 
 
@@ -50,18 +43,18 @@ def _llama(tokenizer: Tokenizer, config: Fields) -> None:
     # Legacy files put a space after every special token too.
     scheme = ("always" if config.flag("legacy", False) else "first") if prefix else "never"
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.decoder = _sentencepiece_decoder(strip=prefix)
+    tokenizer.decoder = sentencepiece_decoder(strip=prefix)
 
 
 def _code_llama(tokenizer: Tokenizer, config: Fields) -> None:
     scheme = "first" if config.flag("add_prefix_space", True) else "never"
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.decoder = _sentencepiece_decoder(strip=True)
+    tokenizer.decoder = sentencepiece_decoder(strip=True)
 
 
 def _gemma(tokenizer: Tokenizer, config: Fields) -> None:
-    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
-    tokenizer.decoder = _sentencepiece_decoder(strip=False)
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.decoder = sentencepiece_decoder(strip=False)
 
 
 def _gpt2(tokenizer: Tokenizer, config: Fields) -> None:
@@ -76,19 +69,33 @@ def _gpt_neox(tokenizer: Tokenizer, config: Fields) -> None:
 
 
 def _qwen(letters: str, tokenizer: Tokenizer, config: Fields) -> None:
-    words = (
-        rf"{_CONTRACTION}|{_LEAD}[{letters}]+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_WHITESPACE}"
-    )
     prefix = config.flag("add_prefix_space", False)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [_split(words), pre_tokenizers.ByteLevel(add_prefix_space=prefix, use_regex=False)]
+        [
+            split_on(words(letters)),
+            pre_tokenizers.ByteLevel(add_prefix_space=prefix, use_regex=False),
+        ]
     )
     tokenizer.decoder = decoders.ByteLevel()
 
 
-def _split(words: str) -> pre_tokenizers.PreTokenizer:
-    return pre_tokenizers.Split(Regex(words), "isolated")
+def split_on(pattern: str) -> pre_tokenizers.PreTokenizer:
+    return pre_tokenizers.Split(Regex(pattern), "isolated")
+
+
+def wrap(tokenizer: Tokenizer, before: Sequence[str], after: Sequence[str] = ()) -> None:
+    """Sets the special tokens that go around a text."""
+    # The template has a syntax of its own, so a token's text stays out of it.
+    tokens = {f"t{place}": text for place, text in enumerate((*before, *after))}
+    names = list(tokens)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        [*names[: len(before)], "$A", *names[len(before) :]],
+        special_tokens=[
+            {"id": name, "ids": [tokenizer.token_to_id(text)], "tokens": [text]}
+            for name, text in tokens.items()
+        ],
+    )
 
 
 _END = "<|endoftext|>"
@@ -138,8 +145,8 @@ def fix_mistral_regex(tokenizer: Tokenizer, model: Fields) -> None:
     ):
         return
     if isinstance(stored, pre_tokenizers.Sequence):
-        stored[0] = _split(_TEKKEN_WORDS)
+        stored[0] = split_on(cased_words())
         return
     if isinstance(stored, pre_tokenizers.Metaspace):
         stored = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([_split(_TEKKEN_WORDS), stored])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split_on(cased_words()), stored])

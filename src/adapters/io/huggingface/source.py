@@ -19,9 +19,10 @@ class _Location(Protocol):
 
 
 class _Folder:
-    def __init__(self, path: Path) -> None:
-        if not (path / files.CONFIG).is_file():
-            raise HexinferError(f"{path} has no {files.CONFIG}. Give the model's own folder.")
+    def __init__(self, path: Path, entry: str) -> None:
+        if not (path / entry).is_file():
+            cure = files.gguf_cure(str(path), files_in(path)) or "Give the model's own folder."
+            raise HexinferError(f"{path} has no {entry}. {cure}")
         self._path = path
 
     def with_config(self) -> Path:
@@ -42,19 +43,29 @@ class _Folder:
 
 
 class HuggingFaceModel:
-    def __init__(self, model: str, revision: str | None = None, cache: str | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        cache: str | None = None,
+        *,
+        only_tokenizer: bool = False,
+    ) -> None:
+        entry = files.TOKENIZER if only_tokenizer else files.CONFIG
         path = Path(model).expanduser()
         self._location: _Location
         if model and path.is_dir():
-            self._location = _Folder(path)
+            self._location = _Folder(path, entry)
         elif path.is_file():
-            raise HexinferError(f"{model} is a file. Give the folder that holds {files.CONFIG}.")
+            raise HexinferError(
+                f"{model} is a file, and not GGUF. Give the folder that holds {entry}."
+            )
         elif model.startswith(("/", ".", "~")):
             raise HexinferError(f"There is no folder {model}. Check the path.")
         else:
             from .hub import HubModel
 
-            self._location = HubModel(model, revision, cache)
+            self._location = HubModel(model, revision, cache, entry)
 
     def config(self) -> Fields:
         return files.read_json(self._location.with_config() / files.CONFIG)
@@ -63,10 +74,10 @@ class HuggingFaceModel:
         return files.read_json(self._location.with_settings() / files.GENERATION_CONFIG)
 
     def tokenizer(self) -> Tokenizer | None:
-        from .tokenizer import HuggingFaceTokenizer
+        from .tokenizer import folder_tokenizer
 
         folder = self._location.with_settings()
-        return HuggingFaceTokenizer(folder) if (folder / files.TOKENIZER).exists() else None
+        return folder_tokenizer(folder) if (folder / files.TOKENIZER).exists() else None
 
     def checkpoint(self) -> Checkpoint:
         from .checkpoint import SafetensorsCheckpoint

@@ -1,4 +1,4 @@
-"""The tokenizer port, over `tokenizer.json`."""
+"""The tokenizer port, over the `tokenizers` library."""
 
 import functools
 import re
@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
+from tokenizers import Tokenizer
+
 from ....domain.errors import RequestError
 from ....domain.json_fields import Fields
 from ....ports import Message
 from . import folder as files
-from .chat_template import ChatTemplates
+from .chat_template import ChatTemplates, read_templates
 from .control_tokens import ControlTokens
 from .tokenizer_file import encode, read_tokenizer
 
@@ -21,10 +23,16 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class HuggingFaceTokenizer:
-    def __init__(self, folder: Path) -> None:
-        config = files.read_json(folder / files.TOKENIZER_CONFIG)
-        self._tokenizer, named = read_tokenizer(folder, config)
+class FastTokenizer:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        named: Mapping[str, str],
+        templates: ChatTemplates,
+        control: ControlTokens | None = None,
+    ) -> None:
+        """`named` has the texts of `bos_token` and the like."""
+        self._tokenizer, self._templates, self._control = tokenizer, templates, control
         added = self._tokenizer.get_added_tokens_decoder()
         ids = {name: self._tokenizer.token_to_id(text) for name, text in named.items()}
         self.vocabulary: int = max(
@@ -35,10 +43,7 @@ class HuggingFaceTokenizer:
             + [token for token in ids.values() if token is not None]
         )
         self.end_id: int | None = ids.get("eos_token")
-        self._templates = ChatTemplates(folder, _template_holder(folder, config), named)
         self._fill_token = named.get("fill_token")
-        sanitizes = config.flag("sanitize_control_tokens", False)
-        self._control = ControlTokens(self._tokenizer, config) if sanitizes else None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if self._fill_token and self._fill_token in text:
@@ -86,6 +91,15 @@ class HuggingFaceTokenizer:
         encoding = self._tokenizer.encode("a", add_special_tokens=True)
         own = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+def folder_tokenizer(folder: Path) -> FastTokenizer:
+    config = files.read_json(folder / files.TOKENIZER_CONFIG)
+    tokenizer, named = read_tokenizer(folder, config)
+    templates = ChatTemplates(read_templates(folder, _template_holder(folder, config)), named)
+    sanitizes = config.flag("sanitize_control_tokens", False)
+    control = ControlTokens(tokenizer, config) if sanitizes else None
+    return FastTokenizer(tokenizer, named, templates, control)
 
 
 def _template_holder(folder: Path, config: Fields) -> Fields:

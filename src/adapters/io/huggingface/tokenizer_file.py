@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, models, processors
+from tokenizers import AddedToken, Tokenizer, models
 
 from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
 from . import folder as files
 from .added_tokens import AddedTokens
-from .pipelines import AS_STORED, PIPELINES, Pipeline, fix_mistral_regex
+from .pipelines import AS_STORED, PIPELINES, Pipeline, fix_mistral_regex, wrap
 from .tokenizer_class import tokenizer_class
 
 # Each makes transformers build the tokenizer from something other than tokenizer.json.
@@ -48,9 +48,7 @@ def read_tokenizer(folder: Path, config: Fields) -> tuple[Tokenizer, dict[str, s
         tokenizer.add_tokens([AddedToken(text, special=True) for text in added.special])
     if pipeline.wrapping is not None:
         before = [added.names[name] for name in pipeline.wrapping if name in added.names]
-        tokenizer.post_processor = processors.TemplateProcessing(
-            [*before, "$A"], special_tokens=[(text, tokenizer.token_to_id(text)) for text in before]
-        )
+        wrap(tokenizer, before)
     if config.flag("fix_mistral_regex", False):
         fix_mistral_regex(tokenizer, model)
     tokenizer.encode_special_tokens = config.flag("split_special_tokens", False)

@@ -37,12 +37,12 @@ def entry_file(folder: Path, present: Collection[str], model: str) -> str:
     for name in (_WEIGHTS, _INDEX):
         if name in present:
             return name
-    others = [name for name in present if name.endswith((".bin", ".pt", ".pth", ".gguf"))]
+    others = [name for name in present if name.endswith((".bin", ".pt", ".pth"))]
     found = f" {min(others)} is in a format that hexinfer does not read." if others else ""
-    raise HexinferError(
-        f"{model} has neither {_WEIGHTS} nor {_INDEX}.{found} "
+    cure = files.gguf_cure(model, present) or (
         "Use a copy saved as safetensors, or --load-format dummy for random weights."
     )
+    raise HexinferError(f"{model} has neither {_WEIGHTS} nor {_INDEX}.{found} {cure}")
 
 
 def is_index(name: str) -> bool:

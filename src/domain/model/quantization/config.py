@@ -7,6 +7,7 @@ from ...errors import HexinferError
 from ...json_fields import Fields
 from .compressed_tensors import read_compressed_tensors
 from .fp8 import read_fp8
+from .gguf import read_gguf
 from .gptq import read_awq, read_gptq
 from .schemes import UNQUANTIZED, Quantization, expression
 
@@ -15,6 +16,7 @@ _READERS: Mapping[str, Callable[[Fields], Quantization]] = {
     "fp8": read_fp8,
     "awq": read_awq,
     "gptq": read_gptq,
+    "gguf": read_gguf,
 }
 STORED_METHODS = tuple(_READERS)
 

@@ -1,0 +1,84 @@
+"""The model source port, for a GGUF file."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+from ....domain.checks import brief
+from ....domain.errors import HexinferError
+from ....domain.json_fields import Fields
+from ....ports import Checkpoint, Tokenizer
+from .architectures import CONVERSIONS
+from .contents import Contents
+from .conversion import Conversion
+from .location import locate
+from .settings import Settings
+from .tensor_map import Mapped, map_tensors, storage_config
+from .vocabulary import Vocabulary
+
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class GGUFModel:
+    """It reads as the transformers checkpoint that the file was converted from."""
+
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        cache: str | None = None,
+        installed: Mapping[str, Callable[[], Conversion]] | None = None,
+    ) -> None:
+        """`installed` has other people's conversions, by architecture."""
+        self._location, self._installed = locate(model, revision, cache), installed or {}
+        self._contents = Contents(self._location)
+
+    def config(self) -> Fields:
+        return self._converted[0]
+
+    def generation_config(self) -> Fields:
+        sampling, vocabulary = self._contents.section("general.sampling"), self._vocabulary
+        config = {ours: sampling[key] for key, ours in _SAMPLING.items() if sampling.has(key)}
+        config["eos_token_id"] = vocabulary.end_ids()
+        config["suppress_tokens"] = vocabulary.keys.raw("suppress_tokens")
+        return Fields(config, self._contents.name)
+
+    def tokenizer(self) -> Tokenizer | None:
+        from .tokenizer import read_tokenizer
+
+        return read_tokenizer(self._contents, self._vocabulary)
+
+    def checkpoint(self) -> Checkpoint:
+        from .checkpoint import GGUFCheckpoint
+
+        return GGUFCheckpoint(self._location.fetch(), self._converted[1])
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._contents.section("tokenizer.ggml"))
+
+    @functools.cached_property
+    def _converted(self) -> tuple[Fields, dict[str, Mapped]]:
+        contents = self._contents
+        if (kind := contents.metadata.text("general.type", "model")) != "model":
+            raise HexinferError(
+                f"{contents.name} holds no language model: its type is {brief(kind)}. "
+                "Give the model's own file."
+            )
+        name = contents.metadata.text("general.architecture")
+        if name not in CONVERSIONS and name not in self._installed:
+            raise HexinferError(
+                f"{contents.name}: the architecture {brief(name)} is not supported. "
+                f"These are: {', '.join([*CONVERSIONS, *self._installed])}."
+            )
+        conversion, file = (
+            CONVERSIONS.get(name) or self._installed[name](),
+            Settings(contents, name),
+        )
+        tensors = map_tensors(file, conversion)
+        return Fields(conversion.config(file) | storage_config(tensors), contents.name), tensors

@@ -1,0 +1,141 @@
+"""A file's tensors under transformers' names, and what must be undone in each."""
+
+import collections
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ....domain.checks import brief
+from ....domain.dtypes import DType
+from ....domain.errors import HexinferError
+from .conversion import Conversion
+from .header import Stored
+from .settings import FREQUENCIES, LONG_FACTORS, SHORT_FACTORS, Settings
+
+_TABLE, _HEAD = "model.embed_tokens", "lm_head"
+_OUTER_NAMES = {"token_embd": _TABLE, "output_norm": "model.norm", "output": _HEAD}
+_NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.+)\.(weight|bias)")
+# They are floats whatever the rest is, so they say nothing of the model's dtype.
+_ROUTER, _INDEXER_WEIGHTS = ".mlp.gate.weight", ".weights_proj.weight"
+_GATE_UP = "ffn_gate_up_exps"
+_MOST_EXPERTS = 4096
+
+
+class Mapped(NamedTuple):
+    stored: Stored
+    floats: bool
+    """It is read as floats. Otherwise it is a quantised layer, and is read as its blocks."""
+    permuted_heads: int = 0
+    shift: float = 0
+    latent_values: Stored | None = None
+    """With it, `stored` is the keys' half of MLA's expansion, transposed head by head."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.stored.shape
+        if self.latent_values:
+            return shape[0] * (shape[2] + self.latent_values.shape[1]), shape[1]
+        return shape if self.floats else (shape[0], self.stored.type.bytes_of(shape[1]))
+
+
+def map_tensors(file: Settings, conversion: Conversion) -> dict[str, Mapped]:
+    names, mapped = conversion.layer_names, {}
+    permuted = {"attn_q": file.heads, "attn_k": file.kv_heads} if conversion.permuted else {}
+    for layer, stem, kind, tensor in _unfused(file, names):
+        known, values = (_OUTER_NAMES if layer is None else names), None
+        if stem == "attn_k_b":
+            stem, values = "attn_kv_b", _latent_values(file, tensor)
+        ours = known.get(f"{stem}.{kind}") or (stem in known and f"{known[stem]}.{kind}")
+        if not ours:
+            raise _foreign(file, tensor)
+        ours = ours if layer is None else f"model.layers.{layer}.{ours}"
+        heads = permuted.get(stem, 0)
+        if heads and tensor.shape[0] % (2 * heads):
+            raise _misshapen(file, tensor)
+        shift = conversion.norm_shift if ours.endswith("norm.weight") else 0
+        for name, each in _experts(file, ours, tensor) if "*" in ours else [(ours, tensor)]:
+            plain = isinstance(each.type.format, DType)
+            floats = plain or len(each.shape) != 2 or name.endswith(_ROUTER)
+            mapped[name] = Mapped(each, floats, heads, shift, values)
+    return mapped
+
+
+def storage_config(mapped: Mapping[str, Mapped]) -> dict[str, object]:
+    """The `dtype` and any `quantization_config`."""
+    layers, weights = collections.defaultdict(list), collections.Counter[str]()
+    floats = collections.Counter[object]()
+    for name, each in mapped.items():
+        kind, size = each.stored.type, math.prod(each.stored.shape)
+        if not each.floats:
+            layers[kind.name].append(name.removesuffix(".weight"))
+            weights[kind.name] += size
+            if name == f"{_TABLE}.weight" and f"{_HEAD}.weight" not in mapped:
+                layers[kind.name].append(_HEAD)
+        elif len(each.stored.shape) > 1 and not name.endswith((_ROUTER, _INDEXER_WEIGHTS)):
+            floats[kind.format] += size
+    # Where no matrix is 16 bits, bfloat16 has the range for any model's activations.
+    dtype = max(DType.BFLOAT16, DType.FLOAT16, key=floats.__getitem__)
+    if not layers:
+        return {"dtype": (dtype if floats[dtype] else DType.FLOAT32).value}
+    types = {name: {"layers": layers[name], "weights": weights[name]} for name in layers}
+    return {"dtype": dtype.value, "quantization_config": {"quant_method": "gguf", "types": types}}
+
+
+def _unfused(
+    file: Settings, names: Mapping[str, str]
+) -> Iterator[tuple[int | None, str, str, Stored]]:
+    """Each tensor's layer, stem and last word. What the converter may join comes apart."""
+    for tensor in file.tensors.values():
+        if tensor.name in (FREQUENCIES, SHORT_FACTORS, LONG_FACTORS):
+            continue
+        if not (found := _NAME.fullmatch(tensor.name)):
+            raise _foreign(file, tensor)
+        layer, stem, kind = int(found[1]) if found[1] else None, found[2], found[3]
+        if (layer or 0) >= file.depth or stem == "attn_v_b":
+            continue
+        if stem == "attn_qkv" and stem not in names:
+            queries, keys = file.heads * file.head_size, file.kv_heads * file.head_size
+            if tensor.shape[0] != queries + 2 * keys:
+                raise _misshapen(file, tensor)
+            yield layer, "attn_q", kind, tensor.rows(0, queries)
+            yield layer, "attn_k", kind, tensor.rows(queries, keys)
+            yield layer, "attn_v", kind, tensor.rows(queries + keys, keys)
+        elif stem == _GATE_UP and stem not in names:
+            yield layer, "ffn_gate_exps", kind, tensor
+            yield layer, "ffn_up_exps", kind, tensor
+        else:
+            yield layer, stem, kind, tensor
+
+
+def _experts(file: Settings, name: str, stack: Stored) -> Iterator[tuple[str, Stored]]:
+    count = file.count("expert_count")
+    if len(stack.shape) != 3 or stack.shape[0] != count or count > _MOST_EXPERTS:
+        raise _misshapen(file, stack)
+    for index in range(count):
+        expert = stack.item(index)
+        if _GATE_UP in stack.name:
+            half = expert.shape[0] // 2
+            expert = expert.rows(half if ".up_proj." in name else 0, half)
+        yield name.replace("*", str(index)), expert
+
+
+def _latent_values(file: Settings, keys: Stored) -> Stored:
+    values = file.tensors.get(keys.name.replace("attn_k_b", "attn_v_b"))
+    if not values or len(keys.shape) != 3 or values.shape[::2] != keys.shape[:2]:
+        raise _misshapen(file, keys)
+    return values
+
+
+def _foreign(file: Settings, tensor: Stored) -> HexinferError:
+    return HexinferError(
+        f"{file.source} has the tensor {brief(tensor.name)}, so it is a kind of that architecture "
+        "that hexinfer does not run. Use another model."
+    )
+
+
+def _misshapen(file: Settings, tensor: Stored) -> HexinferError:
+    return HexinferError(
+        f"{file.source}: the shape of {tensor.name}, {list(tensor.shape)}, does not fit the rest "
+        "of the file. Fetch it again."
+    )

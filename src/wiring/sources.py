@@ -1,0 +1,42 @@
+"""From a model's name to its files."""
+
+import os
+from collections.abc import Callable
+
+from ..adapters.io.gguf import GGUFModel, names_gguf
+from ..adapters.io.huggingface import HuggingFaceModel
+from ..domain import EngineOptions, HexinferError
+from ..domain.checks import brief
+from ..ports import ModelSource, Tokenizer
+from .families import installed_conversions
+
+
+def open_source(model: object, options: EngineOptions) -> ModelSource:
+    if isinstance(model, str | os.PathLike):
+        model = _named(os.fspath(model), options.revision, options.download_dir)
+    if not isinstance(model, ModelSource):
+        raise HexinferError(f"A model is a hub name, a folder or a GGUF file, not {brief(model)}.")
+    if not (name := options.tokenizer):
+        return model
+
+    def tokenizer() -> Tokenizer:
+        found = _named(name, None, options.download_dir, only_tokenizer=True).tokenizer()
+        if found is None:
+            raise HexinferError(f"{name} has no tokenizer. Give another --tokenizer.")
+        return found
+
+    return _WithTokenizer(model, tokenizer)
+
+
+def _named(
+    name: str, revision: str | None, cache: str | None, *, only_tokenizer: bool = False
+) -> ModelSource:
+    if names_gguf(name):
+        return GGUFModel(name, revision, cache, installed_conversions())
+    return HuggingFaceModel(name, revision, cache, only_tokenizer=only_tokenizer)
+
+
+class _WithTokenizer:
+    def __init__(self, model: ModelSource, tokenizer: Callable[[], Tokenizer]) -> None:
+        self.config, self.generation_config = model.config, model.generation_config
+        self.checkpoint, self.tokenizer = model.checkpoint, tokenizer
