@@ -43,7 +43,9 @@ class DummyCheckpoint:
         end = start + math.prod(shape)
         if len(self._repeated.get(dtype, ())) < end:
             self._repeated[dtype] = self._values(dtype).repeat(end // _POOL + 1)
-        return self._repeated[dtype][start:end].view(shape)
+        tensor = self._repeated[dtype][start:end].view(shape)
+        # ggml's blocks hold their scales too, which these bytes keep small and finite.
+        return tensor & 15 if dtype is DType.UINT8 and name.endswith(".weight") else tensor
 
     def _generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self._seed)

@@ -46,9 +46,9 @@ class ChatTemplates:
         return _cut_at_mark(text) if continuing else text
 
     def source(self, template: str | None, *, has_tools: bool) -> str:
-        if template in self._sources:
-            return self._sources[template]
         if template is not None:
+            if template in self._sources:
+                return self._sources[template]
             check_chat_template(template)
             return template
         name = "tool_use" if has_tools and "tool_use" in self._sources else "default"

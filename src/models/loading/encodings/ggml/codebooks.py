@@ -71,12 +71,14 @@ def _wide(scale: Array) -> Array:
 
 
 def _joined(low: Array, high: Array) -> Array:
-    return low | high.astype(np.uint16) << 8
+    joined: Array = low | high.astype(np.uint16) << 8
+    return joined
 
 
 def _numbers(words: Array, bits: int) -> Array:
     """The lowest four in each word."""
-    numbers = words[:, :, None] >> np.arange(0, 4 * bits, bits, words.dtype) & (1 << bits) - 1
+    shifts = np.arange(0, 4 * bits, bits, dtype=words.dtype)
+    numbers: Array = words[:, :, None] >> shifts & (1 << bits) - 1
     return numbers.reshape(-1, 4 * words.shape[1])
 
 
