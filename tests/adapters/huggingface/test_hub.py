@@ -1,12 +1,6 @@
 """Fetching from a hub, through the real client, against a small one on loopback."""
 
-import hashlib
-import json
 import shutil
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlparse
 
 import huggingface_hub.constants
 import huggingface_hub.file_download
@@ -15,54 +9,9 @@ import pytest
 from hexinfer import EngineOptions, HexinferError
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from hexinfer.wiring import plan_model
+from support.hub import COMMITS, go_offline, serve_hub
 from support.models import edit_json, save_byte_tokenizer
 from support.shards import save_shards
-
-COMMITS = {"main": "a" * 40, "v2": "b" * 40}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        parts = urlparse(self.path).path.strip("/").split("/")
-        listing = parts[0] == "api"
-        _, name, _, revision, *file = [*parts[2:], "revision", "main"][:4] if listing else parts
-        commit = COMMITS.get(revision, revision)
-        self.server.requests.append((self.command, "/".join(file)))
-        if status := self.server.faults.get("/".join(file) or "listing"):
-            return self.reply(status, error="EntryNotFound" * (status == 404), commit=commit)
-        if name != "tiny":
-            return self.reply(401, error="GatedRepo" if name == "gated" else "RepoNotFound")
-        if commit not in self.server.folders:
-            return self.reply(404, error="RevisionNotFound")
-        folder = self.server.folders[commit]
-        if listing:
-            files = [
-                {"rfilename": path.relative_to(folder).as_posix(), "size": path.stat().st_size}
-                for path in folder.rglob("*.*")
-            ]
-            return self.reply(
-                200, json.dumps({"id": "us/tiny", "sha": commit, "siblings": files}).encode()
-            )
-        return self.reply(200, folder.joinpath(*file).read_bytes(), commit=commit)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", error="", commit=""):
-        self.send_response(status)
-        headers = {
-            "Content-Length": len(body),
-            "ETag": hashlib.sha1(body).hexdigest(),
-            "X-Error-Code": error,
-            "X-Repo-Commit": commit,
-        }
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
@@ -81,26 +30,8 @@ def folders(tmp_path_factory):
 
 @pytest.fixture
 def hub(folders, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.folders, server.requests, server.faults = folders, [], {}
-    server.published = folders[COMMITS["main"]]
-    address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
-    files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-    for module in (constants, huggingface_hub.file_download):  # older releases copy it
-        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", files, raising=False)
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    assert huggingface_hub.hf_hub_url("us/tiny", "a").startswith(address)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between retries
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    go_offline(server)
-
-
-def go_offline(server):
-    server.shutdown()
-    server.server_close()
+    with serve_hub(folders, monkeypatch) as server:
+        yield server
 
 
 def fetch(cache, name="us/tiny", revision=None):
