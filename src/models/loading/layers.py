@@ -10,6 +10,7 @@ import attrs
 from ...domain.dtypes import DType
 from ...domain.model.quantization.schemes import W8A8, Encoded, Scheme, stores_floats
 from ...domain.model.quantization.tiles import Tiled
+from ...domain.model.spec import LinearSpec
 from ...ports import InputQuantization, Weight
 from .encodings import decode
 from .encodings.stored import StoredLayer
@@ -49,6 +50,15 @@ def read_layer(layer: StoredLayer, scheme: Scheme | None) -> Weight:
         scale=tensors.channel_scales(f"{name}.weight_scale", outputs)[rows],
         inputs=_input_quantization(tensors, name, scheme),
     )
+
+
+def as_stored(layer: LinearSpec, tensors: TensorReader) -> LinearSpec:
+    """GPTQModel saves the halves of a stacked `gate_up_proj` apart."""
+    if layer.stacked and layer.name.endswith(".gate_up_proj"):
+        half = layer.name.replace(".gate_up_", ".up_" if layer.stacked[0] else ".gate_")
+        if any(f"{half}.{part}" in tensors.names for part in ("qweight", "weight")):
+            return attrs.evolve(layer, name=half, stacked=None)
+    return layer
 
 
 def as_floats(weight: Weight) -> Tensor:

@@ -27,7 +27,7 @@ from ...ports.ops.name import OpName
 from ...ports.tensors import torch_dtype
 from ..parallel.ops import SplitNorm, SplitTable, SplitWeight
 from .encodings.stored import StoredLayer
-from .layers import as_floats, map_rows, read_layer
+from .layers import as_floats, as_stored, map_rows, read_layer
 from .stored_experts import stored_experts, stored_router
 from .tensors import TensorReader
 
@@ -211,6 +211,7 @@ class WeightLoader:
 
     def _weight(self, layer: LinearSpec, stored_as: str | None = None) -> Weight:
         tensors, sharding = self.tensors, self.plan.sharding
+        layer = as_stored(layer, tensors)
         rows, columns = sharding.cut(layer)
         first, stored_rows = layer.stacked or (0, layer.outputs)
         own = slice(first + rows.start, first + rows.stop)
