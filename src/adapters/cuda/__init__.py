@@ -10,7 +10,13 @@ from ...domain.platform.declaration import (
 )
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..shared.triton.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA, TRITON_OPS
+from ..shared.triton.declaration import (
+    MLA_SPARSE,
+    TRITON_ATTENTION,
+    TRITON_LINEAR,
+    TRITON_MLA,
+    TRITON_OPS,
+)
 from .facts import PROFILES, probe_gpu
 
 
@@ -28,6 +34,7 @@ class CudaAdapter:
             REFERENCE_SPARSE_MLA,
         ),
         ops=TRITON_OPS,
+        linear_backends=(TRITON_LINEAR,),
         priority=100,
         float32_activations=False,
         graphs_by_default=True,

@@ -12,10 +12,12 @@ from ..shared.triton.tuning import (
     MatmulTiles,
     Tuning,
 )
+from .group_tuning import TensorCoreGroupTuning
 from .latent_tuning import TensorCoreLatentTuning, WideningLatentTuning
 
 # Triton uses no tensor cores below this.
 _AMPERE = (8, 0)
+_ADA = (8, 9)
 _HOPPER = 9
 # What a warp reads in one load.
 _WARP_BYTES = 512
@@ -93,5 +95,6 @@ def choose_tuning(
     if capability < _AMPERE:
         return attrs.evolve(portable, latent=WideningLatentTuning())
     hopper = is_hopper(capability)
-    tuned = attrs.evolve(portable, latent=TensorCoreLatentTuning(hopper), pdl=hopper)
+    groups = TensorCoreGroupTuning(hopper=hopper, fp8=capability >= _ADA, processors=processors)
+    tuned = attrs.evolve(portable, latent=TensorCoreLatentTuning(hopper), groups=groups, pdl=hopper)
     return TensorCoreTuning(**attrs.asdict(tuned, recurse=False), hopper=hopper)

@@ -12,7 +12,13 @@ from ...domain.platform.declaration import (
 )
 from ...domain.units import GIB
 from ...ports import Adapter, Kernels, KernelSettings, hookimpl
-from ..shared.triton.declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA, TRITON_OPS
+from ..shared.triton.declaration import (
+    MLA_SPARSE,
+    TRITON_ATTENTION,
+    TRITON_LINEAR,
+    TRITON_MLA,
+    TRITON_OPS,
+)
 from .declaration import FLASH_ATTENTION
 from .facts import PROFILES, probe_gpu
 from .queue import Submit, on_current_stream
@@ -42,6 +48,7 @@ class XpuAdapter:
             REFERENCE_SPARSE_MLA,
         ),
         ops=TRITON_OPS,
+        linear_backends=(TRITON_LINEAR,),
         priority=90,
         float32_activations=False,
         graph_switches=("HEXINFER_XPU_ENABLE_GRAPH", "VLLM_XPU_ENABLE_XPU_GRAPH"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ...domain import ExpertsSpec, HexinferError, WeightFormat
-from ...ports import Expert, Router, StepShape
+from ...ports import Expert, PackedWeight, Router, StepShape
 from ..harness.harness import Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import experts as oracle
@@ -32,7 +32,7 @@ _MIXTURES = {
 }
 
 
-def _weights(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Expert]]:
+def float_experts(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Expert]]:
     if "experts" not in harness.platform.own_ops:
         pytest.skip("the adapter does not declare the experts op")
 
@@ -45,37 +45,45 @@ def _weights(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Expert]]
     return Router(layer(spec.count, spec.width, torch.float32), bias), experts
 
 
+def hold_experts(
+    harness: Harness, case: Mixture, router: Router, experts: list[Expert]
+) -> PackedWeight:
+    """Binds once, then runs a full step, a single token and an empty step."""
+    spec, op = case.spec, harness.runtime.experts
+    weight = op.pack(spec, router, iter(experts), quantize=case.quantize)
+    x, norm = harness.empty(case.rows + 1, spec.width, strided=True), harness.norm(spec.width)
+    command = op.bind(x, weight, x, norm=norm)
+    for rows in (case.rows, 1):
+        drawn = harness.normal(rows + 8, spec.width)
+        routes = [oracle.routed(row, router, spec) for row in normed(drawn, norm)]
+        given = drawn[[route is not None for route in routes]][:rows]
+        x[:rows] = given
+        harness.run(command, StepShape(rows), [x[:rows]])
+        clear = [route for route in routes if route][:rows]
+        expected = oracle.added(
+            given, given, clear, experts, norm, quantize=case.quantize, eps=harness.eps
+        )
+        assert_close("out", x[:rows], *expected)
+    harness.run(command, StepShape(0))
+    return weight
+
+
 class ExpertsContract:
     @over(Axis.LINEAR, _MIXTURES, spread=True)
     def test_experts_are_routed_weighed_and_added(self, harness: Harness, case: Mixture) -> None:
-        """Binds once, then runs a full step, a single token and an empty step."""
         if case.quantize:
             harness.needs(WeightFormat.W8A8)
         spec, op = case.spec, harness.runtime.experts
-        router, experts = _weights(harness, spec)
-        weight = op.pack(spec, router, iter(experts), quantize=case.quantize)
+        router, experts = float_experts(harness, spec)
+        weight = hold_experts(harness, case, router, experts)
         if case.quantize:
             assert weight.nbytes < op.pack(spec, router, experts).nbytes, "They are not int8."
-        x, norm = harness.empty(case.rows + 1, spec.width, strided=True), harness.norm(spec.width)
-        command = op.bind(x, weight, x, norm=norm)
-        for rows in (case.rows, 1):
-            drawn = harness.normal(rows + 8, spec.width)
-            routes = [oracle.routed(row, router, spec) for row in normed(drawn, norm)]
-            given = drawn[[route is not None for route in routes]][:rows]
-            x[:rows] = given
-            harness.run(command, StepShape(rows), [x[:rows]])
-            clear = [route for route in routes if route][:rows]
-            expected = oracle.added(
-                given, given, clear, experts, norm, quantize=case.quantize, eps=harness.eps
-            )
-            assert_close("out", x[:rows], *expected)
-        harness.run(command, StepShape(0))
 
     @over(Axis.LINEAR, {"softmax": _GROUPED, "sigmoid": _BIASED}, spread=True)
     def test_experts_keep_a_bad_row_or_an_idle_expert_to_itself(
         self, harness: Harness, case: ExpertsSpec
     ) -> None:
-        router, experts = _weights(harness, case)
+        router, experts = float_experts(harness, case)
         given, before = harness.normal(3, case.width), harness.normal(3, case.width)
         route = oracle.routed(given[1].double(), router, case)
         assert route
@@ -91,7 +99,7 @@ class ExpertsContract:
         assert_close("out", out[1:2], *expected)
 
     def test_experts_refuse_what_does_not_fit(self, harness: Harness) -> None:
-        op, (router, experts) = harness.runtime.experts, _weights(harness, _PLAIN)
+        op, (router, experts) = harness.runtime.experts, float_experts(harness, _PLAIN)
         weight, x = op.pack(_PLAIN, router, experts), harness.put(harness.normal(4, _PLAIN.width))
         turned = attrs.evolve(experts[0], down=experts[0].gate)
         linear = harness.runtime.linear.pack(experts[0].weights(quantize=False)[:1])

@@ -5,14 +5,23 @@ import pytest
 import torch
 from torch import Tensor
 
-from ...domain import DType, GroupFormat, HexinferError, Offsets, Subscales, WeightFormat
+from ...domain import (
+    DType,
+    ExpertsSpec,
+    GroupFormat,
+    HexinferError,
+    Offsets,
+    Subscales,
+    WeightFormat,
+)
 from ...domain.model.groups import INPUT_GROUP
 from ...domain.model.quantization.at_load import FP8, W4, W6
-from ...ports import QUANTIZE, Groups, StepShape, Weight
+from ...ports import QUANTIZE, Expert, Groups, StepShape, Weight
 from ...ports.tensors import torch_dtype
 from ..harness.harness import EPS32, Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import linear as oracle
+from .experts import Mixture, float_experts, hold_experts
 from .linear import RAGGED, Sizes, expect_layers, float_weight, hold_gated, hold_linear
 
 _LEVELS = (-128, -97, -70, -51, -36, -20, -9, 0, 3, 12, 27, 40, 58, 77, 101, 127)
@@ -37,6 +46,13 @@ FORMATS = {
 }
 _SUBSCALES = {Subscales.INT8: (0, 256), Subscales.E4M3: (40, 80), Subscales.E8M0: (118, 123)}
 _TYPICAL = {None: 1, Subscales.INT8: 64, Subscales.E4M3: 2, Subscales.E8M0: 1}
+# The formats of gate, up and down. None is a float layer.
+_EXPERTS = {
+    "k_quants": ("q4_k", "q4_k", "q6_k"),
+    "unlike": ("mxfp4", "fp8_block", None),
+    "ordered": ("awq",) * 3,
+    "rotated": ("q4_0",) * 3,
+}
 
 
 def grouped_weight(harness: Harness, outputs: int, inputs: int, form: GroupFormat) -> Weight:
@@ -142,6 +158,26 @@ class GroupsContract:
         values, sizes = oracle.dequantized(head.values, head.groups)
         assert_close("out", out, values[ids], 2 * harness.eps * sizes[ids] + 1e-7)
         assert not embed.reads(harness.runtime.linear.pack([_with(head, rotated=True)]))
+
+    @over(Axis.INT8, {name: name for name in _EXPERTS}, spread=True)
+    def test_experts_read_grouped_layers(self, harness: Harness, case: str) -> None:
+        spec = ExpertsSpec(count=3, chosen=2, width=160, inner=40)
+        router, floats = float_experts(harness, spec)
+
+        def layer(name: str | None, like: Weight, index: int) -> Tensor | Weight:
+            if name is None:
+                return like.values
+            outputs, inputs = like.values.shape
+            made = attrs.evolve(grouped_weight(harness, outputs, inputs, FORMATS[name]), bias=None)
+            # Each layer has an order of its own, and the first expert's have none.
+            order = harness.shuffled(inputs).int() if case == "ordered" and index else None
+            return _with(made, order=order, rotated=case == "rotated")
+
+        experts = [
+            Expert(*map(layer, _EXPERTS[case], each.weights(quantize=False), [index] * 3))
+            for index, each in enumerate(floats)
+        ]
+        hold_experts(harness, Mixture(spec), router, experts)
 
     @over(Axis.ONCE, {"w4": W4, "w6": W6, "fp8": FP8})
     def test_quantising_at_load_beats_plain_rounding(

@@ -60,6 +60,8 @@ def _expert(x: Tensor, expert: Expert, norm: Norm | None, quantize: bool, eps: f
     gate, up = (linear_oracle.layer(x, each, norm, eps) for each in first)
     inner = linear_oracle.gated(gate, up, eps)
     result, down = linear_oracle.layer(inner.value, last, None, eps), last.values.double()
+    if last.groups:
+        down = linear_oracle.layer(torch.eye(down.shape[1]), last, None, eps).value.T
     inherited = (inner.tolerance**2 @ down.T**2).sqrt()
     if quantize:
         # An error in the inner row tips a share of its values over to the next int8.

@@ -9,11 +9,17 @@ import attrs
 from ....domain.dtypes import DENSE_KV_DTYPES, Layout
 from ....domain.errors import UnavailableError
 from ....domain.model.spec import AttentionKind
-from ....domain.platform.declaration import REFERENCE_MLA, AttentionBackendSpec
+from ....domain.platform.declaration import (
+    REFERENCE_MLA,
+    AttentionBackendSpec,
+    LinearBackendSpec,
+    WeightFormat,
+)
 from ..op_table import op_names
 from . import ops
 
 TRITON_OPS = op_names(ops)
+TRITON_LINEAR = LinearBackendSpec(name="native", weight_formats=tuple(WeightFormat))
 TRITON_ATTENTION = AttentionBackendSpec(
     name="triton_attn",
     kv_dtypes=DENSE_KV_DTYPES,

@@ -1,6 +1,6 @@
 """A kernel with its arguments bound, and the commands that launch kernels."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -62,6 +62,19 @@ def rows_command(steps: Sequence[Step], capacity: int, *, selects: bool = False)
                 step(rows)
 
     return DeviceCommand(queue)
+
+
+def in_turn(*steps: Step) -> Step:
+    def step(rows: int) -> None:
+        for each in steps:
+            each(rows)
+
+    return step
+
+
+def by_rows(steps: Mapping[int, Step]) -> Step:
+    """Each is under the fewest rows that it serves."""
+    return lambda rows: steps[max(fewest for fewest in steps if fewest <= rows)](rows)
 
 
 def within(rows: int, capacity: int) -> int:

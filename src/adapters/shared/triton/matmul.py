@@ -10,7 +10,7 @@ from .arguments import matrix, triton_dtype
 from .kernels.gemv import gemv
 from .kernels.matmul import matmul
 from .kernels.rows import finish
-from .launch import Launch, Step, pieces
+from .launch import Launch, Step, by_rows, pieces
 from .packing import Panel, Prepared, bind_prepare
 from .target import Target
 from .tuning import GemvTiles, MatmulJob, MatmulTiles
@@ -26,6 +26,14 @@ class Epilogue(NamedTuple):
     gate: Tensor | None = None
     gelu: bool = False
 
+    def suits_library(self, target: Target, operand: torch.dtype) -> bool:
+        widens = self.out.dtype == torch.float32 and target.tuning.library_widens
+        return self.gate is None and (self.out.dtype == operand or widens)
+
+    def columns(self, run: slice) -> "Epilogue":
+        residual, gate = (t if t is None else t[:, run] for t in (self.residual, self.gate))
+        return Epilogue(self.out[:, run], residual, gate, self.gelu)
+
 
 def bind_matmul(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -> Step:
     tuning, capacity = target.tuning, min(len(x.values), len(epilogue.out))
@@ -33,17 +41,19 @@ def bind_matmul(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -
     if operand == torch.int8 and not tuning.int8_dot:
         operand = torch.float16
     job = MatmulJob(len(panel.values), panel.values.shape[1], operand.itemsize)
-    library_rows = tuning.library_rows(job) if _library_can(target, x, panel, epilogue) else None
+    plain = panel.scales is None and x.values.dtype == panel.values.dtype
+    suits = plain and epilogue.suits_library(target, panel.values.dtype)
+    library_rows = tuning.library_rows(job) if suits else None
     steps = {
         fewest: _bind_tiles(target, x, panel, epilogue, operand, tuning.fit_matmul(job, tiles))
         for fewest, tiles in tuning.matmuls(job).items()
         if fewest <= capacity and (library_rows is None or fewest < library_rows)
     }
     if library_rows is not None and library_rows <= capacity:
-        steps[library_rows] = _bind_library(target, x.values[:capacity], panel, epilogue)
+        steps[library_rows] = bind_library(target, x.values[:capacity], panel, epilogue)
     if steps and (row_tiles := tuning.gemv(job)):
         steps |= {2: steps.get(2, steps[1]), 1: _bind_gemv(target, x, panel, epilogue, row_tiles)}
-    return lambda rows: steps[max(fewest for fewest in steps if fewest <= rows)](rows)
+    return by_rows(steps)
 
 
 def _arguments(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -> dict[str, Any]:
@@ -101,14 +111,7 @@ def _bind_gemv(
     return lambda _: launch(pieces(len(panel.values), tiles.outputs))
 
 
-def _library_can(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -> bool:
-    dtype, result = panel.values.dtype, epilogue.out.dtype
-    if dtype == torch.int8 or x.values.dtype != dtype or epilogue.gate is not None:
-        return False
-    return result == dtype or (result == torch.float32 and target.tuning.library_widens)
-
-
-def _bind_library(target: Target, x: Tensor, panel: Panel, epilogue: Epilogue) -> Step:
+def bind_library(target: Target, x: Tensor, panel: Panel, epilogue: Epilogue) -> Step:
     weights, (out, residual, *_) = panel.values.T, epilogue
 
     def multiply(rows: int, into: Tensor) -> None:
@@ -148,27 +151,18 @@ def _bind_library(target: Target, x: Tensor, panel: Panel, epilogue: Epilogue) -
     return multiply_and_finish
 
 
-def bind_panel(
+def float_input(
     target: Target,
     x: Tensor,
+    dtype: torch.dtype,
     panel: Panel,
-    epilogue: Epilogue,
+    rows: int,
     norm: Norm | None,
-    selected: Tensor | None = None,
-) -> list[Step]:
-    scheme, rows = panel.scheme, len(epilogue.out)
-    if scheme.inputs is None and norm is None and selected is None:
-        return [bind_matmul(target, Prepared(x), panel, epilogue)]
-    if scheme.inputs is None:
-        dtype = x.dtype if x.dtype == scheme.dtype else torch.float32
-        prepared = Prepared(target.scratch("input", (rows, x.shape[1]), dtype))
-    else:
-        prepared = Prepared(
-            target.scratch("input", (rows, x.shape[1]), torch.int8),
-            target.scratch("input scales", (rows,), torch.float32),
-            target.scratch("input zero points", (rows,), torch.int32),
-        )
-    return [
-        bind_prepare(target, x, scheme, prepared, norm, selected),
-        bind_matmul(target, prepared, panel, epilogue),
-    ]
+    selected: Tensor | None,
+) -> tuple[Tensor, list[Step]]:
+    """What a panel multiplies, and any step that makes it."""
+    if norm is None and selected is None and panel.order is None and not panel.scheme.rotated:
+        return x, []
+    ready = target.scratch("input", (rows, x.shape[1]), dtype)
+    step = bind_prepare(target, x, panel.scheme, Prepared(ready), norm, selected, panel.order)
+    return ready, [step]

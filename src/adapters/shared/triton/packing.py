@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 
 from ....domain.errors import HexinferError
+from ....domain.model.groups import INPUT_GROUP
 from ....domain.model.quantization.schemes import rotation_block
 from ....ports import InputQuantization, Norm, PackedWeight, Weight, check_weights
 from ....ports.ops.checks import FOREIGN_WEIGHT
 from ..torch_device import memory_errors
 from .arguments import matrix
+from .groups.layout import GroupLayout, layout_of, packed_codes, packed_factors
 from .kernels.rows import prepare
-from .launch import Launch, power_of_two
+from .launch import Launch, Step, pieces, power_of_two
 from .target import Target
 
 # Weights are converted this many at a time, which bounds the temporary copy.
 _SLICE = 1 << 25
+_SPAN = 1024
 
 
 class Scheme(NamedTuple):
@@ -28,10 +31,15 @@ class Scheme(NamedTuple):
     dtype: torch.dtype
     inputs: InputQuantization | None = None
     rotated: bool = False
+    layout: GroupLayout | None = None
+    order: bytes | None = None
+    fp8_inputs: bool = False
+    fp8_blocks: bool = False
+    """The inputs may be rounded, and some output has more than one scale."""
 
 
 class Prepared(NamedTuple):
-    """Rows ready for a product. In int8, each has a scale and a zero point."""
+    """Rows ready for a product. In e4m3 each has a scale, and in int8 a zero point too."""
 
     values: Tensor
     scales: Tensor | None = None
@@ -45,9 +53,26 @@ class Panel:
     scheme: Scheme
     values: Tensor
     scales: Tensor | None
-    sums: Tensor | None
-    bias: Tensor | None
+    """With a layout, these two are its codes and its factors."""
+    sums: Tensor | None = None
+    bias: Tensor | None = None
+    order: Tensor | None = None
     pairs: bool
+
+    @property
+    def inputs(self) -> int:
+        return self.scheme.layout.inputs if self.scheme.layout else self.values.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        held = (self.values, self.scales, self.sums, self.bias, self.order)
+        return sum(tensor.nbytes for tensor in held if tensor is not None)
+
+    def rows(self, run: slice) -> "Panel":
+        scales, sums, bias = (
+            t if t is None else t[run] for t in (self.scales, self.sums, self.bias)
+        )
+        return attrs.evolve(self, values=self.values[run], scales=scales, sums=sums, bias=bias)
 
 
 @attrs.frozen(eq=False)
@@ -57,7 +82,7 @@ class Packed:
 
     @property
     def inputs(self) -> int:
-        return self.panels[0].values.shape[1]
+        return self.panels[0].inputs
 
     @property
     def outputs(self) -> int:
@@ -65,8 +90,7 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
-        held = (t for p in self.panels for t in (p.values, p.scales, p.sums, p.bias))
-        return sum(tensor.nbytes for tensor in held if tensor is not None)
+        return sum(panel.nbytes for panel in self.panels)
 
 
 def pack(target: Target, parts: Sequence[Weight], *, gated: bool) -> Packed:
@@ -90,16 +114,25 @@ def bind_prepare(
     out: Prepared,
     norm: Norm | None = None,
     selected: Tensor | None = None,
-) -> Launch:
-    """It takes one program for each row."""
+    order: Tensor | None = None,
+    experts: Tensor | None = None,
+) -> Step:
+    """With `experts`, `order` has a row for each expert, and `out` one for each pair."""
     width, inputs = x.shape[1], scheme.inputs or InputQuantization()
     dynamic = "symmetric" if inputs.symmetric else "asymmetric"
-    return Launch(
+    kind, held = "static" if inputs.scale else dynamic, power_of_two(width)
+    if out.values.dtype == torch.float8_e4m3fn:
+        kind, held = "fp8", max(held, INPUT_GROUP)
+    elif scheme.inputs is None:
+        kind, held = "float", held if norm else min(held, _SPAN)
+    launch = Launch(
         prepare,
-        warps=target.tuning.row_warps(power_of_two(width)),
+        warps=target.tuning.row_warps(held),
         x=matrix(x),
         x_rows=len(x),
         selected=selected,
+        orders=order,
+        experts=experts,
         norm=norm and norm.weight,
         eps=float(norm.eps if norm else 0),
         out=matrix(out.values),
@@ -108,14 +141,26 @@ def bind_prepare(
         fixed_scale=float(inputs.scale or 1),
         fixed_zero=inputs.zero_point,
         WIDTH=width,
-        PADDED=power_of_two(width),
+        PADDED=held,
         ROUNDS=rotation_block(width).bit_length() - 1 if scheme.rotated else 0,
-        SCHEME="float" if scheme.inputs is None else "static" if inputs.scale else dynamic,
+        SCHEME=kind,
+        SHARED=1 if experts is None else len(out.values) // max(1, len(x)),
         PDL=target.tuning.pdl,
     )
+    return lambda rows: launch(rows * pieces(width, held))
 
 
 def _scheme(part: Weight) -> Scheme:
+    if groups := part.groups:
+        scales = groups.scales if groups.fp8_inputs else None
+        return Scheme(
+            torch.int32,
+            rotated=groups.rotated,
+            layout=layout_of(groups.format, part.values.shape[1]),
+            order=None if groups.order is None else groups.order.cpu().numpy().tobytes(),
+            fp8_inputs=groups.fp8_inputs and groups.format.fp8,
+            fp8_blocks=scales is not None and bool((scales != scales[:, :1]).any()),
+        )
     if part.quantize or part.scale is not None:
         return Scheme(torch.int8, part.inputs, part.quantize)
     return Scheme(part.values.dtype)
@@ -124,14 +169,24 @@ def _scheme(part: Weight) -> Scheme:
 def _panel(target: Target, scheme: Scheme, parts: Sequence[Weight], pairs: bool) -> Panel:
     sizes = [len(part.values) for part in parts]
     outputs, inputs = sum(sizes), parts[0].values.shape[1]
-    values = target.zeros((outputs, inputs), scheme.dtype)
+    layout, order = scheme.layout, None
+    values = target.zeros((outputs, layout.code_words if layout else inputs), scheme.dtype)
     scales = target.zeros((outputs,), torch.float32) if scheme.inputs else None
+    if layout:
+        scales = target.zeros((outputs, layout.factor_words), torch.int32)
+    if (groups := parts[0].groups) and groups.order is not None:
+        order = groups.order.to(values.device, copy=True)
     biased = any(part.bias is not None for part in parts)
     bias = target.zeros((outputs,), torch.float32) if biased else None
     for index, part in enumerate(parts):
         start = sum(sizes[:index])
         rows = slice(index, None, 2) if pairs else slice(start, start + sizes[index])
-        if scales is not None and part.quantize:
+        if scales is not None and layout and part.groups:
+            scales[rows].copy_(packed_factors(layout, part.groups))
+            step = max(1, _SLICE // inputs)
+            for codes, into in zip(part.values.split(step), values[rows].split(step), strict=True):
+                into.copy_(packed_codes(layout, codes.to(values.device)))
+        elif scales is not None and part.quantize:
             _quantize(target, part.values, values[rows], scales[rows])
         else:
             values[rows].copy_(part.values)
@@ -143,7 +198,9 @@ def _panel(target: Target, scheme: Scheme, parts: Sequence[Weight], pairs: bool)
     if scheme.inputs and (scheme.inputs.zero_point or not scheme.inputs.symmetric):
         slices = values.split(max(1, _SLICE // inputs))
         sums = torch.cat([each.sum(1, dtype=torch.int32) for each in slices])
-    return Panel(scheme=scheme, values=values, scales=scales, sums=sums, bias=bias, pairs=pairs)
+    return Panel(
+        scheme=scheme, values=values, scales=scales, sums=sums, bias=bias, order=order, pairs=pairs
+    )
 
 
 def _quantize(target: Target, floats: Tensor, values: Tensor, scales: Tensor) -> None:

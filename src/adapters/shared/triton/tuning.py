@@ -6,6 +6,7 @@ from typing import TypeVar
 import attrs
 
 from ....domain.errors import HexinferError
+from .groups.tuning import GroupsJob, GroupTiles, GroupTuning
 from .mla.tuning import LatentTuning
 
 SMALLEST_TILE = 16
@@ -103,6 +104,8 @@ class Tuning:
     """Whether a kernel may start before the one before it has ended."""
     latent: LatentTuning = attrs.Factory(LatentTuning)
     """For latent attention and experts."""
+    groups: GroupTuning = attrs.Factory(GroupTuning)
+    """For grouped and FP8 weights."""
 
     def decode(self, job: AttentionJob) -> AttentionTiles:
         return self.fit_attention(job, AttentionTiles(16, 32, warps=4, stages=2))
@@ -134,6 +137,9 @@ class Tuning:
         return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
 
     def fit_matmul(self, job: MatmulJob, wish: MatmulTiles) -> MatmulTiles:
+        return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
+
+    def fit_groups(self, job: GroupsJob, wish: GroupTiles) -> GroupTiles:
         return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
 
     def _first(self, fitting: Iterable[_Tiles]) -> _Tiles:

@@ -49,3 +49,13 @@ def write_tile(
     if residual is not None:
         y += tl.load(row_at(residual, rows)[:, None] + columns, live, 0.0).to(tl.float32)
     tl.store(row_at(out, rows)[:, None] + columns, y, live)
+
+
+@triton.jit
+def write_pairs(y, pairs, live, first_output, gate, out, N: tl.constexpr, PAIRS: tl.constexpr):
+    """An expert's tile, whose rows are those pairs of a token and an expert."""
+    y, columns, exist = gate_pairs(y, first_output, N, PAIRS)
+    live = live[:, None] & exist
+    if gate is not None:
+        y = gated(tl.load(row_at(gate, pairs)[:, None] + columns, live, 0.0), y, False)
+    tl.store(row_at(out, pairs)[:, None] + columns, y, live)

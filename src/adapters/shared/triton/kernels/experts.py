@@ -9,7 +9,7 @@ token's pairs up in a fixed order. Nothing is atomic, so a run can be repeated t
 import triton
 import triton.language as tl
 
-from .epilogue import gate_pairs
+from .epilogue import write_pairs
 from .pdl import await_inputs
 from .rows import row_at
 from .softmax import claim
@@ -86,8 +86,28 @@ def group(pairs, experts, order, starts, counts, SPAN: tl.constexpr):
 
 
 @triton.jit
+def claim_tile(
+    counts, COUNT: tl.constexpr, COUNT_WIDTH: tl.constexpr, N: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+):  # fmt: skip
+    """This program's expert, its place among that one's, and that one's tiles of rows, or 0."""
+    across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
+    each = tl.arange(0, COUNT_WIDTH)
+    shares = tl.cdiv(tl.load(counts + each, each < COUNT, 0), ROWS) * across
+    expert, place, share = claim(shares, tl.program_id(0))
+    return expert, place, share // across
+
+
+@triton.jit
+def tile_pairs(order, starts, counts, expert, tile, ROWS: tl.constexpr):
+    """The pairs, and which exist. A tile at the edge repeats the last, to spare the loop masks."""
+    rows, count = tile * ROWS + tl.arange(0, ROWS), tl.load(counts + expert)
+    return tl.load(order + tl.load(starts + expert) + tl.minimum(rows, count - 1)), rows < count
+
+
+@triton.jit
 def grouped_matmul(
-    x, scales, weights, weight_scales, out, order, starts, counts,
+    x, scales, weights, weight_scales, gate, out, order, starts, counts,
     COUNT: tl.constexpr, COUNT_WIDTH: tl.constexpr, SHARED: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, OPERAND: tl.constexpr, PAIRS: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
@@ -97,17 +117,12 @@ def grouped_matmul(
     With PAIRS, gate and up alternate in `weights`. An expert's tiles of rows are neighbours in the
     grid, so they share each tile of its weights in the L2 cache.
     """
-    across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
-    each = tl.arange(0, COUNT_WIDTH)
-    shares = tl.cdiv(tl.load(counts + each, each < COUNT, 0), ROWS) * across
-    expert, place, share = claim(shares, tl.program_id(0))
-    if share == 0:
+    expert, place, tiles = claim_tile(counts, COUNT, COUNT_WIDTH, N, ROWS, OUTPUTS)
+    if tiles == 0:
         return
-    count, tiles = tl.load(counts + expert), share // across
-    rows, first_output = place % tiles * ROWS + tl.arange(0, ROWS), place // tiles * OUTPUTS
+    pairs, live = tile_pairs(order, starts, counts, expert, place % tiles, ROWS)
+    first_output = place // tiles * OUTPUTS
     outputs, k = first_output + tl.arange(0, OUTPUTS), tl.arange(0, DEPTH)
-    # Tiles at the edge read the last row again, which spares the loop its masks.
-    pairs = tl.load(order + tl.load(starts + expert) + tl.minimum(rows, count - 1))
     n = expert.to(tl.int64) * N + tl.minimum(outputs, N - 1)
     x_at = row_at(x, pairs // SHARED)[:, None] + k[None, :]
     weights_at = weights + n[None, :] * K + k[:, None]
@@ -130,8 +145,7 @@ def grouped_matmul(
     y = sums.to(tl.float32)
     if scales is not None:
         y *= tl.load(scales + pairs // SHARED)[:, None] * tl.load(weight_scales + n)[None, :]
-    y, columns, exist = gate_pairs(y, first_output, N, PAIRS)
-    tl.store(row_at(out, pairs)[:, None] + columns, y, (rows < count)[:, None] & exist)
+    write_pairs(y, pairs, live, first_output, gate, out, N, PAIRS)
 
 
 @triton.jit

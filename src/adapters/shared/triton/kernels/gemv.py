@@ -8,7 +8,7 @@ first turn's are read while the inputs are awaited. Its int8 sums take NVIDIA's 
 import triton
 import triton.language as tl
 
-from .epilogue import read_layer, write_tile
+from .epilogue import read_layer, write_pairs, write_tile
 from .pdl import await_inputs
 from .rows import row_at
 
@@ -79,7 +79,7 @@ def gemv(
 
 @triton.jit
 def pair_gemv(
-    x, scales, weights, weight_scales, out, experts,
+    x, scales, weights, weight_scales, gate, out, experts,
     SHARED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -91,5 +91,5 @@ def pair_gemv(
     y = _row_sums(row_at(x, pair // SHARED), weights, n, K, DEPTH, False).to(tl.float32)
     if scales is not None:
         y *= tl.load(scales + pair // SHARED) * tl.load(weight_scales + n)[None, :]
-    rows = pair + tl.arange(0, 1)
-    write_tile(y, pair + 1, rows, first, None, None, (1.0, 0, 0.0), None, None, out, N, PAIRS)
+    pairs = pair + tl.arange(0, 1)
+    write_pairs(y, pairs, pairs >= 0, first, gate, out, N, PAIRS)

@@ -16,9 +16,9 @@ _BAND = tl.constexpr(8)
 
 
 @triton.jit
-def _tile(count, N: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr):
+def tile_of(tile, count, N: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr):
     across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
-    band, inside = tl.program_id(0) // (_BAND * across), tl.program_id(0) % (_BAND * across)
+    band, inside = tile // (_BAND * across), tile % (_BAND * across)
     height = tl.minimum(tl.cdiv(count, ROWS) - band * _BAND, _BAND)
     return (band * _BAND + inside % height) * ROWS, inside // height * OUTPUTS
 
@@ -30,7 +30,7 @@ def matmul(
     GELU: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    first_row, first_output = _tile(count, N, ROWS, OUTPUTS)
+    first_row, first_output = tile_of(tl.program_id(0), count, N, ROWS, OUTPUTS)
     rows, outputs = first_row + tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
     # Tiles at the edge read the last row again, which spares the loop its masks.
     m, n, k = tl.minimum(rows, count - 1), tl.minimum(outputs, N - 1), tl.arange(0, DEPTH)

@@ -1,6 +1,7 @@
 """Kernels that take one row of [rows, WIDTH] at a time: what comes before and after a product.
 
 `prepare` holds its whole row in registers, so that it reads it once however many passes it makes.
+Where nothing depends on the whole row, several programs may share it.
 """
 
 import triton
@@ -29,23 +30,40 @@ def _rotate(x, PADDED: tl.constexpr, ROUNDS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["x_rows", "fixed_zero"])
 def prepare(
-    x, x_rows, selected, norm, eps, out, scales, zeros, fixed_scale, fixed_zero,
+    x, x_rows, selected, orders, experts, norm, eps, out, scales, zeros, fixed_scale, fixed_zero,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, ROUNDS: tl.constexpr, SCHEME: tl.constexpr,
-    PDL: tl.constexpr,
+    SHARED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Selects, norms, rotates and quantises, each only if asked. It also embeds."""
-    row, columns = tl.program_id(0), tl.arange(0, PADDED)
-    live = columns < WIDTH
+    """Selects, reorders, norms, rotates and quantises, each only if asked. It also embeds.
+
+    With `experts`, each row takes its expert's order, and SHARED of them read one row of `x`.
+    """
+    spans: tl.constexpr = (WIDTH + PADDED - 1) // PADDED
+    row = tl.program_id(0) // spans
+    columns = tl.program_id(0) % spans * PADDED + tl.arange(0, PADDED)
+    live, inputs = columns < WIDTH, columns
+    if experts is not None:
+        await_inputs(PDL)
+        orders += tl.load(experts + row) * WIDTH
+    if orders is not None:
+        inputs = tl.load(orders + columns, live, 0)
     if norm is not None:
-        gains = tl.load(norm + columns, live, 0.0)
-    await_inputs(PDL)
-    source = row if selected is None else clamp_index(tl.load(selected + row), x_rows)
-    y = tl.load(row_at(x, source) + columns, live, 0.0).to(tl.float32)
+        gains = tl.load(norm + inputs, live, 0.0)
+    if experts is None:
+        await_inputs(PDL)
+    source = row // SHARED if selected is None else clamp_index(tl.load(selected + row), x_rows)
+    y = tl.load(row_at(x, source) + inputs, live, 0.0).to(tl.float32)
     if norm is not None:
         y = y * inverse_rms(tl.sum(y * y), WIDTH, eps) * gains
     if ROUNDS > 0:
         y = _rotate(y, PADDED, ROUNDS)
-    if SCHEME != "float":
+    if SCHEME == "fp8":
+        scale = step_size(tl.max(tl.abs(y)), 448.0)
+        tl.store(scales + row, scale + tl.sum(tl.where(y == y, 0.0, y)))
+        # As a grouped layer's codes are: padded to 32, with the halves of each 16 interleaved.
+        y = tl.reshape(tl.permute(tl.reshape(y, [PADDED // 16, 2, 8]), (0, 2, 1)), [PADDED])
+        y, live = y * tl.div_rn(1.0, scale), columns < (WIDTH + 31) // 32 * 32
+    elif SCHEME != "float":
         if SCHEME == "static":
             scale, zero = fixed_scale, fixed_zero * 1.0
         elif SCHEME == "symmetric":

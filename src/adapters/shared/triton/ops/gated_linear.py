@@ -6,8 +6,9 @@ from torch import Tensor
 
 from .....ports import Command, Norm, PackedWeight, Weight, check_linear
 from ..launch import rows_command
-from ..matmul import Epilogue, bind_panel
+from ..matmul import Epilogue
 from ..packing import pack, panels_of
+from ..panel import bind_panel
 from ..target import Target
 
 

@@ -1,0 +1,1 @@
+"""The experts op's weights on the device, and its matmuls."""

@@ -1,0 +1,169 @@
+"""One layer of the experts, for the pairs of a token and an expert that a step has."""
+
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from .....domain.model.experts import ExpertsSpec
+from .....ports import Norm
+from ..arguments import matrix, triton_dtype
+from ..groups.tuning import GroupsJob
+from ..kernels.experts import grouped_matmul
+from ..kernels.gemv import pair_gemv
+from ..kernels.groups.experts import expert_group_matmul, pair_group_gemv
+from ..launch import Launch, Step, by_rows, in_turn, pieces, power_of_two
+from ..packing import Panel, Prepared, bind_prepare
+from ..target import Target
+from ..tuning import MatmulJob
+
+
+class Routes(NamedTuple):
+    """Each pair's expert, and the pairs listed expert by expert."""
+
+    experts: Tensor
+    order: Tensor
+    starts: Tensor
+    counts: Tensor
+
+
+class _Tiled(NamedTuple):
+    launch: Launch
+    rows: int
+    outputs: int
+
+
+@attrs.frozen
+class ExpertLayers:
+    """Its steps take a count of tokens."""
+
+    _target: Target
+    _spec: ExpertsSpec
+    _routes: Routes
+
+    def bind(
+        self,
+        x: Tensor,
+        stack: Panel,
+        out: Tensor,
+        norm: Norm | None = None,
+        gate: Tensor | None = None,
+    ) -> Step:
+        """`x` has a row for each token or for each pair, and `out` and `gate` for each pair."""
+        scheme, scratch = stack.scheme, self._target.scratch
+        if not (norm or scheme.inputs or scheme.rotated) and stack.order is None:
+            return self._bind_matmul(Prepared(x), stack, out, gate)
+        rows = len(x) if stack.order is None else len(out)
+        name = "pair" if rows == len(out) else "token"
+        dtype = torch.int8 if scheme.inputs else x.dtype
+        prepared = Prepared(scratch(f"{name} input", (rows, x.shape[1]), dtype))
+        if scheme.inputs:
+            scales = scratch(f"{name} scales", (rows,), torch.float32)
+            zeros = scratch(f"{name} zero points", (rows,), torch.int32)
+            prepared = Prepared(prepared.values, scales, zeros)
+        experts = None if stack.order is None else self._routes.experts
+        prepare = bind_prepare(self._target, x, scheme, prepared, norm, None, stack.order, experts)
+        each = self._spec.chosen if name == "pair" else 1
+        return in_turn(
+            lambda tokens: prepare(tokens * each), self._bind_matmul(prepared, stack, out, gate)
+        )
+
+    def _bind_matmul(self, x: Prepared, stack: Panel, out: Tensor, gate: Tensor | None) -> Step:
+        spec, outputs = self._spec, len(stack.values) // self._spec.count
+        shared = {
+            "x": matrix(x.values),
+            "gate": matrix(gate),
+            "out": matrix(out),
+            "SHARED": 1 if len(x.values) == len(out) else spec.chosen,
+            "N": outputs,
+            "PAIRS": stack.pairs,
+        }
+        bind = self._bind_groups if stack.scheme.layout else self._bind_plain
+        tiled, by_pair = bind(x, stack, shared, self._busy_rows(len(out) // spec.chosen))
+
+        def grouped(tokens: int) -> None:
+            launch, rows, across = tiled[max(n for n in tiled if n <= self._busy_rows(tokens))]
+            pairs = tokens * spec.chosen
+            launch(min(pairs, pairs // rows + spec.count) * pieces(outputs, across))
+
+        if by_pair is None:
+            return grouped
+        programs = spec.chosen * pieces(outputs, by_pair.outputs)
+        # Up to here, few pairs have an expert in common.
+        few = max(1, spec.count // (4 * spec.chosen))
+        return by_rows({1: lambda tokens: by_pair.launch(tokens * programs), few + 1: grouped})
+
+    def _busy_rows(self, tokens: int) -> int:
+        """What a popular expert gets: twice the mean."""
+        return min(tokens, pieces(2 * tokens * self._spec.chosen, self._spec.count))
+
+    def _tiled(self, kernel: object, tiles: Any, **arguments: Any) -> _Tiled:
+        launch = Launch(
+            kernel,
+            warps=tiles.warps,
+            stages=tiles.stages,
+            order=self._routes.order,
+            starts=self._routes.starts,
+            counts=self._routes.counts,
+            COUNT=self._spec.count,
+            COUNT_WIDTH=power_of_two(self._spec.count),
+            ROWS=tiles.rows,
+            OUTPUTS=tiles.outputs,
+            **arguments,
+        )
+        return _Tiled(launch, tiles.rows, tiles.outputs)
+
+    def _by_pair(self, kernel: object, tiles: Any, **arguments: Any) -> _Tiled:
+        launch = Launch(
+            kernel,
+            warps=tiles.warps,
+            experts=self._routes.experts,
+            OUTPUTS=tiles.outputs,
+            PDL=self._target.tuning.pdl,
+            **arguments,
+        )
+        return _Tiled(launch, 1, tiles.outputs)
+
+    def _bind_plain(
+        self, x: Prepared, stack: Panel, shared: dict[str, Any], most_rows: int
+    ) -> tuple[dict[int, _Tiled], _Tiled | None]:
+        tuning = self._target.tuning
+        operand = x.values.dtype if x.values.dtype == stack.values.dtype else torch.float32
+        if operand == torch.int8 and not tuning.int8_dot:
+            operand = torch.float16
+        # Even one token keeps this many outputs busy.
+        job = MatmulJob(shared["N"] * self._spec.chosen, stack.inputs, operand.itemsize)
+        shared |= {
+            "scales": x.scales,
+            "weights": stack.values,
+            "weight_scales": stack.scales,
+            "K": stack.inputs,
+        }
+        tiled = {}
+        for fewest, wish in tuning.matmuls(job).items():
+            if fewest <= most_rows:
+                tiles = tuning.fit_matmul(job, wish)
+                own = {"OPERAND": triton_dtype(operand), "DEPTH": tiles.depth // operand.itemsize}
+                tiled[fewest] = self._tiled(grouped_matmul, tiles, **own, **shared)
+        if (row := tuning.gemv(job)) is None:
+            return tiled, None
+        depth = row.depth // stack.values.itemsize
+        return tiled, self._by_pair(pair_gemv, row, DEPTH=depth, **shared)
+
+    def _bind_groups(
+        self, x: Prepared, stack: Panel, shared: dict[str, Any], most_rows: int
+    ) -> tuple[dict[int, _Tiled], _Tiled | None]:
+        tuning, layout = self._target.tuning, stack.scheme.layout
+        assert layout
+        job = GroupsJob(shared["N"] * self._spec.chosen, layout, x.values.itemsize)
+        shared |= {"codes": stack.values, "factors": stack.scales, "L": layout}
+        tiled = {}
+        for fewest, wish in tuning.groups.matmuls(job).items():
+            if fewest <= most_rows:
+                tiles = tuning.fit_groups(job, wish)
+                own = {"DEPTH": tiles.depth, "BY_QUADS": tiles.by_quads, "PTX": tuning.ptx}
+                tiled[fewest] = self._tiled(expert_group_matmul, tiles, **own, **shared)
+        if (row := tuning.groups.gemv(job)) is None:
+            return tiled, None
+        return tiled, self._by_pair(pair_group_gemv, row, THREADS=32 * row.warps, **shared)

@@ -1,0 +1,72 @@
+"""Each layer of every expert as one panel, expert after expert."""
+
+from collections.abc import Iterable
+
+import attrs
+import torch
+from torch import Tensor
+
+from .....domain.errors import HexinferError
+from .....ports import Weight
+from .....ports.ops.experts import Expert
+from ..packing import Panel, pack
+from ..target import Target
+
+
+def stack_experts(
+    target: Target, count: int, experts: Iterable[Expert], *, quantize: bool
+) -> tuple[Panel, ...]:
+    """Gate and up, as one panel if they can be, and then down. An order has a row for each."""
+    stacks: list[Panel] = []
+    orders: dict[int, Tensor] = {}
+    for index, expert in enumerate(experts):
+        weights = expert.weights(quantize=quantize)
+        gate, up, down = map(_in_stored_order, weights)
+        panels = (
+            *pack(target, (gate, up), gated=True).panels,
+            *pack(target, (down,), gated=False).panels,
+        )
+        stacks = stacks or [_room_for(target, count, panel) for panel in panels]
+        if [(p.scheme, p.pairs) for p in panels] != [(p.scheme, p.pairs) for p in stacks]:
+            raise HexinferError(f"Expert {index}'s formats differ from those of expert 0.")
+        for panel, stack in zip(panels, stacks, strict=True):
+            stack.values.chunk(count)[index].copy_(panel.values)
+            if panel.scales is not None and stack.scales is not None:
+                stack.scales.chunk(count)[index].copy_(panel.scales)
+        for place, weight in enumerate(weights):
+            if weight.groups and (order := weight.groups.order) is not None:
+                if place not in orders:
+                    orders[place] = target.zeros((count, len(order)), torch.int32)
+                    orders[place].copy_(torch.arange(len(order)))
+                orders[place][index].copy_(order)
+    return _with_orders(stacks, *map(orders.get, range(3)))
+
+
+def _in_stored_order(weight: Weight) -> Weight:
+    if weight.groups is None:
+        return weight
+    return attrs.evolve(weight, groups=attrs.evolve(weight.groups, order=None, fp8_inputs=False))
+
+
+def _room_for(target: Target, count: int, like: Panel) -> Panel:
+    def room(one: Tensor) -> Tensor:
+        return target.zeros((count * len(one), *one.shape[1:]), one.dtype)
+
+    scales = None if like.scales is None else room(like.scales)
+    return Panel(scheme=like.scheme, values=room(like.values), scales=scales, pairs=like.pairs)
+
+
+def _with_orders(
+    stacks: list[Panel], gate: Tensor | None, up: Tensor | None, down: Tensor | None
+) -> tuple[Panel, ...]:
+    alike = gate is up if gate is None or up is None else gate.equal(up)
+    if stacks[0].pairs and not alike:
+        stacks = [_every_other(stacks[0], 0), _every_other(stacks[0], 1), stacks[1]]
+    orders = (gate, down) if stacks[0].pairs else (gate, up, down)
+    return tuple(attrs.evolve(s, order=order) for s, order in zip(stacks, orders, strict=True))
+
+
+def _every_other(stack: Panel, first: int) -> Panel:
+    assert stack.scales is not None
+    values, scales = (each[first::2].contiguous() for each in (stack.values, stack.scales))
+    return Panel(scheme=stack.scheme, values=values, scales=scales, pairs=False)
