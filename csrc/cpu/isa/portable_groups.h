@@ -1,7 +1,7 @@
 // What kernels/groups needs of an ISA, in plain C++. It defines what every other ISA must equal.
 #pragma once
 
-#include "kernels/math.h"
+#include "isa/panel_floats.h"
 
 namespace hexinfer {
 namespace {
@@ -44,7 +44,8 @@ struct Codes {
 };
 
 // Sums rows[Rows][Inputs] x values[Inputs / kCodeRun][kPanel][kCodeRun] exactly. No input is -128.
-// `values(place)` gives a vector of them, and `take(channel, sums[Rows])` gets each 16 channels.
+// `values(place)` gives a vector of them, and `take(channel, sums[Rows])` gets each 16 channels,
+// or all of them as PanelFloats.
 template <int Rows, int Inputs, int ValueBits, typename Values, typename Take>
 HEXINFER_INLINE void group_tile(const std::int8_t* rows, Index stride, Values values, Take take) {
   std::uint8_t weights[Inputs * kPanel];

@@ -2,7 +2,7 @@
 // it.
 #pragma once
 
-#include "kernels/math.h"
+#include "isa/panel_floats.h"
 
 namespace hexinfer {
 namespace {

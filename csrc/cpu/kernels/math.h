@@ -7,6 +7,7 @@ namespace hexinfer {
 namespace {
 
 HEXINFER_INLINE FP32Vec16 all(float value) { return FP32Vec16::all(value); }
+HEXINFER_INLINE FP32Vec16 operator*(const FP32Vec16& a, float b) { return a * all(b); }
 
 HEXINFER_INLINE FP32Vec16 lane_numbers() {
   static constexpr float numbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

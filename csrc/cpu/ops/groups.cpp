@@ -74,9 +74,12 @@ GroupLayout checked_layout(const GroupFormat& format, Index inputs) {
           "FP8 codes have 8 bits, in groups of at least ", kSlice, ".");
 
   layout.inputs = inputs, layout.slices = ceil_div(inputs, kSlice);
+  layout.chunks = ceil_div(inputs, kChunk);
   layout.header = header_for(layout, kChunkSlices);
   layout.last_header = header_for(layout, layout.slices % kChunkSlices);
   layout.slice_bytes = kSlice * kPanel * layout.bits / 8;
+  layout.stream_bytes = layout.slices / kChunkSlices * layout.slice_bytes;
+  layout.longer_end = layout.slices % kChunkSlices * (layout.stream_bytes + layout.slice_bytes);
   layout.headers_at = layout.slices * layout.slice_bytes;
   layout.panel_bytes = layout.headers_at + layout.slices / kChunkSlices * layout.header.bytes +
                        layout.last_header.bytes;

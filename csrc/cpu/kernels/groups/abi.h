@@ -35,9 +35,11 @@ struct GroupLayout {
   Offsets offsets;
   bool has_subminimums;
 
-  Index inputs, slices;
+  Index inputs, slices, chunks;
   ChunkHeader header, last_header;
   Index slice_bytes, headers_at, panel_bytes;
+  // The streams before `longer_end` have one slice more, of a last chunk that is not whole.
+  Index stream_bytes, longer_end;
 };
 
 // A prepared row is cut into chunks, and all rows' first chunks lie together. A chunk is floats for

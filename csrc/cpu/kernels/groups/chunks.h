@@ -7,19 +7,11 @@
 namespace hexinfer {
 namespace {
 
-HEXINFER_INLINE Index slice_offset(const GroupLayout& layout, Index chunk, Index slice) {
-  const Index whole = layout.slices / kChunkSlices, rest = layout.slices % kChunkSlices;
-  return (slice * whole + least(slice, rest) + chunk) * layout.slice_bytes;
-}
-
 struct Chunk {
   const GroupLayout& layout;
   std::byte* panel;
   Index number, slices;
 
-  HEXINFER_INLINE std::uint8_t* codes(Index slice) const {
-    return reinterpret_cast<std::uint8_t*>(panel + slice_offset(layout, number, slice));
-  }
   std::byte* header() const { return panel + layout.headers_at + number * layout.header.bytes; }
   const ChunkHeader& places() const {
     return slices == kChunkSlices ? layout.header : layout.last_header;
@@ -31,10 +23,27 @@ struct Chunk {
 template <typename Body>
 HEXINFER_INLINE void for_each_chunk_of(const Panels& panels, Index panel, Body body) {
   const GroupLayout& layout = *panels.groups;
-  for (Index first = 0; first < layout.slices; first += kChunkSlices)
-    body(Chunk{layout, panels.values + panel * panels.stride, first / kChunkSlices,
-               least(kChunkSlices, layout.slices - first)});
+  std::byte* values = panels.values + panel * panels.stride;
+  for (Index number = 0; number < layout.chunks; ++number)
+    body(Chunk{layout, values, number, least(kChunkSlices, layout.slices - number * kChunkSlices)});
 }
+
+// Steps through the codes of a chunk's slices.
+class SliceCursor {
+ public:
+  HEXINFER_INLINE explicit SliceCursor(const Chunk& chunk)
+      : slice_bytes_(std::uintptr_t(chunk.layout.slice_bytes)),
+        stream_bytes_(std::uintptr_t(chunk.layout.stream_bytes)),
+        at_(reinterpret_cast<std::uintptr_t>(chunk.panel +
+                                             chunk.number * chunk.layout.slice_bytes)),
+        longer_end_(at_ + std::uintptr_t(chunk.layout.longer_end)) {}
+
+  HEXINFER_INLINE std::uint8_t* get() const { return reinterpret_cast<std::uint8_t*>(at_); }
+  HEXINFER_INLINE void advance() { at_ += stream_bytes_ + (at_ < longer_end_ ? slice_bytes_ : 0); }
+
+ private:
+  std::uintptr_t slice_bytes_, stream_bytes_, at_, longer_end_;
+};
 
 constexpr Index kChunksAhead = 2;
 
@@ -43,31 +52,40 @@ constexpr Index kChunksAhead = 2;
 class ChunkFetcher {
  public:
   HEXINFER_INLINE ChunkFetcher(const Chunk& present, Index passes)
-      : layout_(present.layout), chunk_(present.number + kChunksAhead), passes_(passes) {
-    const Index chunks = (layout_.slices + kChunkSlices - 1) / kChunkSlices;
-    panel_ = reinterpret_cast<std::uintptr_t>(present.panel);
-    if (chunk_ >= chunks) chunk_ -= chunks, panel_ += std::uintptr_t(layout_.panel_bytes);
+      : slice_(present), bits_(present.layout.bits), passes_(passes) {
+    const GroupLayout& layout = present.layout;
+    const bool wraps = present.number + kChunksAhead >= layout.chunks;
+    const Index further = kChunksAhead - (wraps ? layout.chunks : 0),
+                panel = wraps ? layout.panel_bytes : 0;
+    lead_ = std::uintptr_t(panel + further * layout.slice_bytes);
+    header_ = reinterpret_cast<std::uintptr_t>(present.header()) +
+              std::uintptr_t(panel + further * layout.header.bytes);
+    share_ = std::uintptr_t(layout.header.bytes) / kChunkSlices;
   }
 
   // Once for each slice of each pass.
   HEXINFER_INLINE void advance() {
     if (--wait_ > 0) return;
     wait_ = passes_;
-    fetch(slice_++, layout_.bits);
+    fetch(slice_, bits_);
+    slice_.advance();
   }
 
-  HEXINFER_INLINE void fetch(Index slice, int bits) const {
-    const auto codes = panel_ + std::uintptr_t(slice_offset(layout_, chunk_, slice));
+  // Or once for each slice of the only pass.
+  HEXINFER_INLINE void fetch(const SliceCursor& present, int bits) {
+    const auto codes = reinterpret_cast<std::uintptr_t>(present.get()) + lead_;
     Prefetcher{codes, bits * kSlice * kPanel / 8 / 64}.advance();
-    const Index share = layout_.header.bytes / kChunkSlices;
-    const Index header = layout_.headers_at + (chunk_ * kChunkSlices + slice) * share;
-    Prefetcher{panel_ + std::uintptr_t(header), (share + 63) / 64}.advance();
+    std::uintptr_t line = header_;
+    header_ += share_;
+    do Prefetcher{line, 1}.advance();
+    while ((line += 64) < header_);
   }
 
  private:
-  const GroupLayout& layout_;
-  std::uintptr_t panel_;  // not a pointer: it may run past the last panel
-  Index chunk_, passes_, slice_ = 0, wait_ = 1;
+  SliceCursor slice_;
+  std::uintptr_t lead_, header_, share_;  // not pointers: they may run past the last panel
+  int bits_;
+  Index passes_, wait_ = 1;
 };
 
 }  // namespace

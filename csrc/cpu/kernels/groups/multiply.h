@@ -13,10 +13,11 @@ namespace {
 // The weights lie as [inputs][kPanel]. Many rows share them as floats.
 inline void multiply_fp8(const ChunkRows& at, Index rows, const Chunk& chunk) {
   constexpr Index stride = kFloatChunkBytes / sizeof(float);
-  const ChunkFetcher ahead(chunk, 1);
-  for (Index slice = 0; slice < chunk.slices; ++slice) {
-    ahead.fetch(slice, 8);
-    const auto* codes = reinterpret_cast<const E4M3*>(chunk.codes(slice));
+  ChunkFetcher ahead(chunk, 1);
+  SliceCursor cursor(chunk);
+  for (Index slice = 0; slice < chunk.slices; ++slice, cursor.advance()) {
+    ahead.fetch(cursor, 8);
+    const auto* codes = reinterpret_cast<const E4M3*>(cursor.get());
     const float* scales = at.scales.scales + (slice * kSlice >> at.group_shift) * kPanel;
     alignas(64) float weights[kSliceCodes], sums[kTileRows * kPanel];
     for (Index i = 0; rows > 1 && i < kSliceCodes; i += kLanes) load(codes + i).store(weights + i);
@@ -46,7 +47,14 @@ void multiply_int8(const ChunkRows& at, Index rows, const Chunk& chunk) {
     return;
   }
 #endif
-  rows == 1 ? multiply_one_row<Inputs>(at, chunk) : multiply_rows<Inputs>(at, rows, chunk);
+  multiply_rows<Inputs>(at, rows, chunk);
+}
+
+inline ChunkKernel kernel_for(const GroupLayout& layout, Index rows) {
+  if (layout.fp8) return multiply_fp8;
+  if (1 << layout.group_shift < kSlice)
+    return rows == 1 ? one_row_kernel<16>(layout) : multiply_int8<16>;
+  return rows == 1 ? one_row_kernel<32>(layout) : multiply_int8<32>;
 }
 
 void multiply_groups(const Factor& factor, Index panel, Index first_row, Index rows,
@@ -56,10 +64,8 @@ void multiply_groups(const Factor& factor, Index panel, Index first_row, Index r
   ChunkScales scales;
   ChunkRows at = {factor.rows + first_row * factor.row_stride, totals, scales, layout.group_shift,
                   layout.offsets != Offsets::none};
-  const auto multiply = layout.fp8                         ? multiply_fp8
-                        : 1 << layout.group_shift < kSlice ? multiply_int8<16>
-                                                           : multiply_int8<32>;
-  for_each_chunk_of(factor.panels, panel, [&](const Chunk& chunk) {
+  const ChunkKernel multiply = kernel_for(layout, rows);
+  for_each_chunk_of(factor.panels, panel, [&](const Chunk& chunk) __attribute__((always_inline)) {
     if (chunk.number > 0) at.rows += factor.chunk_stride;
     decode_scales(chunk, scales);
     multiply(at, rows, chunk);

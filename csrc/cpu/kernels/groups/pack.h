@@ -36,11 +36,12 @@ void pack_groups(const GroupTensors& from, const Panels& panels, Index panel) {
   const GroupLayout& layout = *panels.groups;
   for_each_chunk_of(panels, panel, [&](const Chunk& chunk) {
     const Index first = chunk.number * kChunk, last = least(first + kChunk, layout.inputs) - 1;
-    for (Index slice = 0; slice < chunk.slices; ++slice) {
+    SliceCursor planes(chunk);
+    for (Index slice = 0; slice < chunk.slices; ++slice, planes.advance()) {
       alignas(64) std::uint8_t codes[kSliceCodes] = {};
       (layout.fp8 ? gather_slice<1> : gather_slice<kCodeRun>)(from, panel, first + slice * kSlice,
                                                               layout.inputs, codes);
-      pack_slice(codes, layout.bits, chunk.codes(slice));
+      pack_slice(codes, layout.bits, planes.get());
     }
     const auto gather = [&](const ByteRows& rows, Index size, int shift, Index place) {
       (size == 4   ? gather_scales<4>

@@ -4,6 +4,8 @@
 #include "kernels/groups/chunks.h"
 #include "kernels/math.h"
 
+#include HEXINFER_GROUPS_HEADER
+
 namespace hexinfer {
 namespace {
 
@@ -13,8 +15,11 @@ struct ChunkScales {
 };
 
 // A byte of 0 stands for 2^-128, which only scales zeros, and as a subnormal would be slow.
-HEXINFER_INLINE FP32Vec16 load_e8m0(const std::uint8_t* p) {
-  return (load(p) + all(kRounder)).low_bits_as_exponent() * all(0.5f);
+HEXINFER_INLINE PanelFloats load_e8m0(const std::uint8_t* p) {
+  const auto powers = [](const std::uint8_t* bytes) {
+    return (load(bytes) + all(kRounder)).low_bits_as_exponent() * all(0.5f);
+  };
+  return PanelFloats::of(powers(p), powers(p + kLanes));
 }
 
 // out[group] = of_blocks[its block] * of_group(where its bytes begin)
@@ -25,35 +30,30 @@ HEXINFER_INLINE void two_levels(const Chunk& chunk, const std::byte* of_blocks, 
   const Index end = chunk.count(layout.group_shift) * kPanel;
   const Index span = kPanel << (layout.block_shift - layout.group_shift);
   for (Index first = 0; first < end; first += span, of_blocks += kPanel * layout.scale_size) {
-    FP32Vec16 left = all(1), right = all(1);
+    PanelFloats block = PanelFloats::of(all(1), all(1));
     if (layout.scale_size)
       with_float_type(layout.scale_type, [&]<typename T>(T) __attribute__((always_inline)) {
-        left = load(reinterpret_cast<const T*>(of_blocks));
-        right = load(reinterpret_cast<const T*>(of_blocks) + kLanes);
+        block = PanelFloats::load(reinterpret_cast<const T*>(of_blocks));
       });
-    for (Index i = first; i < least(end, first + span); i += kPanel) {
-      (left * of_group(i)).store(out + i);
-      (right * of_group(i + kLanes)).store(out + i + kLanes);
-    }
+    for (Index i = first; i < least(end, first + span); i += kPanel)
+      (block * of_group(i)).store(out + i);
   }
 }
 
 HEXINFER_INLINE void one_level(const Chunk& chunk, const std::byte* floats, float* out) {
   const Index end = chunk.count(chunk.layout.group_shift) * kPanel;
   with_float_type(chunk.layout.scale_type, [&]<typename T>(T) __attribute__((always_inline)) {
-    for (Index i = 0; i < end; i += kPanel) {
-      load(reinterpret_cast<const T*>(floats) + i).store(out + i);
-      load(reinterpret_cast<const T*>(floats) + i + kLanes).store(out + i + kLanes);
-    }
+    for (Index i = 0; i < end; i += kPanel)
+      PanelFloats::load(reinterpret_cast<const T*>(floats) + i).store(out + i);
   });
 }
 
-inline void decode_scales(const Chunk& chunk, ChunkScales& out) {
+HEXINFER_INLINE void decode_scales(const Chunk& chunk, ChunkScales& out) {
   const std::byte* header = chunk.header();
   const ChunkHeader& places = chunk.places();
   const auto* small = reinterpret_cast<const std::uint8_t*>(header + places.subscales);
   const auto as = [&]<typename T>(T) {
-    return [=](Index i) { return load(reinterpret_cast<const T*>(small) + i); };
+    return [=](Index i) { return PanelFloats::load(reinterpret_cast<const T*>(small) + i); };
   };
   switch (chunk.layout.subscales) {
     case Subscales::none:
@@ -71,10 +71,10 @@ inline void decode_scales(const Chunk& chunk, ChunkScales& out) {
 
   if (chunk.layout.offsets == Offsets::none) return;
   const auto* counts = reinterpret_cast<const std::uint8_t*>(header + places.subminimums);
-  const auto count = [=](Index i) { return load(counts + i); };
+  const auto count = [=](Index i) { return PanelFloats::load(counts + i); };
   if (chunk.layout.offsets == Offsets::zero_points) {
-    for (Index i = 0; i < chunk.count(chunk.layout.group_shift) * kPanel; i += kLanes)
-      (load(out.scales + i) * count(i)).store(out.offsets + i);
+    for (Index i = 0; i < chunk.count(chunk.layout.group_shift) * kPanel; i += kPanel)
+      (PanelFloats::load(out.scales + i) * count(i)).store(out.offsets + i);
   } else if (chunk.layout.has_subminimums) {
     two_levels(chunk, header + places.minimums, count, out.offsets);
   } else {

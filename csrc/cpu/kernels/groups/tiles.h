@@ -10,13 +10,11 @@
 namespace hexinfer {
 namespace {
 
-template <bool HasOffsets>
-HEXINFER_INLINE FP32Vec16 add_group(const FP32Vec16& total, const FP32Vec16& sums,
-                                    const InputGroup& input, const FP32Vec16& scale,
-                                    const FP32Vec16& offset) {
-  if constexpr (HasOffsets)
-    return fma(input.sum, offset, fma(sums * all(input.scale), scale, total));
-  return fma(fma(input.scale, sums, all(input.sum)), scale, total);
+template <bool HasOffsets, typename Vector>
+HEXINFER_INLINE Vector add_group(const Vector& total, const Vector& sums, const InputGroup& input,
+                                 const Vector& scale, const Vector& offset) {
+  if constexpr (HasOffsets) return fma(input.sum, offset, fma(sums * input.scale, scale, total));
+  return fma(fma(input.scale, sums, Vector::all(input.sum)), scale, total);
 }
 
 // One chunk of some rows, and where their results go.
@@ -35,21 +33,24 @@ HEXINFER_INLINE void multiply_slice(const ChunkRows& at, Index slice, const Slic
   for (Index part = 0; part < kSlice; part += Inputs) {
     const Index input = slice * kSlice + part, group = (input >> at.group_shift) * kPanel;
     const std::byte* records = at.rows + kChunk + std::size_t(input) / Inputs * sizeof(InputGroup);
-    const auto add = [&](auto offsets, Index channel,
-                         const FP32Vec16(&sums)[Rows]) __attribute__((always_inline)) {
-      const FP32Vec16 scale = load(at.scales.scales + group + channel);
-      const FP32Vec16 offset = offsets.value ? load(at.scales.offsets + group + channel) : scale;
-      HEXINFER_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        float* total = at.totals + row * kPanel + channel;
-        const auto& record = *reinterpret_cast<const InputGroup*>(records + row * stride);
-        add_group<offsets.value>(load(total), sums[row], record, scale, offset).store(total);
-      }
-    };
+    const auto add =
+        [&]<typename Vector>(auto offsets, Index channel, const Vector(&sums)[Rows])
+            __attribute__((always_inline)) {
+              const Vector scale = Vector::load(at.scales.scales + group + channel);
+              const Vector offset =
+                  offsets.value ? Vector::load(at.scales.offsets + group + channel) : scale;
+              HEXINFER_UNROLL
+              for (int row = 0; row < Rows; ++row) {
+                float* total = at.totals + row * kPanel + channel;
+                const auto& record = *reinterpret_cast<const InputGroup*>(records + row * stride);
+                add_group<offsets.value>(Vector::load(total), sums[row], record, scale, offset)
+                    .store(total);
+              }
+            };
     group_tile<Rows, Inputs, ValueBits>(
         reinterpret_cast<const std::int8_t*>(at.rows) + input, stride,
         [&](Index place) __attribute__((always_inline)) { return values(part * kPanel + place); },
-        [&](Index channel, const FP32Vec16(&sums)[Rows]) __attribute__((always_inline)) {
+        [&](Index channel, const auto& sums) __attribute__((always_inline)) {
           at.has_offsets ? add(Flag<true>{}, channel, sums) : add(Flag<false>{}, channel, sums);
         });
   }
@@ -67,25 +68,29 @@ HEXINFER_INLINE void with_value_bits(int bits, Body body) {
 
 // One row is bound by memory, and unpacks the codes in registers.
 template <int Inputs, int ValueBits, int Bits, bool Table>
-void multiply_packed(const ChunkRows at, const Chunk& chunk) {
-  const ChunkFetcher ahead(chunk, 1);
-  for (Index slice = 0; slice < chunk.slices; ++slice) {
-    ahead.fetch(slice, Bits);
-    const PackedSlice<Bits, Table> packed = {chunk.codes(slice), chunk.layout.table};
-    multiply_slice<1, Inputs, ValueBits>(at, slice, packed);
+void multiply_packed(const ChunkRows& rows, Index, const Chunk& chunk) {
+  const ChunkRows at = rows;
+  ChunkFetcher ahead(chunk, 1);
+  const std::uint8_t* table = chunk.layout.table;
+  SliceCursor codes(chunk);
+  for (Index slice = 0, end = chunk.slices; slice < end; ++slice, codes.advance()) {
+    ahead.fetch(codes, Bits);
+    multiply_slice<1, Inputs, ValueBits>(at, slice, PackedSlice<Bits, Table>{codes.get(), table});
   }
 }
 
+using ChunkKernel = void (*)(const ChunkRows&, Index rows, const Chunk&);
+
 template <int Inputs>
-void multiply_one_row(const ChunkRows& at, const Chunk& chunk) {
-  with_packing(chunk.layout, [&](auto bits, auto table) {
+ChunkKernel one_row_kernel(const GroupLayout& layout) {
+  ChunkKernel kernel = multiply_packed<Inputs, 8, 4, true>;
+  with_packing(layout, [&](auto bits, auto table) {
     if constexpr (!table.value)
-      multiply_packed<Inputs, tile_value_bits(bits.value), bits.value, false>(at, chunk);
-    else if (chunk.layout.value_bits <= 5)
-      multiply_packed<Inputs, tile_value_bits(5), 4, true>(at, chunk);
-    else
-      multiply_packed<Inputs, 8, 4, true>(at, chunk);
+      kernel = multiply_packed<Inputs, tile_value_bits(bits.value), bits.value, false>;
+    else if (layout.value_bits <= 5)
+      kernel = multiply_packed<Inputs, tile_value_bits(5), 4, true>;
   });
+  return kernel;
 }
 
 template <int Rows, int Inputs, int ValueBits>
