@@ -6,7 +6,7 @@ from torch import Tensor
 from ....domain.dtypes import DType
 from ....domain.model.quantization.gptq import AWQ
 from ....ports import Weight
-from .packing import words_for
+from .packing import rows_at_once, words_for
 from .stored import StoredLayer
 from .tiles import integer_weight
 
@@ -27,6 +27,8 @@ def _rows(packed: Tensor, wanted: range) -> Tensor:
     first, skipped = divmod(wanted.start, 8)
     words = packed[:, first : words_for(wanted.stop, 4)].T.contiguous()
     codes = torch.empty(len(words), 8, len(packed), dtype=torch.uint8)
-    for nibble, output in enumerate(_OUTPUT_OF_NIBBLE):
-        codes[:, output] = words >> 4 * nibble
+    step = rows_at_once(8 * len(packed))
+    for some, out in zip(words.split(step), codes.split(step), strict=True):
+        for nibble, output in enumerate(_OUTPUT_OF_NIBBLE):
+            out[:, output] = some >> 4 * nibble
     return codes.bitwise_and_(15).flatten(0, 1)[skipped : skipped + len(wanted)]

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-# A few rows at a time keep the temporaries in cache.
 _CHUNK = 1 << 20
 
 
@@ -15,12 +14,17 @@ def words_for(codes: int, bits: int) -> int:
     return -(-codes * bits // 32)
 
 
+def rows_at_once(codes: int) -> int:
+    """Few enough rows of so many codes that the temporaries stay in cache."""
+    return max(1, _CHUNK // codes)
+
+
 def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each row, as uint8. A code may straddle bytes and words."""
     stream = packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)
     if bits == 8:
         return stream[:, :count]
-    codes, step = torch.empty(len(packed), count, dtype=torch.uint8), max(1, _CHUNK // count)
+    codes, step = torch.empty(len(packed), count, dtype=torch.uint8), rows_at_once(count)
     for rows, out in zip(stream.split(step), codes.split(step), strict=True):
         out.copy_(_widened(rows, bits)[:, :count])
     return codes

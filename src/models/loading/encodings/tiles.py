@@ -39,7 +39,9 @@ def integer_weight(
         subminimums=None if zero_points is None else per_group(zero_points, scheme, layer),
         order=order,
     )
-    return Weight(values=codes if order is None else codes.index_select(1, order), groups=groups)
+    if order is not None:
+        codes = codes.gather(1, order.long().expand(codes.shape))  # quicker than indexing
+    return Weight(values=codes, groups=groups)
 
 
 def input_order(scheme: Tiled, layer: StoredLayer, part: str, *, declared: bool) -> Tensor | None:
