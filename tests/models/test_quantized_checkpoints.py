@@ -172,7 +172,7 @@ def test_the_plan_foretells_the_weights_size(settings, method, tmp_path):
 def test_planning_imports_no_torch():
     code = (
         "import sys; from hexinfer import EngineOptions; from hexinfer.wiring import plan_model\n"
-        "for folder in sys.argv[1:]: plan_model(folder, EngineOptions(), profile='spacemit-k1')\n"
+        "for folder in sys.argv[1:]: plan_model(folder, EngineOptions(), profile='h100')\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, *FIXTURES.iterdir()], check=True)

@@ -38,7 +38,7 @@ def _widened(stream: Tensor, bits: int) -> Tensor:
     for byte in range(1, size):
         number |= runs[..., byte].to(number.dtype) << 8 * byte
     mask = (1 << bits) - 1
-    wide = number & mask
+    wide: Tensor = number & mask
     for code in range(1, codes):
         wide |= (number << (8 - bits) * code).bitwise_and_(mask << 8 * code)
     return wide.view(torch.uint8)
