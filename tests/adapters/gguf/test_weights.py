@@ -75,9 +75,8 @@ def test_llama_cpps_conversion_of_each_family_gives_transformers_logprobs(name, 
 
 def test_every_family_has_a_converted_file():
     """A new one needs a `Conversion`, and a line in scripts/write-gguf-fixtures."""
-    # A multimodal model's file holds its text model, and llama.cpp does not convert Ministral.
-    others = {"gemma3", "mistral3", "ministral"}
-    assert set(built_in_families()) - others <= set(EXPECTED["logprobs"])
+    not_converted = {"ministral"}
+    assert set(built_in_families()) - not_converted <= set(EXPECTED["logprobs"])
 
 
 def test_quantised_experts_and_latent_attention_equal_their_floats(tmp_path):

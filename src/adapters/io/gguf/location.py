@@ -43,7 +43,7 @@ def locate(model: str, revision: str | None, cache: str | None) -> Location:
         return LocalFiles(path.parent, parts_of(path.name))
     if holder and (folder := Path(holder).expanduser()).is_dir():
         return LocalFiles(folder, choose(files_below(folder), wanted, holder))
-    if not holder or holder.startswith(("/", ".", "~")):
+    if not holder or holder.startswith(("/", ".", "~")) or wanted.startswith("/"):
         raise HexinferError(
             f"There is no file {model}. Check the path, or name one on the hub as "
             "owner/model:Q4_K_M or owner/model:name.gguf."
