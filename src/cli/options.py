@@ -10,7 +10,9 @@ import typer
 
 from ..domain import EngineOptions
 
-ModelArgument = Annotated[str, typer.Argument(help="A hub name, such as owner/model, or a folder.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A hub name, a folder, a GGUF file or REPO:Q4_K_M.")
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 _TYPES: dict[object, type] = {

@@ -101,6 +101,25 @@ def test_sentencepiece_ids_equal_its_own_librarys(tmp_path, prefix):
         assert ours.decode(source.encode(text)) == text
 
 
+@pytest.mark.parametrize(
+    ("keys", "architecture", "ids"),
+    [
+        ({}, "llama", [3, 0, 1, 3]),
+        ({"tokenizer.ggml.metaspace.prepend_scheme": "first"}, "llama", [3, 0, 3]),
+        ({}, "phi3", [3, 0, 3]),
+    ],
+)
+def test_a_space_after_a_special_token_is_as_in_the_source(tmp_path, keys, architecture, ids):
+    metadata = {
+        "general.architecture": architecture,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<|user|>", "▁", "a", "▁a"],
+        "tokenizer.ggml.token_type": [3, 1, 1, 1],
+    }
+    tokenizer = GGUFModel(str(write_gguf(tmp_path / "m.gguf", metadata | keys))).tokenizer()
+    assert tokenizer.encode("a<|user|> a", add_special_tokens=False) == ids
+
+
 def test_the_file_alone_gives_the_template_the_end_tokens_and_the_sampling(tmp_path):
     metadata, tensors = llama(width=32)
     more = {"general.sampling.temp": 0.6, "tokenizer.chat_template.short": "{{ eos_token }}ab"}

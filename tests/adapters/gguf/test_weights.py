@@ -1,6 +1,8 @@
 """A file's weights are what the `gguf` package decodes, and its model what transformers ran."""
 
 import json
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -99,6 +101,15 @@ def test_the_plan_names_the_types_and_what_widening_costs(tmp_path):
         "the file's IQ2_XXS (100%); widening IQ2_XXS to 4-bit codes turns "
         "165.26 KiB into 350.55 KiB"
     )
+
+
+def test_a_plan_needs_no_torch():
+    code = (
+        "import sys; from hexinfer.wiring import plan_model\n"
+        "plan_model(sys.argv[1], profile='h100')\n"
+        "assert not {'torch', 'gguf'} & set(sys.modules)"
+    )
+    subprocess.check_call([sys.executable, "-c", code, FIXTURES / "llama.gguf"])
 
 
 def test_only_a_float_file_is_quantised_at_load(tmp_path, model):

@@ -90,9 +90,13 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokeniz
         models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     prefix, spaces = vocabulary.keys.flag("add_space_prefix", True), normalizers.Replace(" ", SPACE)
-    tokenizer.normalizer = (
-        normalizers.Sequence([normalizers.Prepend(SPACE), spaces]) if prefix else spaces
-    )
+    if vocabulary.keys.has(key := "metaspace.prepend_scheme"):
+        scheme = vocabulary.keys.choice(key, ("always", "first", "never"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        prefix = scheme != "never"
+    else:
+        steps = [normalizers.Prepend(SPACE), spaces] if prefix else [spaces]
+        tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.decoder = sentencepiece_decoder(strip=prefix)
     return tokenizer, True
 
