@@ -1,9 +1,10 @@
 """hexinfer beside llama.cpp, in turns, on one machine: W8A8 against Q8_0, bfloat16 against F16.
 
     python benchmarks/cpu_speed.py --peer DIR [--only WORD ...]
+    python benchmarks/cpu_speed.py --peer DIR --files A.gguf B.gguf
 
 DIR holds build/bin/llama-bench, build/bin/llama-batched-bench, and NAME-Q8_0.gguf and
-NAME-F16.gguf for each model.
+NAME-F16.gguf for each model. With --files, both sides run those instead.
 """
 
 import argparse
@@ -66,9 +67,8 @@ class Ours:
 
 
 class Peer:
-    def __init__(self, folder: Path, model: str, threads: int, weights: str) -> None:
+    def __init__(self, folder: Path, file: Path, threads: int) -> None:
         self._programs = folder / "build" / "bin"
-        file = folder / f"{Path(model).name}-{weights}.gguf"
         self._common = ["-t", str(threads), "-m", str(file)]
         self._threads = threads
 
@@ -113,14 +113,18 @@ def crowded(side: Ours | Peer) -> float:
         return side.decode(CROWDED_DECODE)
 
 
+Workloads = dict[str, Callable[[Ours | Peer], float]]
+COMMON: Workloads = {
+    "decode, 1 sequence": lambda side: side.decode(),
+    f"decode, {BATCH} sequences": lambda side: side.batch(),
+    f"prefill, {SHORT} tokens": lambda side: side.prefill(SHORT),
+}
 # By hexinfer's quantisation and the peer's weights.
-WORKLOADS: dict[tuple[str | None, str], dict[str, Callable[[Ours | Peer], float]]] = {
-    ("w8a8", "Q8_0"): {
-        "decode, 1 sequence": lambda side: side.decode(),
+WORKLOADS: dict[tuple[str | None, str], Workloads] = {
+    ("w8a8", "Q8_0"): COMMON
+    | {
         "decode beside a busy process": crowded,
         f"decode, {LONG:,} tokens deep": lambda side: side.deep_decode(),
-        f"decode, {BATCH} sequences": lambda side: side.batch(),
-        f"prefill, {SHORT} tokens": lambda side: side.prefill(SHORT),
         f"prefill, {LONG:,} tokens": lambda side: side.prefill(LONG),
     },
     (None, "F16"): {"decode, bfloat16 against F16": lambda side: side.decode()},
@@ -140,22 +144,29 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--files", nargs="+", type=Path, default=[])
     parser.add_argument("--only", nargs="+", default=[""], help="Words of the workloads to run.")
     arguments = parser.parse_args()
     print("| model | workload | hexinfer, tokens/s | llama.cpp, tokens/s | median ratio (range) |")
     print("|---|---|---|---|---|")
-    for model in arguments.models:
-        for (quantization, weights), workloads in WORKLOADS.items():
-            labels = [name for name in workloads if any(word in name for word in arguments.only)]
-            if not labels:
-                continue
-            ours = Ours(model, arguments.threads, quantization)
-            peer = Peer(arguments.peer, model, arguments.threads, weights)
-            for label in labels:
-                sides = (partial(workloads[label], side) for side in (ours, peer))
-                row = in_turns(*sides, arguments.rounds)
-                print(f"| {Path(model).name} | {label} | {row} |", flush=True)
-            ours.llm.close()
+    runs = [(str(file), None, file, COMMON) for file in arguments.files] or [
+        (model, quantization, arguments.peer / f"{Path(model).name}-{weights}.gguf", workloads)
+        for model in arguments.models
+        for (quantization, weights), workloads in WORKLOADS.items()
+    ]
+    for model, quantization, file, workloads in runs:
+        labels = [name for name in workloads if any(word in name for word in arguments.only)]
+        if not labels:
+            continue
+        ours = Ours(model, arguments.threads, quantization)
+        peer = Peer(arguments.peer, file, arguments.threads)
+        for label in labels:
+            sides = (partial(workloads[label], side) for side in (ours, peer))
+            print(
+                f"| {Path(model).name} | {label} | {in_turns(*sides, arguments.rounds)} |",
+                flush=True,
+            )
+        ours.llm.close()
 
 
 if __name__ == "__main__":
