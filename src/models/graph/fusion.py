@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from .node import Node
-from .nodes.linear import Linear, Matmul
+from .nodes.attention import Attention
+from .nodes.linear import GatedLinear, Linear, Matmul
 from .nodes.rows import RMSNorm, Scale
 
 
 def fuse(nodes: Sequence[Node]) -> list[Node]:
-    return _fuse_siblings(_fuse_norms(_fuse_residuals(nodes)))
+    return _link(_fuse_siblings(_fuse_norms(_fuse_residuals(nodes))))
 
 
 def count_readers(nodes: Sequence[Node]) -> Counter[Node]:
@@ -61,3 +62,20 @@ def _fuse_siblings(nodes: Sequence[Node]) -> list[Node]:
                 continue
         kept.append(node)
     return kept
+
+
+def _link(nodes: list[Node]) -> list[Node]:
+    """Tells matmuls what reads them, by which they are balanced if quantised at load."""
+    readers = count_readers(nodes)
+    values = {node.inputs[2] for node in nodes if isinstance(node, Attention)}
+    for node in nodes:
+        if isinstance(node, Linear):
+            node.value = next((each.spec for each in node.writes if each in values), None)
+            inner = node.inputs[0]
+            if (
+                isinstance(inner, GatedLinear)
+                and readers[inner] == 1
+                and not (node.norm or node.siblings)
+            ):
+                inner.down = node
+    return nodes

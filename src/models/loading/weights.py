@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -26,6 +25,7 @@ from ...ports import (
 from ...ports.ops.name import OpName
 from ...ports.tensors import torch_dtype
 from ..parallel.ops import SplitNorm, SplitTable, SplitWeight
+from .balance import Gains, attention_gains, is_balanced, mlp_gains
 from .encodings.stored import StoredLayer
 from .layers import as_floats, as_stored, map_rows, read_layer
 from .stored_experts import stored_experts, stored_router
@@ -60,6 +60,7 @@ class WeightLoader:
         self.tensors, self.plan = tensors, plan
         self._runtime, self._advance = runtime, advance
         self._norms: dict[str, Norm] = {}
+        self._gains: dict[LinearSpec, Gains] = {}
         self._head: PackedWeight | None = None
         self.nbytes = 0
         self.cache_scales: list[tuple[float, float]] = []
@@ -79,6 +80,24 @@ class WeightLoader:
         self, op: OpName[GatedLinearOp], gate: LinearSpec, up: LinearSpec
     ) -> PackedWeight:
         return self._counted(self._runtime[op].pack(self._weight(gate), self._weight(up)))
+
+    def balance_mlp(self, layers: Sequence[LinearSpec], norm: Norm | None) -> Norm | None:
+        """Call it before loading gate, up and down. They then go with the norm that it returns."""
+        if not self._are_balanced(layers):
+            return norm
+        gains = mlp_gains(self._whole(layers[0]), self._whole(layers[1]), norm)
+        self._gains.update(zip(layers, gains, strict=True))
+        return gains[0].undone_by(norm)
+
+    def balance_attention(
+        self, layers: Sequence[LinearSpec], value: LinearSpec, norm: Norm | None
+    ) -> Norm | None:
+        """The same, for the layers that share an input with attention's value."""
+        if norm is None or not self._are_balanced(layers):
+            return norm
+        gains = attention_gains(self._whole(value))
+        self._gains.update(dict.fromkeys(layers, gains))
+        return gains.undone_by(norm)
 
     def norm(
         self, name: str, width: int, eps: float, offset: float = 0, head_order: tuple[int, ...] = ()
@@ -121,11 +140,15 @@ class WeightLoader:
             weight = self._as_planned(stored, scheme)
             return weight if weight.groups else weight.values
 
+        def expert(layers: Sequence[tuple[Weight, Scheme | None]]) -> Expert:
+            stored, schemes = zip(*layers, strict=True)
+            if all(map(is_balanced, schemes)):
+                gains = mlp_gains(stored[0].values, stored[1].values)
+                stored = tuple(map(Gains.applied, gains, stored))
+            return Expert(*map(layer, stored, schemes))
+
         router = stored_router(mlp, spec, self.tensors)
-        experts = (
-            Expert(*itertools.starmap(layer, layers))
-            for layers in stored_experts(mlp, spec, self.tensors, self._scheme)
-        )
+        experts = map(expert, stored_experts(mlp, spec, self.tensors, self._scheme))
         return self._counted(self._runtime.experts.pack(spec, router, experts, quantize=quantize))
 
     def embedding(self, name: str) -> Tensor | PackedWeight:
@@ -209,21 +232,34 @@ class WeightLoader:
             int8_sums=sharding.sums_exactly(layer),
         )
 
-    def _weight(self, layer: LinearSpec, stored_as: str | None = None) -> Weight:
-        tensors, sharding = self.tensors, self.plan.sharding
-        layer = as_stored(layer, tensors)
-        rows, columns = sharding.cut(layer)
+    def _are_balanced(self, layers: Sequence[LinearSpec]) -> bool:
+        return all(is_balanced(self._scheme(layer.name)) for layer in layers)
+
+    def _whole(self, layer: LinearSpec) -> Tensor:
+        return self._read(layer, range(layer.outputs)).values
+
+    def _read(self, layer: LinearSpec, rows: range, stored_as: str | None = None) -> Weight:
+        layer = as_stored(layer, self.tensors)
         first, stored_rows = layer.stacked or (0, layer.outputs)
         own = slice(first + rows.start, first + rows.stop)
+        stored = StoredLayer(self.tensors, stored_as or layer.name, stored_rows, layer.inputs, own)
+        weight = read_layer(stored, self._scheme(layer.name))
+        if not layer.bias:
+            return weight
+        bias = self.tensors.read(f"{layer.name}.bias", (stored_rows,))[own].float()
+        return attrs.evolve(weight, bias=bias)
+
+    def _weight(self, layer: LinearSpec, stored_as: str | None = None) -> Weight:
+        gains, sharding = self._gains.pop(layer, None), self.plan.sharding
+        layer = as_stored(layer, self.tensors)
+        (rows, columns), scheme = sharding.cut(layer), self._scheme(layer.name)
         self._advance(len(rows) * len(columns))
-        scheme = self._scheme(layer.name)
-        stored = StoredLayer(tensors, stored_as or layer.name, stored_rows, layer.inputs, own)
-        weight = read_layer(stored, scheme)
-        if layer.bias:
-            bias = tensors.read(f"{layer.name}.bias", (stored_rows,))[own].float()
-            # A sum of floats over the ranks must have it once.
-            if not (sharding.rank and sharding.sums(layer)) or sharding.sums_exactly(layer):
-                weight = attrs.evolve(weight, bias=bias)
+        weight = self._read(layer, rows, stored_as)
+        if gains:
+            weight = gains.applied(weight, slice(rows.start, rows.stop))
+        # A sum of floats over the ranks must have the bias once.
+        if sharding.rank and sharding.sums(layer) and not sharding.sums_exactly(layer):
+            weight = attrs.evolve(weight, bias=None)
         # The op cuts a layer that sums exactly, since a scale made at load needs the whole row.
         if not sharding.sums_exactly(layer):
             weight = attrs.evolve(weight, values=weight.values[:, columns.start : columns.stop])

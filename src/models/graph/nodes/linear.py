@@ -37,6 +37,8 @@ class Linear(Matmul):
     spec: LinearSpec
     siblings: list[Linear] = attrs.Factory(list)
     """The other layers of its input, which its matmul computes too."""
+    value: LinearSpec | None = None
+    """The one of them all that makes attention's values, if any does."""
 
     @property
     def writes(self) -> Sequence[Linear]:
@@ -51,7 +53,10 @@ class Linear(Matmul):
         return [each.spec for each in self.writes]
 
     def load(self, weights: WeightLoader) -> Bind:
-        norm, weight = self.input_norm(weights), weights.linear(*self.linears)
+        norm = self.input_norm(weights)
+        if self.value:
+            norm = weights.balance_attention(self.linears, self.value, norm)
+        weight = weights.linear(*self.linears)
 
         def bind(binding: Binding) -> list[Command]:
             x, residual = binding[self.inputs[0]], binding.residual_of(self)
@@ -66,6 +71,8 @@ class GatedLinear(Matmul):
     op: OpName[GatedLinearOp]
     gate: LinearSpec
     up: LinearSpec
+    down: Linear | None = None
+    """The layer that alone reads it."""
 
     @property
     def ops(self) -> Sequence[str]:
@@ -76,7 +83,10 @@ class GatedLinear(Matmul):
         return (self.gate, self.up)
 
     def load(self, weights: WeightLoader) -> Bind:
-        norm, weight = self.input_norm(weights), weights.gated_linear(self.op, self.gate, self.up)
+        norm = self.input_norm(weights)
+        if self.down:
+            norm = weights.balance_mlp((self.gate, self.up, self.down.spec), norm)
+        weight = weights.gated_linear(self.op, self.gate, self.up)
 
         def bind(binding: Binding) -> list[Command]:
             op = binding.step.runtime[self.op]
