@@ -22,6 +22,15 @@ HEXINFER_INLINE PanelFloats load_e8m0(const std::uint8_t* p) {
   return PanelFloats::of(powers(p), powers(p + kLanes));
 }
 
+HEXINFER_INLINE PanelFloats load_block(const GroupLayout& layout, const std::byte* floats) {
+  PanelFloats block;
+  if (!layout.scale_size) return PanelFloats::of(all(1), all(1));
+  with_float_type(layout.scale_type, [&]<typename T>(T) __attribute__((always_inline)) {
+    block = PanelFloats::load(reinterpret_cast<const T*>(floats));
+  });
+  return block;
+}
+
 // out[group] = of_blocks[its block] * of_group(where its bytes begin)
 template <typename OfGroup>
 HEXINFER_INLINE void two_levels(const Chunk& chunk, const std::byte* of_blocks, OfGroup of_group,
@@ -29,12 +38,14 @@ HEXINFER_INLINE void two_levels(const Chunk& chunk, const std::byte* of_blocks, 
   const GroupLayout& layout = chunk.layout;
   const Index end = chunk.count(layout.group_shift) * kPanel;
   const Index span = kPanel << (layout.block_shift - layout.group_shift);
+  // One block of eight groups, as in Q4_K, gets a loop that the compiler can unroll.
+  if (end == span && span == kChunkSlices * kPanel) {
+    const PanelFloats block = load_block(layout, of_blocks);
+    for (Index i = 0; i < kChunkSlices * kPanel; i += kPanel) (block * of_group(i)).store(out + i);
+    return;
+  }
   for (Index first = 0; first < end; first += span, of_blocks += kPanel * layout.scale_size) {
-    PanelFloats block = PanelFloats::of(all(1), all(1));
-    if (layout.scale_size)
-      with_float_type(layout.scale_type, [&]<typename T>(T) __attribute__((always_inline)) {
-        block = PanelFloats::load(reinterpret_cast<const T*>(of_blocks));
-      });
+    const PanelFloats block = load_block(layout, of_blocks);
     for (Index i = first; i < least(end, first + span); i += kPanel)
       (block * of_group(i)).store(out + i);
   }
