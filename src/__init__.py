@@ -10,6 +10,7 @@ from .domain import (
     RequestOutput,
     SamplingParams,
     StructuredOutputsParams,
+    ToolCall,
 )
 from .llm import LLM
 
@@ -26,4 +27,5 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "ToolCall",
 ]

@@ -82,6 +82,10 @@ class LLM:
         sampling_params: _Params = None,
         *,
         tools: Sequence[Mapping[str, object]] | None = None,
+        tool_choice: str | Mapping[str, object] | None = None,
+        parallel_tool_calls: bool = True,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
         add_generation_prompt: bool = True,
@@ -89,7 +93,11 @@ class LLM:
         cache_salt: str | None = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Answers a conversation, or a list of them, through the model's chat template."""
+        """Answers a conversation, or a list of them, through the model's chat template.
+
+        Each answer has its `content`, `reasoning` and `tool_calls`. The two parsers override the
+        format that is recognised from the template.
+        """
         several = (
             isinstance(messages, list | tuple)
             and messages
@@ -99,6 +107,10 @@ class LLM:
         prepare = functools.partial(
             self.engine.prepare_chat,
             tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
             add_generation_prompt=add_generation_prompt,
@@ -227,10 +239,17 @@ def _finished(
     for delta in deltas:
         streams[places[delta.request_id]].append(delta)
     return {
-        place: join_deltas(stream, request.text, request.token_ids)
+        place: _output(stream, request)
         for place, (stream, request) in enumerate(zip(streams, requests, strict=True))
         if stream and stream[-1].finished
     }
+
+
+def _output(deltas: Sequence[OutputDelta], request: Request) -> RequestOutput:
+    result = join_deltas(deltas, request.text, request.token_ids)
+    for output in result.outputs if request.reply else ():
+        request.parser().fill(output)
+    return result
 
 
 def _one_each(params: _Params, count: int) -> Sequence[SamplingParams | None]:

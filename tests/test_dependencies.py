@@ -20,4 +20,5 @@ def test_every_package_that_the_source_imports_is_declared_with_a_floor():
     sources = (path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
     imported = {"".join(names) for source in sources for names in IMPORT.findall(source)}
     assert {"torch", "starlette"} <= imported
+    declared.add("yaml" if "PyYAML" in declared else "")
     assert imported - sys.stdlib_module_names <= declared

@@ -29,7 +29,7 @@ from .platform.declaration import (
     Profile,
     WeightFormat,
 )
-from .requests.outputs import CompletionOutput, Logprob, OutputDelta, RequestOutput
+from .requests.outputs import CompletionOutput, Logprob, OutputDelta, RequestOutput, ToolCall
 from .requests.sampling import SamplingParams
 from .requests.structured import StructuredOutputsParams
 
@@ -76,6 +76,7 @@ __all__ = [
     "StepLimits",
     "StructuredOutputsParams",
     "Subscales",
+    "ToolCall",
     "UnavailableError",
     "WeightFormat",
     "choose_kv_dtype",

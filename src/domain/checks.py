@@ -1,6 +1,7 @@
 """Checks on the values that users type, with one wording for each kind of refusal."""
 
 import difflib
+import json
 import math
 import numbers
 import operator
@@ -61,6 +62,17 @@ def one_of(name: str, value: object, choices: Iterable[str]) -> str:
     raise HexinferError(
         f"{name} must be one of {', '.join(spellings.values())}, not {brief(value)}."
     )
+
+
+def json_mapping(name: str, value: object) -> dict[str, object]:
+    """A copy of a mapping, or of the text of a JSON object."""
+    try:
+        copy = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (TypeError, ValueError, RecursionError):
+        copy = None
+    if not isinstance(copy, dict):
+        raise HexinferError(f"{name} must be a JSON object, not {brief(value)}.")
+    return copy
 
 
 def known_names(

@@ -1,5 +1,6 @@
 """The engine: add requests, step, and read what each step produced."""
 
+import functools
 import itertools
 import random
 import threading
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING, Self
 
 import attrs
 
+from ..domain.chat.conversation import Conversation, ToolChoice
+from ..domain.chat.reply import Phase, Reply
 from ..domain.errors import HexinferError, RequestError
 from ..domain.planning.plan import Plan
 from ..domain.requests.generation_config import GenerationRules
@@ -21,7 +24,7 @@ from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
 from ..ports.connector import KVConnector
 from .kv_transfer.blocks import TransferBlocks
 from .kv_transfer.transfer import KVTransfer
-from .requests.chat_prompt import ChatRenderer
+from .requests.chat_template import ChatTemplate
 from .requests.completion import Completion
 from .requests.grammar_workers import GrammarWorkers, NewToken
 from .requests.model_rules import ModelRules
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 
 # Seconds that a step with nothing to run waits for a transfer.
 _PATIENCE = 0.005
+_TEMPLATES_KEPT = 8
 
 
 @attrs.frozen(kw_only=True)
@@ -93,6 +97,10 @@ class Engine:
             embed_width=plan.model.hidden_size if embeds else None,
             widest_range=plan.limits.tokens if embeds or plan.model.prefix_lm else None,
         )
+        need_tokenizer = self._reader.need_tokenizer
+        self._chat_template = functools.lru_cache(_TEMPLATES_KEPT)(
+            lambda *choices: ChatTemplate(need_tokenizer("Chat"), *choices)
+        )
         self._scheduler: Scheduler[Completion] = Scheduler(
             plan.memory.blocks,
             plan.block_size,
@@ -124,16 +132,14 @@ class Engine:
         params: SamplingParams | None = None,
         *,
         add_special_tokens: bool = True,
-        keep_tags: Collection[str] = (),
+        reply: Reply | None = None,
     ) -> Request:
         """Tokenises and checks a prompt and compiles its grammar, or raises `RequestError`.
 
-        Special tokens spelled as one of `keep_tags` stay in the answer's text.
+        A `reply` comes with the prompt that a `ChatTemplate` made.
         """
         params = self.default_params if params is None else params
-        return self._reader.read(
-            prompt, params, add_special_tokens=add_special_tokens, keep_tags=keep_tags
-        )
+        return self._reader.read(prompt, params, add_special_tokens=add_special_tokens, reply=reply)
 
     def prepare_chat(
         self,
@@ -141,6 +147,10 @@ class Engine:
         params: SamplingParams | None = None,
         *,
         tools: Sequence[Mapping[str, object]] | None = None,
+        tool_choice: str | Mapping[str, object] | None = None,
+        parallel_tool_calls: bool = True,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
         add_generation_prompt: bool = True,
@@ -153,12 +163,23 @@ class Engine:
             "continue_final_message": continue_final_message,
             **(chat_template_kwargs or {}),
         }
-        tokenizer = self._reader.need_tokenizer("Chat")
-        prompt = ChatRenderer(tokenizer, chat_template, variables).prompt(messages)
+        if not isinstance(chat_template, str | None):
+            raise RequestError("A chat template must be the Jinja text itself.")
         params = self.default_params.replace(max_tokens=None) if params is None else params
+        # Unless the caller makes room for more, a structure is the whole text.
+        structure = getattr(params, "structured_outputs", None) if tool_choice is None else None
+        choice = ToolChoice.read(
+            tools, "none" if structure else tool_choice or "auto", parallel=parallel_tool_calls
+        )
+        template = self._chat_template(chat_template, tool_call_parser, reasoning_parser)
+        text, reply = template.prompt(
+            Conversation(messages=messages, variables=variables, choice=choice)
+        )
+        if structure and not structure.reasoning_markers:
+            reply = attrs.evolve(reply, phase=Phase.ANSWER)
         # The template has written the special tokens already.
-        salted = {"prompt": prompt.text, "cache_salt": cache_salt}
-        return self._reader.read(salted, params, add_special_tokens=False, keep_tags=prompt.tags)
+        salted = {"prompt": text, "cache_salt": cache_salt}
+        return self._reader.read(salted, params, add_special_tokens=False, reply=reply)
 
     def add(self, request: Request, request_id: str | None = None) -> str:
         """Queues a prepared request, and returns its id."""

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Protocol
 
+from ..domain.chat.reply import Reply
 from ..domain.requests.structured import StructuredOutputsParams
 
 
@@ -34,5 +35,5 @@ class Matcher(Protocol):
 
 
 class GrammarCompiler(Protocol):
-    def compile(self, structure: StructuredOutputsParams, end_ids: Collection[int]) -> Matcher:
+    def compile(self, shape: StructuredOutputsParams | Reply, end_ids: Collection[int]) -> Matcher:
         """The start of a grammar, or a `RequestError`. Any thread may call it."""

@@ -1,11 +1,12 @@
 """From a model's name to its files."""
 
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ..adapters.io.gguf import GGUFModel, names_gguf
 from ..adapters.io.huggingface import HuggingFaceModel
-from ..domain import EngineOptions, HexinferError
+from ..domain import EngineOptions, Fields, HexinferError
 from ..domain.checks import brief
 from ..ports import ModelSource, Tokenizer
 from .families import installed_conversions
@@ -16,6 +17,8 @@ def open_source(model: object, options: EngineOptions) -> ModelSource:
         model = _named(os.fspath(model), options.revision, options.download_dir)
     if not isinstance(model, ModelSource):
         raise HexinferError(f"A model is a hub name, a folder or a GGUF file, not {brief(model)}.")
+    if options.hf_overrides:
+        model = _WithOverrides(model, json.loads(options.hf_overrides))
     if not (name := options.tokenizer):
         return model
 
@@ -34,6 +37,23 @@ def _named(
     if names_gguf(name):
         return GGUFModel(name, revision, cache, installed_conversions())
     return HuggingFaceModel(name, revision, cache, only_tokenizer=only_tokenizer)
+
+
+class _WithOverrides:
+    def __init__(self, model: ModelSource, overrides: Mapping[str, object]) -> None:
+        self._model, self._overrides = model, overrides
+        self.generation_config = model.generation_config
+        self.checkpoint, self.tokenizer = model.checkpoint, model.tokenizer
+
+    def config(self) -> Fields:
+        """As in vLLM, a key is replaced whole, unless it is a model's own config, as text's is."""
+        given = Fields.of(self._model.config(), "config.json")
+        values = {**given, **self._overrides}
+        for key, new in self._overrides.items():
+            old = given.get(key)
+            if key.endswith("_config") and isinstance(old, Mapping) and isinstance(new, Mapping):
+                values[key] = {**old, **new}
+        return Fields(values, f"{given.source} with hf_overrides")
 
 
 class _WithTokenizer:

@@ -9,6 +9,7 @@ from ..errors import RequestError
 
 Turn = dict[str, object]
 TOOL_ROLES = ("tool", "ipython")
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _TEXT_PARTS = ("text", "refusal")
 
 
@@ -20,13 +21,13 @@ def read_messages(messages: object) -> list[Turn]:
 
 
 def with_reasoning(turn: Turn) -> Turn:
-    """Templates know it by either of two names."""
+    """Templates know it by any of three names."""
     reasoning = turn.get("reasoning_content") or turn.get("reasoning")
     if not reasoning:
         return turn
     if not isinstance(reasoning, str):
         raise RequestError(f"A message's reasoning must be text, not {brief(reasoning)}.")
-    return turn | {"reasoning": reasoning, "reasoning_content": reasoning}
+    return turn | dict.fromkeys(REASONING_KEYS, reasoning)
 
 
 def with_arguments(turn: Turn, *, as_text: bool) -> Turn:
@@ -35,11 +36,17 @@ def with_arguments(turn: Turn, *, as_text: bool) -> Turn:
     return turn | {"tool_calls": calls} if calls else turn
 
 
-def tool_calls(turn: Turn) -> Sequence[Mapping[str, object]]:
+def tool_calls(turn: Mapping[str, object]) -> Sequence[Mapping[str, object]]:
     calls = turn.get("tool_calls") or ()
     if not isinstance(calls, list | tuple) or not all(isinstance(c, Mapping) for c in calls):
         raise RequestError(f"tool_calls must be a list of objects, not {brief(calls)}.")
     return calls
+
+
+def function_of(call: Mapping[str, object]) -> tuple[str, dict[str, object]]:
+    """A call's name and arguments."""
+    function = inner if isinstance(inner := call.get("function"), Mapping) else call
+    return str(function.get("name")), _as_object(as_text(function.get("arguments") or {}))
 
 
 def json_object(text: str) -> dict[str, object] | None:
@@ -65,11 +72,15 @@ def _call(call: Mapping[str, object], text_wanted: bool) -> Turn:
     if text_wanted:
         arguments = as_text(arguments)
     elif isinstance(arguments, str):
-        # A call that was cut off is history too.
-        parsed = json_object(arguments)
-        arguments = {"unparsed": arguments} if parsed is None else parsed
+        arguments = _as_object(arguments)
     typed = {**call, "type": call.get("type", "function")}
     return typed | {"function": {**function, "arguments": arguments}}
+
+
+def _as_object(arguments: str) -> dict[str, object]:
+    """A call that was cut off is history too."""
+    parsed = json_object(arguments)
+    return {"unparsed": arguments} if parsed is None else parsed
 
 
 def _read_message(message: object) -> Turn:

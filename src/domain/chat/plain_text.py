@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from .messages import TOOL_ROLES, Turn, as_text, tool_calls
-from .reasoning import THINK_TAGS
-from .tool_calls import CallFormat
+from .formats import CallFormat, ReasoningFormat
+from .messages import TOOL_ROLES, Turn, as_text, function_of, tool_calls
 
 
 def describe_tools(tools: Iterable[object], form: CallFormat) -> str:
-    example = form.write('{"name": "the tool\'s name", "arguments": {"a parameter": "its value"}}')
+    example = form.write([("tool_name", {"parameter": "value"})])
     listed = "\n".join(map(as_text, tools))
     return f"You can use these tools:\n{listed}\n\nTo use one, write:\n{example}"
 
@@ -30,18 +29,16 @@ def with_note(turns: Sequence[Turn], note: str) -> Iterator[list[Turn]]:
         yield [*turns[:place], noted, *turns[place + 1 :]]
 
 
-def reasoning_in_content(turn: Turn) -> Turn:
+def reasoning_in_content(turn: Turn, form: ReasoningFormat) -> Turn:
     if not turn.get("reasoning"):
         return turn
-    opening, closing = THINK_TAGS
-    return turn | {"content": f"{opening}{turn['reasoning']}{closing}{turn['content']}"}
+    return turn | {"content": f"{form.opening}{turn['reasoning']}{form.closing}{turn['content']}"}
 
 
 def calls_in_content(turn: Turn, form: CallFormat) -> Turn:
     if not turn.get("tool_calls"):
         return turn
-    functions = (call.get("function") or call for call in tool_calls(turn))
-    calls = form.separator.join(form.write(as_text(function)) for function in functions)
+    calls = form.write(map(function_of, tool_calls(turn)))
     rest = {key: value for key, value in turn.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, (as_text(turn["content"]), calls)))}
 

@@ -1,12 +1,13 @@
 """The engine's options. Each is declared here once, for the library and the command line."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from typing import TypeVar
 
 import attrs
 
-from ..checks import brief, known_names, one_of, real_number, switch, whole_number
+from ..checks import brief, json_mapping, known_names, one_of, real_number, switch, whole_number
 from ..dtypes import MODEL_DTYPES, KVDType, Layout
 from ..errors import HexinferError
 from ..kv_transfer.pairing import DEFAULT_KV_PORT, Address
@@ -26,7 +27,7 @@ def _option(default: T, check: _Check, description: str) -> T:
     return attrs.field(  # type: ignore[no-any-return,call-overload,unused-ignore]
         default=default,
         converter=attrs.Converter(convert, takes_field=True),
-        metadata={"help": description},
+        metadata={"help": description, "check": check},
     )
 
 
@@ -61,6 +62,10 @@ def _seconds(name: str, value: object) -> float:
     return real_number(name, value, 0, above=True)
 
 
+def _json_text(name: str, value: object) -> str:
+    return json.dumps(json_mapping(name, value))
+
+
 def _addresses(name: str, value: object) -> tuple[str, ...]:
     listed = value if isinstance(value, list | tuple) else [value]
     return tuple(dict.fromkeys(str(Address.parse(name, each)) for each in listed))
@@ -75,6 +80,9 @@ class EngineOptions:
     )
     revision: str | None = _option(None, _text, "A branch, tag or commit of a hub model.")
     download_dir: str | None = _option(None, _text, "Where hub models are cached.")
+    hf_overrides: str | None = _option(
+        None, _json_text, "Keys that replace those of config.json, as a dict or as JSON."
+    )
     load_format: str = _option(
         "auto",
         _choice(("auto", "dummy"), safetensors="auto", gguf="auto"),

@@ -39,14 +39,37 @@ class OutputDelta:
     """Whether this is the last delta of the whole request."""
 
 
+@attrs.frozen
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, unless the length limit cut it off."""
+
+
 @attrs.define
 class CompletionOutput:
     index: int
     text: str = ""
+    """All that the model wrote. A chat's is also taken apart into the last three fields."""
     token_ids: list[int] = attrs.Factory(list)
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = attrs.Factory(list)
+
+    @property
+    def message(self) -> dict[str, object]:
+        """The answer as the next message of its conversation."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        parts = {"reasoning": self.reasoning, "tool_calls": calls}
+        content = self.text if self.content is None else self.content
+        return {"role": "assistant", "content": content} | {k: v for k, v in parts.items() if v}
 
     @property
     def cumulative_logprob(self) -> float | None:

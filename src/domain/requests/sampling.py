@@ -46,6 +46,8 @@ class SamplingParams:
     bad_words: Sequence[str] | None = None
     """Strings that the answer never contains, even inside a longer word."""
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None
+    """In a chat, the reasoning is closed after this many tokens."""
 
     def __attrs_post_init__(self) -> None:
         for name, low, high in _WHOLE_RANGES:
@@ -89,7 +91,7 @@ class SamplingParams:
         object.__setattr__(self, name, value)
 
 
-_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs")
+_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget")
 _WHOLE_RANGES = (
     ("n", 1, MAX_CHOICES),
     ("top_k", -1, None),
@@ -98,6 +100,7 @@ _WHOLE_RANGES = (
     ("min_tokens", 0, None),
     ("logprobs", 0, MAX_LOGPROBS),
     ("prompt_logprobs", 0, MAX_LOGPROBS),
+    ("thinking_token_budget", 0, None),
 )
 _REAL_RANGES = (
     ("temperature", 0, 1e6),

@@ -161,6 +161,8 @@ class Completion(TokenSequence):
 def _follow(token_filter: TokenFilter, token: int, delta: OutputDelta) -> None:
     if token_filter.bad_words:
         token_filter.bad_words.advance(token)
+    if token_filter.budget:
+        token_filter.budget.advance(token)
     if matcher := token_filter.matcher:
         try:
             matcher.advance(token)

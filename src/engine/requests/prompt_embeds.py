@@ -49,7 +49,9 @@ def read_embeds(prompt: Mapping[str, object], width: int, longest: int) -> Promp
         rows = rows[0]
     if rows.dim() == 2 and len(rows) > longest:
         raise ContextLengthError(
-            longest + 1, f"prompt_embeds has {len(rows)} tokens, and the answer needs at least one."
+            longest + 1,
+            len(rows),
+            f"prompt_embeds has {len(rows)} tokens, and the answer needs at least one.",
         )
     if rows.dim() != 2 or rows.shape[1] != width or not len(rows):
         raise RequestError(

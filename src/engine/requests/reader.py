@@ -8,15 +8,20 @@ from typing import Protocol, cast
 import attrs
 
 from ...domain.cache.block_pool import CacheKey
+from ...domain.chat.parser import ReplyParser
+from ...domain.chat.reply import Phase, Reply
 from ...domain.checks import as_list, brief, whole_number
 from ...domain.errors import RequestError
 from ...domain.requests.context import ContextLengthError
 from ...domain.requests.isolation import with_salt
 from ...domain.requests.sampling import SamplingParams
+from ...domain.requests.structured import StructuredOutputsParams
 from ...ports import GrammarCompiler, Matcher, Tokenizer
 from .bad_words import BadWords
+from .chat_template import call_id
 from .logit_edits import LogitEdits
 from .prompt_embeds import PromptEmbeds, Ranges, cache_keys, read_embeds, read_ranges
+from .thinking_budget import ThinkingBudget
 from .token_count import count_past
 from .token_filter import TokenFilter, token_bits
 from .vocabulary import Vocabulary
@@ -30,6 +35,7 @@ A dict may also have a `cache_salt`.
 Export = Callable[[tuple[int, ...], Callable[[], None]], None]
 """Is handed the blocks of a computed prompt, and what releases them. It must not wait."""
 
+_Shape = StructuredOutputsParams | Reply
 _EMBED_FIELDS = {"prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
 _RANGES = "bidirectional_ranges"
 _FILTERS_KEPT = 8
@@ -69,6 +75,13 @@ class Request:
     fetch: Fetch | None = attrs.field(default=None, eq=False, repr=False)
     hidden: frozenset[int] = attrs.field(default=frozenset(), repr=False)
     """The tokens that the answer's text leaves out."""
+    reply: Reply | None = attrs.field(default=None, repr=False)
+    """Only a conversation has one."""
+
+    def parser(self) -> ReplyParser:
+        """For one of a conversation's answers."""
+        assert self.reply
+        return ReplyParser(self.reply, call_id)
 
     @property
     def real_ids(self) -> Sequence[int]:
@@ -94,7 +107,7 @@ class RequestReader:
         params: SamplingParams,
         *,
         add_special_tokens: bool,
-        keep_tags: Collection[str] = (),
+        reply: Reply | None = None,
     ) -> Request:
         self._check_params(params)
         spans = salt = embeds = None
@@ -113,25 +126,47 @@ class RequestReader:
                 "A token in a range sees what follows it. Leave out prompt_logprobs."
             )
         keys = with_salt(cache_keys(ids, embeds, ranges) if embeds or ranges else ids, salt)
-        hidden = self._hidden(params, keep_tags)
-        token_filter = self._shared_filter(id(params), params, hidden)
-        endless = params.ignore_eos and params.structured_outputs is None
+        if reply and not reply.choice.required:
+            reply = attrs.evolve(reply, structure=params.structured_outputs)
+        shape = self._shape(params, reply)
+        hidden = frozenset() if shape else self._hidden(params, reply)
+        token_filter = self._shared_filter(id(params), params, hidden, shape, reply)
+        endless = params.ignore_eos and shape is None
         ends = frozenset((*(params.stop_token_ids or ()), *(() if endless else self.end_ids)))
         edits = LogitEdits(params, _real_ids(ids, embeds), ends)
         return Request(
-            text, ids, params, token_filter, self, embeds, ranges, keys, ends, edits, hidden=hidden
+            *(text, ids, params, token_filter, self, embeds, ranges, keys, ends, edits),
+            hidden=hidden,
+            reply=reply,
         )
 
     @functools.cached_property
-    def _shared_filter(self) -> Callable[[int, SamplingParams, frozenset[int]], TokenFilter | None]:
+    def _shared_filter(self) -> Callable[..., TokenFilter | None]:
         """Built once for a call's prompts. It goes by identity, so no other client's is found."""
         return functools.lru_cache(_FILTERS_KEPT)(lambda _, *given: self._filter(*given))
 
-    def _hidden(self, params: SamplingParams, tags: Collection[str]) -> frozenset[int]:
-        # A grammar has read every token that it allows as part of the text.
-        if params.structured_outputs or not params.skip_special_tokens:
+    def _shape(self, params: SamplingParams, reply: Reply | None) -> _Shape | None:
+        """What a grammar has to enforce."""
+        if reply is None:
+            return params.structured_outputs
+        if reply.choice.required:
+            return reply
+        if structure := reply.structure:
+            calls = reply.choice.tools and reply.is_json_or_calls
+            reasons = reply.reasoning and not structure.reasoning_markers
+            return reply if calls or reasons else structure
+        # Calls that cannot be held to their tools are still looked for.
+        held = self.grammars and self.end_ids and not params.ignore_eos
+        return reply if reply.choice.tools and held else None
+
+    def _hidden(self, params: SamplingParams, reply: Reply | None) -> frozenset[int]:
+        """Where there is no grammar, which reads every token that it allows as text."""
+        if not params.skip_special_tokens:
             return frozenset()
-        return frozenset(token for token, text in self._special.items() if text not in tags)
+        kept = reply.format.spelling if reply else ""
+        return frozenset(
+            t for t, text in self._special.items() if len(text) < 2 or text not in kept
+        )
 
     @functools.cached_property
     def _special(self) -> dict[int, str]:
@@ -188,36 +223,51 @@ class RequestReader:
         for token in params.logit_bias or ():
             self._check_id("A logit_bias token id", token)
 
-    def _filter(self, params: SamplingParams, hidden: frozenset[int]) -> TokenFilter | None:
-        if not (params.allowed_token_ids or params.bad_words or params.structured_outputs):
+    def _filter(
+        self,
+        params: SamplingParams,
+        hidden: frozenset[int],
+        shape: _Shape | None,
+        reply: Reply | None,
+    ) -> TokenFilter | None:
+        budget = self._budget(params.thinking_token_budget, reply)
+        if not (params.allowed_token_ids or params.bad_words or shape or budget):
             return None
         allowed = params.allowed_token_ids
         self._check_id("An allowed token id", max(allowed or (0,)))
         words = {word.lstrip() or word for word in params.bad_words or ()}
         ends = {*self.end_ids, *(params.stop_token_ids or ())}
         # An end token adds no text, unless the answer may run past it or show it.
-        if params.structured_outputs:
+        if shape:
             hidden = frozenset(ends & self._special.keys())
         elif not (params.ignore_eos or params.include_stop_str_in_output):
             hidden |= ends
         return TokenFilter(
             token_bits(allowed) if allowed else (1 << self.vocab_size) - 1,
             BadWords(words, self._vocabulary, hidden) if words else None,
-            self._matcher(params, words, ends),
+            self._matcher(shape, words, ends) if shape else None,
+            budget,
         )
 
-    def _matcher(
-        self, params: SamplingParams, bad_words: Collection[str], ends: Collection[int]
-    ) -> Matcher | None:
-        if (structure := params.structured_outputs) is None:
+    def _budget(self, tokens: int | None, reply: Reply | None) -> ThinkingBudget | None:
+        if tokens is not None and reply is None:
+            raise RequestError("thinking_token_budget is only for a chat. Leave it out.")
+        if tokens is None or reply is None or reply.reasoning is None:
             return None
+        begun = reply.phase is Phase.REASONING
+        return ThinkingBudget(self.need_tokenizer("Chat"), reply.reasoning, tokens, begun)
+
+    def _matcher(self, shape: _Shape, bad_words: Collection[str], ends: Collection[int]) -> Matcher:
         self.need_tokenizer("Structured output")
         if self.grammars is None:
             raise RequestError("Structured output needs a tokenizer that is an OpenTokenizer.")
         # A choice with a bad word could be begun, and never finished.
-        if fit := [c for c in structure.choice or () if not any(w in c for w in bad_words)]:
-            structure = attrs.evolve(structure, choice=fit)
-        return self.grammars.compile(structure, ends)
+        structure = shape.structure if isinstance(shape, Reply) else shape
+        choices = (structure and structure.choice) or ()
+        if structure and (fit := [c for c in choices if not any(w in c for w in bad_words)]):
+            fewer = attrs.evolve(structure, choice=fit)
+            shape = attrs.evolve(shape, structure=fewer) if isinstance(shape, Reply) else fewer
+        return self.grammars.compile(shape, ends)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokenizer = self.need_tokenizer("A text prompt")
@@ -231,7 +281,7 @@ class RequestReader:
                 "Unicode. Remove it, or decode the text with the right encoding."
             ) from None
         if at_least := count_past(tokenizer, text, self.max_model_len):
-            raise self._too_long(f"more than {at_least}")
+            raise self._too_long(at_least, "more than ")
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _checked_ids(self, ids: object) -> tuple[int, ...]:
@@ -241,7 +291,7 @@ class RequestReader:
         if not tokens:
             raise RequestError("The prompt is empty. Give at least one token.")
         if len(tokens) >= self.max_model_len:
-            raise self._too_long(str(len(tokens)))
+            raise self._too_long(len(tokens))
         if set(map(type, tokens)) == {int}:
             whole = tuple(cast(list[int], tokens))
             if min(whole) >= 0 and max(whole) < self.vocab_size:
@@ -251,11 +301,12 @@ class RequestReader:
     def _check_id(self, name: str, token: object) -> int:
         return whole_number(name, token, 0, self.vocab_size - 1, RequestError)
 
-    def _too_long(self, count: str) -> RequestError:
+    def _too_long(self, count: int, about: str = "") -> RequestError:
         return ContextLengthError(
             self.max_model_len,
-            f"The prompt has {count} tokens, and max_model_len is {self.max_model_len}, answer "
-            "included. Shorten it, or raise --max-model-len if the model allows.",
+            count,
+            f"The prompt has {about}{count} tokens, and max_model_len is {self.max_model_len}, "
+            "answer included. Shorten it, or raise --max-model-len if the model allows.",
         )
 
 

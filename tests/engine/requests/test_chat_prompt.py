@@ -7,7 +7,8 @@ from transformers import AutoTokenizer
 
 from hexinfer import LLM
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
-from hexinfer.engine.requests.chat_prompt import ChatRenderer
+from hexinfer.domain.chat.conversation import Conversation
+from hexinfer.engine.requests.chat_template import ChatTemplate
 from support.closed_tokenizer import ClosedTokenizer
 from support.models import SMOLLM_135M
 
@@ -67,7 +68,7 @@ def prompt(llm, template, messages, **settings):
 def test_smollm_is_told_of_tools_and_documents(wrap, name, item):
     tokenizer = wrap(HuggingFaceModel(SMOLLM_135M).tokenizer())
     variables = {name: [item], "add_generation_prompt": True}
-    text = ChatRenderer(tokenizer, None, variables).prompt([ASK]).text
+    text = ChatTemplate(tokenizer).prompt(Conversation(messages=[ASK], variables=variables)).text
     assert text.count(json.dumps(item)) == 1
     assert text.endswith("Weather?<|im_end|>\n<|im_start|>assistant\n")
 

@@ -10,7 +10,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from hexinfer import LLM, RequestError, SamplingParams, StructuredOutputsParams
-from hexinfer.adapters import grammar
+from hexinfer.adapters.grammar import LLGuidanceCompiler
+from hexinfer.adapters.grammar.matchers import GrammarMatcher
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from support.logits import Ventriloquist
 from support.models import SMOLLM_135M, edit_json
@@ -70,7 +71,7 @@ def test_an_exclusive_bound_is_never_the_answer(try_to_say, wish, inline):
 
 @pytest.mark.parametrize("kind", ["number", "integer"])
 def test_numbers_are_allowed_exactly_within_their_bounds(llm, kind):
-    compiler = grammar.LLGuidanceCompiler(llm.engine.tokenizer)
+    compiler = LLGuidanceCompiler(llm.engine.tokenizer)
     sizes = ["1", "2", "10", str(2**53 + 4)]
     if kind == "number":
         sizes = ["1", "2", "10", "0.05", "0.5", "0.7", "1.2", "1.5", "1.00000000000000000001"]
@@ -143,7 +144,7 @@ def test_fixed_text_is_written_whatever_tokens_resemble_it(try_to_say, text, kin
 
 
 def test_a_choice_that_the_vocabulary_cannot_spell_is_refused():
-    compiler = grammar.LLGuidanceCompiler(HuggingFaceModel(SMOLLM_135M).tokenizer())
+    compiler = LLGuidanceCompiler(HuggingFaceModel(SMOLLM_135M).tokenizer())
     with pytest.raises(RequestError, match="cannot spell"):
         compiler.compile(StructuredOutputsParams(choice=["a\x04b"]), [2])
 
@@ -170,7 +171,7 @@ def test_the_structure_follows_reasoning_however_its_tags_are_cut(llm, try_to_sa
 
 
 def test_a_slow_grammar_holds_up_only_its_own_answers(llm, monkeypatch):
-    go_on, advance = threading.Event(), grammar._Matcher.advance
+    go_on, advance = threading.Event(), GrammarMatcher.advance
     ambiguous = {"grammar": "start: e\ne: e e | /[a-z ]/"}
     params = SamplingParams(
         n=16, seed=0, max_tokens=12, min_tokens=12, structured_outputs=ambiguous
@@ -181,7 +182,7 @@ def test_a_slow_grammar_holds_up_only_its_own_answers(llm, monkeypatch):
         assert llm.engine.tokenizer.decode([token]).isdigit() or go_on.wait(60)
         advance(matcher, token)
 
-    monkeypatch.setattr(grammar._Matcher, "advance", slowly)
+    monkeypatch.setattr(GrammarMatcher, "advance", slowly)
     engine, texts = llm.engine, [""] * 16
     slow = engine.add(engine.prepare("Go", params))
     dropped = engine.add(engine.prepare("Go", params))

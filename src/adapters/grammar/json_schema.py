@@ -32,7 +32,7 @@ def restated(schema: Any) -> Any:
         return schema
     result = {}
     for key, value in schema.items():
-        if _restricts_nothing(key, schema):
+        if restricts_nothing(key, schema):
             continue
         if key in _BY_NAME and isinstance(value, dict):
             result[key] = {name: restated(part) for name, part in value.items()}
@@ -50,7 +50,7 @@ def restated(schema: Any) -> Any:
     return result
 
 
-def _restricts_nothing(key: str, schema: _Schema) -> bool:
+def restricts_nothing(key: str, schema: _Schema) -> bool:
     value, types = schema[key], schema.get("type")
     for kind, keys in _ONLY_FOR.items():
         if key in keys and isinstance(types, str | list) and kind not in types:
