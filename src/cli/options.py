@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import attrs
 import typer
@@ -47,7 +47,13 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 def _flag(field: "attrs.Attribute[object]") -> inspect.Parameter:
     kind = str if field.name in _TEXT_SIZES else _TYPES.get(field.type, str)
     panel = "Disaggregation" if field.name in _TRANSFER_OPTIONS else "Engine options"
-    option = typer.Option(help=field.metadata["help"], rich_help_panel=panel)
+
+    def check(value: Any) -> Any:
+        if value is not None:
+            field.metadata["check"](field.name, value)
+        return value
+
+    option = typer.Option(help=field.metadata["help"], rich_help_panel=panel, callback=check)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

@@ -1,46 +1,58 @@
 """The `route` command."""
 
-import logging
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Annotated
 
-from ..domain import HexinferError
-from ..domain.checks import one_of
 from ..domain.units import parse_bytes
-from ..server.settings import MAX_BODY_BYTES
-from .serve import LOG_LEVELS, flag
+from ..server.settings import KEEP_ALIVE_INTERVAL, MAX_BODY_BYTES, RouterSettings
+from . import listening as flags
+from .listening import flag
+
+
+def _urls(name: str, urls: Sequence[str]) -> list[str]:
+    from ..server.router.upstreams import checked_url
+
+    return [checked_url(name, url) for url in urls]
 
 
 def route(
     *,
-    prefill: Annotated[list[str], flag("The URLs of the prefill servers.")],
-    decode: Annotated[list[str], flag("The URLs of the decode servers.")],
-    host: Annotated[str, flag("0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, flag("0 takes a free port.", min=0, max=65535)] = 8000,
-    max_body_bytes: Annotated[str, flag("The largest request.")] = f"{MAX_BODY_BYTES >> 20}MiB",
-    shutdown_timeout: Annotated[
-        int, flag("Seconds that open requests get after SIGTERM.", min=0)
-    ] = 300,
-    ssl_certfile: Annotated[Path | None, flag("Serve HTTPS.", exists=True)] = None,
-    ssl_keyfile: Annotated[Path | None, flag("The certificate's key.", exists=True)] = None,
-    uvicorn_log_level: Annotated[str, flag("info logs each request.")] = "warning",
+    prefill: Annotated[list[str], flag("The URLs of the prefill servers.", read=_urls)],
+    decode: Annotated[list[str], flag("The URLs of the decode servers.", read=_urls)],
+    config: flags.Config = None,
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    root_path: flags.RootPath = "",
+    api_key: Annotated[
+        list[str] | None, flags.key_flag("Keys to accept. With none, the servers judge.")
+    ] = None,
+    max_body_bytes: flags.MaxBodyBytes = f"{MAX_BODY_BYTES >> 20}MiB",
+    keep_alive_interval: flags.KeepAlive = KEEP_ALIVE_INTERVAL,
+    shutdown_timeout: flags.ShutdownTimeout = 300,
+    ssl_certfile: flags.Certificate = None,
+    ssl_keyfile: flags.PrivateKey = None,
+    disable_log_requests: flags.NoRequestLog = False,
+    uvicorn_log_level: flags.LogLevel = "warning",
 ) -> None:
-    """Front prefill and decode servers with one OpenAI API."""
-    if ssl_keyfile and not ssl_certfile:
-        raise HexinferError("--ssl-keyfile needs --ssl-certfile.")
-
-    from ..server.http.listener import ListenerSettings, bind, listen
+    """Front prefill and decode servers with one address."""
+    from ..server.http.listener import Listener, ListenerSettings
     from ..server.router.app import build_router
 
-    app = build_router(prefill, decode, parse_bytes("--max-body-bytes", max_body_bytes))
-    listener = ListenerSettings(
+    settings = RouterSettings(
+        prefill=prefill,
+        decode=decode,
+        api_keys=api_key or (),
+        root_path=root_path,
+        max_body_bytes=parse_bytes("--max-body-bytes", max_body_bytes),
+        keep_alive_interval=keep_alive_interval,
+    )
+    listening = ListenerSettings(
         host=host,
         port=port,
         shutdown_timeout=shutdown_timeout,
-        log_level=one_of("--uvicorn-log-level", uvicorn_log_level, LOG_LEVELS),
+        log_level=uvicorn_log_level,
         certificate=ssl_certfile,
         private_key=ssl_keyfile,
     )
-    logging.getLogger("uvicorn").addHandler(logging.StreamHandler())
-    with bind(listener) as bound:
-        listen(app, bound, listener)
+    with flags.logs(requests=not disable_log_requests), Listener(listening) as listener:
+        listener.serve(build_router(settings))

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. Importing this package or its `settings` loads no web library."""
+"""The HTTP server. Importing this package or its `settings` loads no web library."""

@@ -1,79 +1,82 @@
 """The ASGI application: which route answers which path, and what guards them."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Sequence
 
-from fastapi import FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
+from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
-from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
-from ..domain import HexinferError
 from ..engine import AsyncEngine
-from .http.auth import RequireKey
-from .http.errors import ApiError
+from .anthropic.messages import count_tokens, messages_job
+from .anthropic.schema import CountTokensBody, MessagesBody
+from .http.application import add_operator_routes, guarded
 from .http.origins import RefuseForeignPages
-from .openai.schema import (
-    Body,
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    ReleaseBody,
-    TokenizeChat,
-    TokenizeText,
-)
-from .routes import Routes
+from .monitoring.rates import log_rates
+from .openai.chat import chat_job
+from .openai.completions import completion_job
+from .openai.responses.job import responses_job
+from .openai.responses.schema import ResponsesBody
+from .openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
+from .openai.tokens import detokenize, tokenize
+from .routes import Route, Routes
+from .schema import Body, ReleaseBody
 from .settings import ServerSettings
 
 _SCHEMAS = "#/components/schemas/"
 
 
-def build_app(engine: AsyncEngine, settings: ServerSettings) -> FastAPI:
+def build_app(engine: AsyncEngine, settings: ServerSettings) -> ASGIApp:
     routes = Routes(engine, settings)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        rates = asyncio.create_task(log_rates(engine, routes.metrics, settings.log_stats_interval))
         with contextlib.closing(routes):
             yield
+        rates.cancel()
 
-    app = FastAPI(title="hexinfer", version="1", docs_url=None, redoc_url=None, lifespan=lifespan)
-    app.get("/health")(routes.health)
-    app.get("/metrics")(routes.metrics)
+    app = FastAPI(
+        title="hexinfer",
+        version="1",
+        docs_url=None,
+        redoc_url=None,
+        lifespan=lifespan,
+        servers=[{"url": settings.root_path}] if settings.root_path else None,
+    )
+    add_operator_routes(app, routes.health, routes.metrics.render)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
-    # The routes parse their own bodies, off the event loop, so FastAPI is told their schemas.
-    bodies: list[type[Body]] = []
-    for path, route, kinds in (
-        ("/v1/chat/completions", routes.chat_completions, (ChatBody,)),
-        ("/v1/completions", routes.completions, (CompletionBody,)),
-        ("/tokenize", routes.tokenize, (TokenizeText, TokenizeChat)),
-        ("/detokenize", routes.detokenize, (DetokenizeBody,)),
-        ("/kv_transfer/release", routes.release, (ReleaseBody,)),
-    ):
+    app.get("/v1/responses/{response_id}")(routes.get_response)
+    app.delete("/v1/responses/{response_id}")(routes.delete_response)
+    respond = functools.partial(responses_job, routes.store)
+    _add_posts(
+        app,
+        ("/v1/chat/completions", routes.generating(ChatBody, chat_job), [ChatBody]),
+        ("/v1/completions", routes.generating(CompletionBody, completion_job), [CompletionBody]),
+        ("/v1/responses", routes.generating(ResponsesBody, respond), [ResponsesBody]),
+        ("/v1/messages", routes.generating(MessagesBody, messages_job), [MessagesBody]),
+        ("/v1/messages/count_tokens", routes.answering(count_tokens), [CountTokensBody]),
+        ("/tokenize", routes.answering(tokenize), [TokenizeText, TokenizeChat]),
+        ("/detokenize", routes.answering(detokenize), [DetokenizeBody]),
+        ("/kv_transfer/release", routes.release, [ReleaseBody]),
+    )
+    origins = settings.allowed_origins
+    if not settings.api_keys:
+        app.add_middleware(RefuseForeignPages, allowed=origins)
+    return guarded(app, routes.metrics.registry, settings.api_keys, settings.root_path, origins)
+
+
+def _add_posts(app: FastAPI, *posts: tuple[str, Route, Sequence[type[Body]]]) -> None:
+    """The routes parse their own bodies, off the event loop, so FastAPI is told their schemas."""
+    for path, route, kinds in posts:
         schema = {"anyOf": [{"$ref": _SCHEMAS + kind.__name__} for kind in kinds]}
         described = {"required": True, "content": {"application/json": {"schema": schema}}}
         app.post(path, openapi_extra={"requestBody": described})(route)
-        bodies += kinds
+    bodies = [kind for *_, kinds in posts for kind in kinds]
     _, schemas = models_json_schema(
         [(kind, "validation") for kind in bodies], ref_template=_SCHEMAS + "{model}"
     )
     app.openapi()["components"]["schemas"] |= schemas["$defs"]
-
-    for kind in (HexinferError, HTTPException, Exception):
-        app.add_exception_handler(kind, _error_response)
-    if settings.api_keys:
-        app.add_middleware(RequireKey, keys=settings.api_keys)
-    else:
-        app.add_middleware(RefuseForeignPages, allowed=settings.allowed_origins)
-    if origins := settings.allowed_origins:
-        app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
-        )
-    return app
-
-
-async def _error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}: /openapi.json lists the routes."
-        return ApiError(error.status_code, message).response(error.headers)
-    return ApiError.of(error).response()

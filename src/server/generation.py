@@ -10,9 +10,9 @@ from ..domain import OutputDelta
 from ..engine import AsyncEngine
 from .http.errors import ApiError, shut_down
 from .http.pacing import Pacer
-from .job import Job
-from .metrics import CompletionTimes, Metrics
-from .openai.schema import JsonObject
+from .job import Deltas, Job, Usage
+from .monitoring.metrics import CompletionTimes, Metrics
+from .monitoring.prefix_misses import Comparison, PromptHistory
 from .settings import ServerSettings
 
 _log = logging.getLogger("hexinfer")
@@ -25,7 +25,9 @@ class Dispatcher:
         self.engine, self.metrics = engine, metrics
         self.max_buffered = settings.max_buffered_tokens
         self.pacer = Pacer(settings.max_stream_delay)
-        self._capacity = engine.engine.plan.limits.sequences + settings.max_queue_length
+        plan = engine.engine.plan
+        self.history = PromptHistory(plan) if plan.options.enable_prefix_caching else None
+        self._capacity = plan.limits.sequences + settings.max_queue_length
         self._taken = 0
         self._failure_logged = False
 
@@ -57,15 +59,21 @@ class Dispatcher:
 class Generation:
     """A job in the engine. It never waits for its reader: deltas pile up, to a limit."""
 
-    def __init__(self, job: Job, dispatcher: Dispatcher, arrived: float) -> None:
+    def __init__(
+        self, job: Job, dispatcher: Dispatcher, arrived: float, comparison: Comparison | None
+    ) -> None:
         self._job, self._dispatcher, self._metrics = job, dispatcher, dispatcher.metrics
-        self._times = [CompletionTimes(arrived) for _ in job.writers]
-        self._cached = [0] * len(job.requests)
+        self._times = [CompletionTimes(arrived) for _ in range(len(job.requests) * job.n)]
+        self._prompt_tokens = sum(len(request.token_ids) for request in job.requests)
+        self._comparison, self._prefix_miss = comparison, ""
+        self._finish_reasons: set[str] = set()
+        self._tokens = self._cached = 0
         self._deltas: list[tuple[int, OutputDelta]] = []
         self._aborts: list[Callable[[], None]] = []
         self._ready = asyncio.Event()
         self._error: ApiError | None = None
         self._unfinished = 0
+        self._woken = False
         # In tokens and log-probabilities: those in `_deltas`, and those last taken.
         self._buffered = self._being_sent = 0
 
@@ -84,19 +92,27 @@ class Generation:
             for abort in self._aborts:
                 abort()
             self._job.abandon()
-            self._metrics.ended["error" if error else "abort"].inc(self._unfinished)
+            self._finish_reasons.add(reason := "error" if error else "abort")
+            self._metrics.ended[reason].inc(self._unfinished)
             self._dispatcher.release(self._unfinished)
             self._unfinished = 0
             self._error = error or ApiError(499, "The client has gone.")
             self._ready.set()
 
-    async def take(self) -> list[tuple[int, OutputDelta]]:
-        """New deltas with their choices' indices: as they come if streaming, else all at once.
+    @property
+    def drained(self) -> bool:
+        """Whether it has ended well, and all of it has been taken."""
+        return not (self._unfinished or self._deltas or self._error)
 
-        Returns none at the end.
-        """
+    def wake(self) -> None:
+        """Makes a stream's `take` return, even with nothing."""
+        self._woken = True
+        self._ready.set()
+
+    async def take(self) -> Deltas:
+        """New deltas: as they come if streaming, else all at once."""
         streaming, self._being_sent = self._job.body.stream, 0
-        while self._unfinished and not (streaming and self._deltas):
+        while self._unfinished and not (streaming and (self._deltas or self._woken)):
             self._ready.clear()
             try:
                 await self._ready.wait()
@@ -104,16 +120,20 @@ class Generation:
                 self.stop(shut_down())
         if self._error and not (streaming and self._deltas):
             raise self._error
-        deltas, self._deltas = self._deltas, []
+        deltas, self._deltas, self._woken = self._deltas, [], False
         self._being_sent, self._buffered = self._buffered, 0
         return deltas
 
-    def usage(self) -> JsonObject:
-        prompt = sum(len(request.token_ids) for request in self._job.requests)
-        answers = sum(times.tokens for times in self._times) if self._job.counts_completions else 0
-        return usage(prompt, answers) | {
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached)}
-        }
+    def usage(self) -> Usage:
+        return Usage(self._prompt_tokens, self._cached, self._tokens * self._job.counts_completions)
+
+    def summary(self) -> dict[str, object]:
+        """For the request's line in the log."""
+        notes: dict[str, object] = self.usage()._asdict()
+        if waits := [times.first - times.arrived for times in self._times if times.tokens]:
+            notes["first_token"] = f"{min(waits):.3f}s"
+        notes["finish"] = ",".join(sorted(self._finish_reasons)) or "refused"
+        return notes | ({"prefix_miss": f'"{self._prefix_miss}"'} if self._prefix_miss else {})
 
     def _receive(self, place: int, item: OutputDelta | BaseException) -> None:
         if not self._unfinished:
@@ -140,15 +160,19 @@ class Generation:
 
     def _accept(self, place: int, delta: OutputDelta) -> None:
         body, metrics = self._job.body, self._metrics
-        choice = place * body.n + delta.index
+        choice = place * self._job.n + delta.index
         times, prompt = self._times[choice], len(self._job.requests[place].token_ids)
         if not (times.tokens or delta.index):
-            self._cached[place] = delta.num_cached_tokens
+            self._cached += delta.num_cached_tokens
             metrics.prompt_tokens.inc(prompt)
+            if self._comparison and (history := self._dispatcher.history):
+                self._prefix_miss = history.computed(self._comparison, self._cached)
+        self._tokens += 1
         metrics.note_token(times, time.monotonic())
         self._deltas.append((choice, delta))
         self._buffered += len(delta.logprobs[0]) if delta.logprobs else 1
         if delta.finish_reason:
+            self._finish_reasons.add(delta.finish_reason)
             metrics.note_end(times, delta.finish_reason, delta.scheduled_at, prompt)
             self._dispatcher.release(1)
             self._unfinished -= 1
@@ -158,7 +182,3 @@ class Generation:
             self._ready.set()
         elif body.stream:
             self._dispatcher.pacer.wake(self._ready)
-
-
-def usage(prompt: int, answers: int) -> JsonObject:
-    return {"prompt_tokens": prompt, "completion_tokens": answers, "total_tokens": prompt + answers}

@@ -1,41 +1,56 @@
 """What a route that generates hands to the part that runs it."""
 
-import time
-import uuid
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import attrs
 
 from ..domain import OutputDelta
 from ..engine import Request
-from .openai.schema import JsonObject, SamplingBody
+from .http.errors import ApiError
+from .schema import GenerationBody, JsonObject
+
+Deltas = Sequence[tuple[int, OutputDelta]]
+"""Each with the index of its answer, counting `n` for each prompt."""
 
 
-class ChoiceWriter(Protocol):
-    def write(self, delta: OutputDelta) -> JsonObject | None:
-        """The choice for one chunk, or None if there is nothing to show yet.
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    completion: int
 
-        For an answer that is not streamed it is called once, with all the deltas joined.
-        """
+
+class Writer(Protocol):
+    """An API's spelling of an answer: one object, or else a stream of events."""
+
+    def whole(self, deltas: Deltas, usage: Usage) -> JsonObject: ...
+
+    def opening(self) -> Iterable[JsonObject]: ...
+
+    def events(self, deltas: Deltas, usage: Usage) -> Iterable[JsonObject]: ...
+
+    def keep_alive(self, usage: Usage) -> Iterable[JsonObject]:
+        """If the API has no event for it, a comment is sent."""
+
+    def closing(self, usage: Usage) -> Iterable[JsonObject]: ...
+
+    def failure(self, error: ApiError) -> Iterable[JsonObject]: ...
 
 
 @attrs.frozen(kw_only=True)
 class Job:
-    body: SamplingBody
+    body: GenerationBody
     requests: Sequence[Request]
-    writers: Sequence[ChoiceWriter]
-    """`n` for each request, in order."""
-    envelope: JsonObject
-    """The fields that stand beside `choices`."""
-    describe_prompt: Callable[[OutputDelta], JsonObject] = lambda first: {}
-    """More such fields, sent once."""
+    writer: Writer
+    fields: JsonObject = attrs.Factory(dict)
+    """Added to an answer that is not streamed."""
+    shows_prompt: bool = False
+    """Whether each answer repeats its prompt's tokens."""
     counts_completions: bool = True
     """False if only the prompt was asked for, though the engine always samples a token."""
     abandon: Callable[[], None] = lambda: None
     """Called if it is stopped before its end."""
 
-
-def envelope(prefix: str, kind: str, model: str) -> JsonObject:
-    identifier = f"{prefix}-{uuid.uuid4().hex}"
-    return {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
+    @property
+    def n(self) -> int:
+        return self.requests[0].params.n

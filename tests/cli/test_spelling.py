@@ -4,6 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from hexinfer import HexinferError
 from hexinfer.cli import app
 
 
@@ -48,4 +49,39 @@ def test_a_flag_with_no_value_is_refused():
 
 
 def test_a_command_with_no_model_keeps_its_lists_whole():
-    assert list(read("route --prefill a --decode b c")["decode"]) == ["b", "c"]
+    assert list(read("route --prefill a --decode b c")["decode"]) == ["http://b", "http://c"]
+
+
+def test_a_file_gives_flags_as_they_are_typed_and_the_command_line_replaces_them(tmp_path):
+    (config := tmp_path / "config.yaml").write_text(
+        "model: m\nport: 1\napi-key: 0123\nserved_model_name: [a, no]\nmax-model-len: 4k\n"
+        "enable-prefix-caching: false\ntrust-remote-code: true\nrevision:\n"
+        "override-generation-config: {temperature: 0.5}\n",
+        encoding="utf-8-sig",
+    )
+    found = read(f"serve --config {config} --port 2")
+    names = ("model", "port", "max_model_len", "enable_prefix_caching", "revision")
+    assert [found[name] for name in names] == ["m", 2, 4000, False, None]
+    assert [*found["api_key"], *found["served_model_name"]] == ["0123", "a", "no"]
+    assert found["override_generation_config"] == {"temperature": 0.5}
+    found = read(f"serve other --config {config} --served-model-name c --enable-prefix-caching")
+    assert (found["model"], list(found["served_model_name"])) == ("other", ["c"])
+    assert found["enable_prefix_caching"]
+
+
+def test_all_bad_flags_are_reported_at_once(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("host: a\nhost: b\nenforce-eager: maybe\n")
+    flags = "--prot 1 --port x --dtype int3 --max-body-bytes big --swap-space 4"
+    with pytest.raises(HexinferError) as refusal:
+        read(f"serve m --config {config} {flags}")
+    causes = [
+        "line 2: host",
+        "line 3: enforce-eager",
+        "mean --port",
+        "--port: ",
+        "int3",
+        "big",
+        "swap",
+    ]
+    _, *faults = str(refusal.value).splitlines()
+    assert all(cause in fault for cause, fault in zip(causes, faults, strict=True))

@@ -1,9 +1,12 @@
+import contextlib
+
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
 from hexinfer import LLM
+from support.actor import Actor, save_tagged_model
 from support.models import edit_json, save_byte_tokenizer, save_tiny_model
-from support.server import serving
+from support.server import hosting, serving, tiny_app
 
 TEMPLATE = (
     "{{ bos_token }}{% for tool in tools or () %}<{{ tool.function.name }}>{% endfor %}"
@@ -24,6 +27,25 @@ def long_model(tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     edit_json(folder / "generation_config.json", do_sample=True, temperature=0.7, top_k=30)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tagged_model(tmp_path_factory):
+    return save_tagged_model(tmp_path_factory.mktemp("tags"), 2048)
+
+
+@pytest.fixture(scope="session")
+def actor(tagged_model):
+    with contextlib.closing(Actor(tagged_model)) as actor:
+        yield actor
+
+
+@pytest.fixture(scope="session")
+def scripted(actor):
+    """A server with no flags but its keys, whose model says what `actor` is told to."""
+    with hosting(tiny_app(actor.engine, api_keys=["one", "two"])) as server:
+        server.key = "one"
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -4,13 +4,9 @@ import contextlib
 
 import openai
 import pytest
-from tokenizers import Tokenizer
 
-from hexinfer import LLM, EngineOptions, SamplingParams
-from hexinfer.engine import AsyncEngine
-from hexinfer.wiring import build_engine
+from hexinfer import LLM, SamplingParams
 from support.logits import Ventriloquist
-from support.models import save_byte_tokenizer, save_tiny_model
 from support.server import serving_in_process
 
 ASK = {"role": "user", "content": "Weather?"}
@@ -24,35 +20,17 @@ PARSERS = {"qwen3": "hermes", "deepseek_r1": "llama3_json"}
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Its tags are special tokens."""
-    folder = save_tiny_model(tmp_path_factory.mktemp("tags"), max_position_embeddings=2048)
-    save_byte_tokenizer(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def stage(model):
-    speaker = Ventriloquist()
-    options = EngineOptions(threads=1, kv_cache_memory_bytes="16MiB")
+def stage(actor):
     with contextlib.ExitStack() as stack:
-        engine = AsyncEngine(build_engine(model, options, adapters=[speaker]))
-        stack.callback(engine.close)
         clients = {
             name: stack.enter_context(
-                serving_in_process(
-                    engine, reasoning_parser=name, tool_call_parser=calls, auto_tool_choice=True
-                )
+                serving_in_process(actor.engine, reasoning_parser=name, tool_call_parser=calls)
             )
             for name, calls in PARSERS.items()
         }
 
         def prepare(text="", parser="qwen3"):
-            ids = engine.engine.tokenizer.encode(f"{text}</s>", add_special_tokens=False)
-            speaker.script = ids if text else []
+            actor.will_say(text)
             return clients[parser]
 
         yield prepare
@@ -83,13 +61,26 @@ def test_special_tags_part_reasoning_from_content(say, parser):
     assert say("<think>A</think>B<s>", parser) == ("A", "B", [], "stop")
 
 
-def test_the_library_keeps_special_tags_in_a_chats_text(model):
+def test_the_library_takes_a_chats_text_apart_and_can_send_it_back(tagged_model):
     speaker = Ventriloquist()
-    with LLM(model, adapters=[speaker], threads=1) as llm:
-        text = f"<think>A</think>{TAGGED}"
-        speaker.script = llm.engine.tokenizer.encode(f"{text}<s></s>", add_special_tokens=False)
-        (result,) = llm.chat([ASK], SamplingParams(max_tokens=99), tools=TOOLS)
-    assert result.outputs[0].text == text
+    with LLM(tagged_model, adapters=[speaker], threads=1) as llm:
+        text = f"<think>A</think>B\n{TAGGED}"
+        speaker.script = llm.engine.tokenizer.encode(f"{text}</s>", add_special_tokens=False)
+        (first,) = llm.chat([ASK], SamplingParams(max_tokens=99), tools=TOOLS)
+        (answer,) = first.outputs
+        second = llm.engine.prepare_chat([ASK, answer.message], tools=TOOLS)
+    assert (answer.text, answer.reasoning, answer.content) == (text, "A", "B")
+    assert [(call.name, call.arguments) for call in answer.tool_calls] == MADE
+    assert second.text.startswith(first.prompt + text)
+
+
+@pytest.mark.parametrize("fields", [{}, {"tools": TOOLS}, {"response_format": FORMAT}])
+@pytest.mark.parametrize(("budget", "kept"), [(0, ""), (3, "ABC")])
+def test_a_budget_ends_the_reasoning(say, fields, budget, kept):
+    answer = '{"city": "Oslo"}'
+    said = say(f"<think>{kept}D{answer}", thinking_token_budget=budget, **fields)
+    assert said == (kept, answer, [], "stop")
+    assert say("<think>A</think>B", thinking_token_budget=3)[:2] == ("A", "B")
 
 
 def test_deepseek_r1_reasons_with_no_opening_tag(say):
@@ -117,22 +108,14 @@ def test_a_continued_message_goes_on_in_the_field_where_it_stopped(
 
 @pytest.mark.parametrize("choice", ["required", TOOLS[0]])
 def test_a_stop_string_does_not_cut_a_forced_call(say, choice):
-    text = f"[{CALL}]" if choice == "required" else CALL
-    assert say(text, tools=TOOLS, tool_choice=choice, stop=";")[2] == MADE
+    assert say(TAGGED, tools=TOOLS, tool_choice=choice, stop=";")[2] == MADE
 
 
-@pytest.mark.parametrize(
-    ("text", "fields", "finish"),
-    [
-        (TAGGED, {}, "tool_calls"),
-        (TAGGED, {"stop": ";"}, "stop"),
-        (TAGGED[:45], {}, "stop"),
-        (TAGGED.replace('"a;b"', "oops"), {}, "stop"),
-        (TAGGED + TAGGED.replace('"a;b"', "NaN"), {}, "stop"),
-    ],
-)
-def test_only_valid_arguments_finish_as_tool_calls(say, text, fields, finish):
-    assert say(text, tools=TOOLS, **fields)[3] == finish
+@pytest.mark.parametrize("broken", ["oops", "NaN"])
+def test_only_valid_arguments_finish_as_tool_calls(say, broken):
+    """A regex holds the whole text, so nothing else holds the calls to their tools."""
+    text = TAGGED + TAGGED.replace('"a;b"', broken)
+    assert say(text, tools=TOOLS, guided_regex="(?s).*")[3] == "stop"
 
 
 def test_a_call_that_was_cut_off_can_be_sent_back(stage):
@@ -156,10 +139,10 @@ def test_a_model_may_call_a_tool_or_answer_in_the_response_format(say, parser, t
 
 
 @pytest.mark.parametrize(("parser", "text"), [("qwen3", TAGGED), ("deepseek_r1", CALL)])
-def test_a_strict_tool_gets_only_arguments_that_fit(say, parser, text):
+def test_a_tool_gets_only_arguments_that_fit(say, parser, text):
     only = CITY | {"properties": {"city": {"const": "a;b"}}, "additionalProperties": False}
-    strict = {"type": "function", "function": {"name": "f", "parameters": only, "strict": True}}
-    tools = [strict, TOOLS[1]]
+    exact = {"type": "function", "function": {"name": "f", "parameters": only}}
+    tools = [exact, TOOLS[1]]
     assert say(text, parser, tools=tools) == ("", "", MADE, "tool_calls")
     assert say(f"<think>A</think>{text}", parser, tools=tools) == ("A", "", MADE, "tool_calls")
     assert say("Sunny {<b>", parser, tools=tools) == ("", "Sunny {<b>", [], "stop")
@@ -171,10 +154,9 @@ def test_a_strict_tool_gets_only_arguments_that_fit(say, parser, text):
             assert not any(name == "f" and "xyz" in arguments for name, arguments in calls)
 
 
-def test_prose_and_several_strict_calls_share_an_answer(say):
-    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-    said = say(f"So:{TAGGED}\n{TAGGED} Done", tools=tools)
-    assert said == ("", "So:Done", MADE * 2, "tool_calls")
+def test_prose_and_several_calls_share_an_answer(say):
+    said = say(f"So:\n{TAGGED}\n{TAGGED}", tools=TOOLS)
+    assert said == ("", "So:", MADE * 2, "tool_calls")
 
 
 def test_allowed_tools_are_the_only_ones_called(say):
@@ -183,8 +165,8 @@ def test_allowed_tools_are_the_only_ones_called(say):
         return {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": subset}}
 
     assert say(TAGGED, **only("f", "auto"))[2:] == (MADE, "tool_calls")
-    assert say(TAGGED, **only("g", "auto"))[2:] == ([], "stop")
-    assert say(f"[{CALL}]", **only("g", "required"))[2:] == ([("g", MADE[0][1])], "tool_calls")
+    for mode in ("auto", "required"):
+        assert say(TAGGED, **only("g", mode))[2:] == ([("g", MADE[0][1])], "tool_calls")
     with pytest.raises(openai.BadRequestError, match="Add it to tools"):
         say("", **only("h", "auto"))
 

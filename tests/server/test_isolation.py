@@ -7,9 +7,8 @@ import pytest
 
 from hexinfer import EngineOptions
 from hexinfer.engine import AsyncEngine
-from hexinfer.server.router.app import build_router
 from hexinfer.wiring import build_engine
-from support.server import hosting, tiny_app
+from support.server import hosting, router_app, tiny_app
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 SECRET = "The password of the vault is swordfish, and nobody may know."
@@ -35,7 +34,7 @@ def keyless(request, engine):
         if request.param == "server":
             yield server
         else:
-            with hosting(build_router([server.url], [server.url], 1 << 20)) as router:
+            with hosting(router_app([server], [server])) as router:
                 yield router
 
 

@@ -92,9 +92,6 @@ def test_sigterm_lets_a_chat_run_to_the_end_of_its_context(tiny_model, tmp_path)
     with serving(tiny_model, *flags, key="unused", program=("-c", STEERED, tmp_path)) as server:
         assert server.ask("/v1/models")[0] == 401
         server.key = "two"
-        tools = [{"function": {"name": "f"}}]
-        refusal = server.ask("/v1/chat/completions", {"messages": HELLO, "tools": tools})
-        assert refusal[0] == 400 and "--enable-auto-tool-choice" in refusal[1]
         body = {"messages": HELLO, "ignore_eos": True}
         with closing(server.send("/v1/chat/completions", body)) as open_request:
             wait_until(lambda: under_way(server))

@@ -11,10 +11,9 @@ from hexinfer.engine import AsyncEngine
 from hexinfer.server.http import bodies
 from hexinfer.server.http.client import Client
 from hexinfer.server.openai import logprobs
-from hexinfer.server.openai.streaming import GenerationResponse
-from hexinfer.server.router.app import build_router
+from hexinfer.server.streaming import GenerationResponse
 from hexinfer.wiring import build_engine
-from support.server import PATIENCE, events, hosting, tiny_app, wait_until
+from support.server import PATIENCE, events, hosting, router_app, tiny_app, wait_until
 
 TEXT = "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 80_000, "ignore_eos": True}
@@ -35,7 +34,7 @@ def served(engine):
 
 @pytest.fixture(scope="module")
 def router(served):
-    with hosting(build_router([served.url], [served.url], 8 << 20)) as router:
+    with hosting(router_app([served], [served])) as router:
         yield router
 
 

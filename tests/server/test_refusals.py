@@ -127,10 +127,10 @@ def test_unknown_routes_and_methods_are_refused_in_the_same_shape(server):
     assert refusal(server.ask(TEXT))[0] == 405
 
 
-def test_every_route_but_health_and_metrics_needs_the_key(server):
+def test_every_route_but_the_probes_needs_the_key(server):
     paths = [*json.loads(server.ask("/openapi.json")[1])["paths"], "/openapi.json"]
     open_paths = {path for path in paths if server.ask(path, headers={})[0] != 401}
-    assert open_paths == {"/health", "/metrics"} and len(paths) > 7
+    assert open_paths == {"/health", "/ping", "/metrics"} and len(paths) > 7
     with server.client(api_key="secre") as stranger, pytest.raises(openai.AuthenticationError):
         stranger.models.list()
 
@@ -144,8 +144,9 @@ def test_only_listed_origins_may_call_from_a_browser(server, port, allowed):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--enable-auto-tool-choice"], "needs --tool-call-parser"),
-        (["--tool-call-parser", "mistral"], "hermes, llama3_json"),
+        (["--tool-call-parser", "other"], "hermes, qwen3_xml"),
+        (["--root-path", "llm"], "begin with a slash"),
+        (["--hf-overrides", "[]"], "must be a JSON object"),
         (["--chat-template", "missing.jinja"], "neither Jinja nor a file"),
         (["--chat-template", "{{ messages }"], "template"),
         (["--api-key", ""], "is empty"),

@@ -113,10 +113,11 @@ def test_reasoning_is_returned_apart_from_the_answer(answer, library):
     assert message.content == content
 
 
-def test_a_model_reasons_freely_before_a_forced_call(answer):
+def test_a_model_reasons_before_a_forced_call_until_its_budget_is_spent(answer):
     named = {"type": "function", "function": {"name": "time"}}
-    choice = answer(tools=TOOLS, tool_choice=named, logit_bias={"258": 100, "259": 2})
-    assert choice.message.reasoning and calls(choice) == [("time", {})]
+    budget = {"thinking_token_budget": 5}
+    choice = answer(budget, tools=TOOLS, tool_choice=named, logit_bias={"258": 100})
+    assert choice.message.reasoning == "<think>" * 5 and calls(choice) == [("time", {})]
 
 
 def test_a_template_can_switch_reasoning_off(answer):

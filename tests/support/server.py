@@ -44,7 +44,13 @@ class Server:
         usual = {"api_key": self.key or "none", "max_retries": 0, "timeout": PATIENCE}
         return openai.OpenAI(base_url=f"{self.url}/v1", **usual | settings)
 
-    def send(self, path, body=None, *, headers=None, window=None):
+    def anthropic(self, **settings):
+        import anthropic
+
+        usual = {"api_key": self.key or "none", "max_retries": 0, "timeout": PATIENCE}
+        return anthropic.Anthropic(base_url=self.url, **usual | settings)
+
+    def send(self, path, body=None, *, headers=None, window=None, method=None):
         """Returns the connection, unread. `window` shrinks its receive buffer."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         connection.connect()
@@ -53,7 +59,7 @@ class Server:
         if headers is None:
             headers = {"Authorization": f"Bearer {self.key}"}
         payload = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, payload, headers)
+        connection.request(method or ("GET" if body is None else "POST"), path, payload, headers)
         return connection
 
     def ask(self, path, body=None, **settings):
@@ -105,6 +111,16 @@ def serving_in_process(engine, **settings):
         yield client
 
 
+def router_app(prefill, decode, **settings):
+    from hexinfer.server.router.app import build_router
+    from hexinfer.server.settings import RouterSettings
+
+    urls = ([server.url for server in servers] for servers in (prefill, decode))
+    return build_router(
+        RouterSettings(**dict(zip(("prefill", "decode"), urls, strict=True)), **settings)
+    )
+
+
 def tiny_app(engine, **settings):
     from hexinfer.server.app import build_app
     from hexinfer.server.settings import ServerSettings
@@ -147,8 +163,18 @@ def wait_until(condition):
     return result
 
 
+def named_events(text):
+    """The objects of a stream whose events carry their types as names."""
+    pairs = [each.split("\ndata: ") for each in text.split("\n\n") if each and each[0] != ":"]
+    found = [json.loads(data) for _, data in pairs]
+    assert [name for name, _ in pairs] == [f"event: {each['type']}" for each in found]
+    return found
+
+
 def events(text):
     """The objects of a finished event stream."""
-    *lines, done = (line.removeprefix("data: ") for line in text.split("\n\n") if line)
+    *lines, done = (
+        line.removeprefix("data: ") for line in text.split("\n\n") if line[:1] not in ":"
+    )
     assert done == "[DONE]"
     return [json.loads(line) for line in lines]

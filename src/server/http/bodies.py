@@ -9,7 +9,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from ...domain.checks import brief
-from ..openai.schema import Body, JsonObject
+from ..schema import Body, JsonObject
 from ..settings import MAX_JSON_DEPTH, MAX_JSON_ITEMS, ServerSettings
 from .errors import ApiError
 
@@ -38,7 +38,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "repetition_detection": (),
     "structural_tag": (),
     "suffix": ("",),
-    "thinking_token_budget": (),
     "top_a": (0,),
     "truncation_side": ("left",),
     "typical_p": (1,),
@@ -117,7 +116,8 @@ def checked_body(kind: type[B], values: JsonObject, settings: ServerSettings) ->
     if body.model and body.model not in settings.names:
         served = ", ".join(settings.names)
         raise ApiError(404, f"There is no model {brief(body.model)}. Use {served}.", "model")
-    for name, harmless in (*_UNSUPPORTED.items(), ("best_of", (1, values.get("n")))):
+    unsupported = {**_UNSUPPORTED, **kind.unsupported, "best_of": (1, values.get("n"))}
+    for name, harmless in unsupported.items():
         if values.get(name) not in (None, *harmless) and name not in kind.model_fields:
             reason = f"{name} is not supported, and ignoring it would change the answer."
             raise ApiError(400, f"{reason} Leave it out.", name)

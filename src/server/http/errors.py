@@ -1,19 +1,23 @@
-"""Failures, in OpenAI's shape."""
+"""Failures, in the shape of the API that was called."""
 
 import json
 from collections.abc import Mapping
 
-from fastapi import Response
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from ...domain import HexinferError, RequestError
 from ...domain.requests.context import ContextLengthError
 
+ANTHROPIC_PATH = "/v1/messages"
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
 }
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -27,25 +31,60 @@ class ApiError(HexinferError):
         self.code = code or status
 
     @classmethod
-    def of(cls, error: Exception) -> "ApiError":
+    def of(cls, error: Exception, path: str) -> "ApiError":
         if isinstance(error, ApiError):
             return error
         if isinstance(error, ContextLengthError):
-            return cls(400, str(error), code="context_length_exceeded")
+            # Anthropic's clients look for these words, and shorten the conversation.
+            words = f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum. "
+            message = words * path.startswith(ANTHROPIC_PATH) + str(error)
+            return cls(400, message, code="context_length_exceeded")
         if isinstance(error, RequestError):
             return cls(400, str(error))
         return cls(500, "The server failed. Its log has the cause.")
 
     @property
-    def body(self) -> dict[str, object]:
+    def openai_body(self) -> dict[str, object]:
         usual = "invalid_request_error" if self.status < 500 else "server_error"
         kind = _TYPES.get(self.status, usual)
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return json_response(self.body, self.status, headers or _HEADERS.get(self.status))
+    @property
+    def anthropic_body(self) -> dict[str, object]:
+        usual = "invalid_request_error" if self.status < 500 else "api_error"
+        kind = _ANTHROPIC_TYPES.get(self.status, usual)
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    @property
+    def responses_event(self) -> dict[str, object]:
+        """It has the `error` too, at which OpenAI's SDKs raise."""
+        code = "server_error" if self.status >= 500 else "invalid_prompt"
+        own = {"type": "error", "code": code, "message": str(self), "param": self.param}
+        return own | self.openai_body
+
+    def body(self, path: str) -> dict[str, object]:
+        return self.anthropic_body if path.startswith(ANTHROPIC_PATH) else self.openai_body
+
+    def event(self, path: str) -> dict[str, object]:
+        return self.responses_event if path == "/v1/responses" else self.body(path)
+
+    def response(self, path: str, headers: Mapping[str, str] | None = None) -> Response:
+        return json_response(self.body(path), self.status, headers or _HEADERS.get(self.status))
+
+    async def send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.response(scope["path"])(scope, receive, send)
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    """An application's handler for every exception."""
+    path = request.scope["path"]
+    if not isinstance(error, HTTPException):
+        return ApiError.of(error, path).response(path)
+    listing = request.app.openapi_url
+    message = f"{error.detail}: {listing} lists the routes." if listing else f"{error.detail}."
+    return ApiError(error.status_code, message).response(path, error.headers)
 
 
 def shut_down() -> ApiError:

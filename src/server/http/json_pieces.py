@@ -10,6 +10,16 @@ _CHUNK_BYTES = 1 << 18
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
 
 
+class LargeItems:
+    """A list whose items are each written in pieces."""
+
+    def __init__(self, items: Iterable[object]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._items)
+
+
 def pieces(value: object) -> Iterator[str]:
     """The same text as `encode`, which holds the GIL until it ends."""
     if isinstance(value, dict):
@@ -18,6 +28,12 @@ def pieces(value: object) -> Iterator[str]:
             yield f"{',' if place else ''}{encode(name)}:"
             yield from pieces(item)
         yield "}"
+    elif isinstance(value, LargeItems):
+        yield "["
+        for place, item in enumerate(value):
+            yield "," if place else ""
+            yield from pieces(item)
+        yield "]"
     elif isinstance(value, Iterator):
         yield "["
         separator = ""

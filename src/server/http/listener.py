@@ -6,13 +6,18 @@ import ipaddress
 import signal
 import socket
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import attrs
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...domain import HexinferError
+from .errors import ApiError
+from .root_path import StripRootPath
 from .shutdown import AnswerCancelled, DrainingServer
 
 # Longer than clients keep an idle connection, so that none sends on one that is being closed.
@@ -26,13 +31,80 @@ class ListenerSettings:
     port: int
     shutdown_timeout: int
     log_level: str = "warning"
-    access_log: bool = True
     certificate: Path | None = None
     private_key: Path | None = None
 
 
-def bind(settings: ListenerSettings) -> socket.socket:
-    """Claims the port without listening, so that a taken one is reported before the model loads."""
+class Listener:
+    """It takes its port at once, so that a taken one is reported before the model loads."""
+
+    def __init__(self, settings: ListenerSettings) -> None:
+        if settings.private_key and not settings.certificate:
+            raise HexinferError("--ssl-keyfile needs --ssl-certfile.")
+        self._settings, self._socket = settings, _listening_socket(settings)
+        host, port = self._socket.getsockname()[:2]
+        self.is_loopback = ipaddress.ip_address(host).is_loopback
+        scheme, name = "https" if settings.certificate else "http", f"[{host}]"
+        self._url = f"{scheme}://{name if ':' in host else host}:{port}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._socket.close()
+
+    @contextlib.contextmanager
+    def loading(self, root_path: str) -> Iterator[None]:
+        """Meanwhile a thread answers every request with 503. No connection is refused after it."""
+        server = self._server(StripRootPath(_not_ready, root_path), timeout=1, lifespan=False)
+        thread = threading.Thread(target=server.run, args=([self._socket.dup()],), daemon=True)
+        thread.start()
+        print(f"Loading. Until it is ready, {self._url} answers 503.", file=sys.stderr, flush=True)
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            thread.join()
+
+    def serve(self, app: ASGIApp) -> None:
+        """Until SIGTERM or SIGINT. It then lets the open requests finish."""
+        server = self._server(app, self._settings.shutdown_timeout, lifespan=True)
+        # uvicorn handles them only while it serves. A later one must not break the clean-up.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.handle_exit)
+        # A full collection would otherwise walk all of torch's objects while every stream waits.
+        gc.freeze()
+        print(f"Listening on {self._url}", file=sys.stderr, flush=True)
+        server.run([self._socket])
+
+    def _server(self, app: ASGIApp, timeout: int, *, lifespan: bool) -> DrainingServer:
+        config = uvicorn.Config(
+            AnswerCancelled(app),
+            ws="none",
+            lifespan="auto" if lifespan else "off",
+            log_config=None,
+            log_level=self._settings.log_level or "warning",
+            access_log=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            ssl_certfile=self._settings.certificate,
+            ssl_keyfile=self._settings.private_key,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise HexinferError(f"Check --ssl-certfile and --ssl-keyfile: {error}.") from None
+        return DrainingServer(config, timeout)
+
+
+async def _not_ready(scope: Scope, receive: Receive, send: Send) -> None:
+    refusal = ApiError(503, "The model is still loading. Try again soon.")
+    # The connection would not outlast the loading.
+    headers = {"Retry-After": "1", "Connection": "close"}
+    await refusal.response(scope["path"], headers)(scope, receive, send)
+
+
+def _listening_socket(settings: ListenerSettings) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             settings.host, settings.port, type=socket.SOCK_STREAM
@@ -42,50 +114,10 @@ def bind(settings: ListenerSettings) -> socket.socket:
             bound = on_error.enter_context(socket.socket(family, kind, protocol))
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             bound.bind(address)
+            bound.listen(_BACKLOG)
             on_error.pop_all()
     except (OSError, UnicodeError) as error:
-        raise _cannot_listen(settings, error) from None
+        raise HexinferError(
+            f"Cannot listen on {settings.host}:{settings.port}: {error}. Change --host or --port."
+        ) from None
     return bound
-
-
-def is_loopback(bound: socket.socket) -> bool:
-    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
-
-
-def listen(app: ASGIApp, bound: socket.socket, settings: ListenerSettings) -> None:
-    """Serves until SIGTERM or SIGINT, then lets the open requests finish."""
-    config = uvicorn.Config(
-        AnswerCancelled(app),
-        ws="none",
-        log_config=None,
-        log_level=settings.log_level,
-        access_log=settings.access_log,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        ssl_certfile=settings.certificate,
-        ssl_keyfile=settings.private_key,
-    )
-    try:
-        config.load()
-    except OSError as error:
-        raise HexinferError(f"Check --ssl-certfile and --ssl-keyfile: {error}.") from None
-    try:
-        bound.listen(_BACKLOG)
-    except OSError as error:
-        raise _cannot_listen(settings, error) from None
-    server = DrainingServer(config, settings.shutdown_timeout)
-    # uvicorn handles them only while it serves. One that comes later must not break the clean-up.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, server.handle_exit)
-    # A full collection would otherwise walk all of torch's objects while every stream waits.
-    gc.freeze()
-    host, port = bound.getsockname()[:2]
-    scheme, name = "https" if config.is_ssl else "http", f"[{host}]" if ":" in host else host
-    print(f"Listening on {scheme}://{name}:{port}", file=sys.stderr, flush=True)
-    server.run([bound])
-
-
-def _cannot_listen(settings: ListenerSettings, error: Exception) -> HexinferError:
-    return HexinferError(
-        f"Cannot listen on {settings.host}:{settings.port}: {error}. Change --host or --port."
-    )

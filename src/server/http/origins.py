@@ -40,4 +40,4 @@ class RefuseForeignPages:
         else:
             cure = "List it in the server's --allowed-origins, or set --api-key."
             refusal = ApiError(403, f"A web page from {brief(origin)} may not call. {cure}")
-            await refusal.response()(scope, receive, send)
+            await refusal.send(scope, receive, send)

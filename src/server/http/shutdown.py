@@ -58,4 +58,4 @@ class AnswerCancelled:
             await self._app(scope, receive, noting)
         except asyncio.CancelledError:
             if not started:
-                await shut_down().response()(scope, receive, send)
+                await shut_down().send(scope, receive, send)

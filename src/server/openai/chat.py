@@ -1,64 +1,81 @@
 """`/v1/chat/completions`."""
 
 import functools
-import secrets
-import string
 
 import attrs
 
 from ...domain import OutputDelta
+from ...domain.chat.conversation import Conversation, ToolChoice
 from ...domain.chat.messages import read_messages
-from ...domain.chat.reasoning import REASONING_PARSERS, THINK_TAGS, Phase, ReasoningSplitter
-from ...domain.chat.tool_calls import CallParser, CallPiece
+from ...domain.chat.parser import ReplyParser
+from ...domain.checks import brief
+from ...ports import Message
 from ..http.errors import ApiError
-from ..job import Job, envelope
+from ..job import Job
+from ..prompts import PromptReader, effort_variables
+from ..schema import JsonObject
+from .choices import ChoicesWriter, envelope
 from .logprobs import LogprobWriter, prompt_logprobs
-from .prompts import PromptReader
-from .schema import ChatBody, JsonObject, Tool
-from .tool_choice import tool_use
+from .requests import fitted_request, requested_structure
+from .schema import AllowedTools, ChatBody, ChatMessage, ChatTool, ConversationBody
 
 
 def chat_job(body: ChatBody, reader: PromptReader) -> Job:
-    settings = reader.settings
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-    use = tool_use(body, settings)
-    prompt, structure = reader.render(body, use.tools), use.structure
-    markers, may_omit_opening = None, False
-    if settings.reasoning_parser and prompt.phase is not Phase.ANSWER:
-        markers = THINK_TAGS if prompt.phase is Phase.START else ("", THINK_TAGS[1])
-        # Under a grammar, reasoning always has its opening tag.
-        may_omit_opening = REASONING_PARSERS[settings.reasoning_parser] and not structure
-    if structure and markers:
-        structure = attrs.evolve(structure, reasoning_markers=markers)
+    text, reply = reader.render(_with_choice(body))
     params = reader.params(
         body,
         max_tokens=body.length_limit,
         logprobs=body.top_logprobs if body.logprobs else None,
-        structured_outputs=structure,
+        structured_outputs=requested_structure(body),
     )
-    request = reader.prepare(
-        prompt.text, params, body, add_special_tokens=body.add_special_tokens, keep_tags=prompt.tags
-    )
+    request = fitted_request(text, params, body, reader, reply)
     reader.check_scores(params, copies=1)
-    writers = [
-        _Writer(
-            index,
-            body,
-            LogprobWriter(reader.tokenizer, as_ids=body.return_tokens_as_token_ids),
-            ReasoningSplitter(*markers, may_omit_opening=may_omit_opening) if markers else None,
-            use.parser(),
-        )
-        for index in range(body.n)
-    ]
+    scores = LogprobWriter(reader.tokenizer, as_ids=body.return_tokens_as_token_ids)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return Job(
-        body=body,
-        requests=[request],
-        writers=writers,
-        envelope=envelope("chatcmpl", kind, settings.names[0]),
-        describe_prompt=functools.partial(_describe_prompt, body, request.token_ids),
+    writer = ChoicesWriter(
+        body,
+        [request],
+        [_Writer(index, body, scores, request.parser()) for index in range(body.n)],
+        envelope("chatcmpl", kind, reader.settings.names[0]),
+        functools.partial(_describe_prompt, body, request.token_ids),
     )
+    return Job(body=body, requests=[request], writer=writer, shows_prompt=body.shows_prompt)
+
+
+def read_conversation(body: ConversationBody, tools: list[ChatTool]) -> Conversation:
+    variables = effort_variables(body.reasoning_effort) | body.chat_template_kwargs
+    variables |= {
+        "tools": _dumped(tools) or variables.get("tools"),
+        "documents": body.documents or variables.get("documents"),
+        "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
+        "continue_final_message": body.continue_final_message,
+    }
+    return Conversation(messages=list(map(_message, body.messages)), variables=variables)
+
+
+def _with_choice(body: ChatBody) -> Conversation:
+    asked, tools = body.tool_choice, body.tools
+    given = asked if isinstance(asked, str) else asked.model_dump()
+    choice = ToolChoice.read(_dumped(tools), given, parallel=body.parallel_tool_calls)
+    if isinstance(asked, AllowedTools):
+        names = {tool.name for tool in choice.tools}
+        tools = [tool for tool in tools if tool.function.name in names]
+    return attrs.evolve(read_conversation(body, tools), choice=choice)
+
+
+def _dumped(tools: list[ChatTool]) -> list[JsonObject]:
+    return [tool.model_dump(exclude_none=True) for tool in tools]
+
+
+def _message(message: ChatMessage) -> Message:
+    if message.role != "assistant" and "content" not in message.model_fields_set:
+        raise ApiError(400, f"A {brief(message.role)} message needs its content.", "messages")
+    values = message.model_dump(exclude=None if message.tool_calls else {"tool_calls"})
+    if message.role == "developer":
+        values["role"] = "system"
+    return values
 
 
 def _describe_prompt(body: ChatBody, tokens: tuple[int, ...], first: OutputDelta) -> JsonObject:
@@ -68,25 +85,20 @@ def _describe_prompt(body: ChatBody, tokens: tuple[int, ...], first: OutputDelta
     return fields
 
 
-def _call_id() -> str:
-    """Mistral's template takes back only ids of nine letters and digits."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-
-
 @attrs.define
 class _Writer:
     index: int
     body: ChatBody
     scores: LogprobWriter
-    splitter: ReasoningSplitter | None
-    parser: CallParser | None
+    parser: ReplyParser
     started: bool = False
+    calls: int = 0
 
     def write(self, delta: OutputDelta) -> JsonObject | None:
         body, finish = self.body, delta.finish_reason
         message = self._message(delta)
-        if finish == "stop" and self._made_calls():
-            finish = "stop" if isinstance(body.tool_choice, Tool) else "tool_calls"
+        if finish == "stop" and self.parser.made_calls:
+            finish = "stop" if isinstance(body.tool_choice, ChatTool) else "tool_calls"
         choice: JsonObject = {
             "index": self.index,
             "delta" if body.stream else "message": message,
@@ -100,45 +112,34 @@ class _Writer:
             choice["token_ids"] = delta.token_ids
         return choice if message or finish or body.logprobs or body.return_token_ids else None
 
-    def _made_calls(self) -> bool:
-        """A call whose arguments are broken was not made."""
-        whole = self.parser.whole_calls() if self.parser else []
-        return bool(whole) and all(whole if self.body.parallel_tool_calls else whole[:1])
-
     def _message(self, delta: OutputDelta) -> JsonObject:
-        message: JsonObject = {}
-        content, last = delta.text, delta.finish_reason is not None
-        if self.splitter:
-            cut_short = delta.finish_reason == "length" or isinstance(delta.stop_reason, str)
-            reasoning, content = self.splitter.feed(content, last=last, cut_short=cut_short)
-            if reasoning and self.body.include_reasoning:
-                message["reasoning"] = message["reasoning_content"] = reasoning
-        if self.parser:
-            content, pieces = self.parser.feed(content, last=last)
-            if not self.body.parallel_tool_calls:
-                pieces = [piece for piece in pieces if piece.index == 0]
-            if pieces:
-                message["tool_calls"] = [self._call(piece) for piece in pieces]
+        texts, calls = {"reasoning": "", "content": ""}, list[JsonObject]()
+        for step, part, text in self.parser.read(delta):
+            if part.kind != "call":
+                texts[part.kind] += text
+            elif step == "start":
+                self.calls += 1
+                function = {"name": part.name, "arguments": ""}
+                calls.append(self._call(id=part.id, type="function", function=function))
+            elif step == "delta":
+                calls = calls or [self._call(function={"arguments": ""})]
+                calls[-1]["function"]["arguments"] += text
+        message: JsonObject = {"tool_calls": calls} if calls else {}
+        if texts["reasoning"] and self.body.include_reasoning:
+            message["reasoning"] = message["reasoning_content"] = texts["reasoning"]
         if not self.started:
-            self.started, content = True, self._echo() + content
-            empty = None if message and not self.body.stream else ""
-            return {"role": "assistant", "content": content or empty} | message
-        if content:
-            message["content"] = content
-        return message
+            self.started, empty = True, None if message and not self.body.stream else ""
+            return {
+                "role": "assistant",
+                "content": self._echo() + texts["content"] or empty,
+            } | message
+        return message | ({"content": texts["content"]} if texts["content"] else {})
+
+    def _call(self, **fields: object) -> JsonObject:
+        return {"index": self.calls - 1, **fields} if self.body.stream else fields
 
     def _echo(self) -> str:
         last = self.body.messages[-1]
         if not self.body.echo or last.role != "assistant":
             return ""
         return str(read_messages([last.model_dump()])[0]["content"])
-
-    def _call(self, piece: CallPiece) -> JsonObject:
-        call: JsonObject = {"index": piece.index} if self.body.stream else {}
-        if piece.name is None:
-            return call | {"function": {"arguments": piece.arguments}}
-        return call | {
-            "id": _call_id(),
-            "type": "function",
-            "function": {"name": piece.name, "arguments": piece.arguments},
-        }

@@ -11,13 +11,16 @@ from ...domain.errors import naming_prompt
 from ...domain.requests.outputs import TokenLogprobs
 from ...engine import Request
 from ..http.errors import ApiError
-from ..job import Job, envelope
+from ..job import Job
+from ..prompts import PromptReader
+from ..schema import JsonObject
 from ..settings import MAX_COMPLETIONS
+from .choices import ChoicesWriter, envelope
 from .embeds import decode_embeds
 from .logprobs import LogprobWriter, prompt_logprobs
 from .offsets import TextOffsets, echo_offsets
-from .prompts import PromptReader, requested_structure
-from .schema import CompletionBody, JsonObject
+from .requests import fitted_request, requested_structure
+from .schema import CompletionBody
 
 
 def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
@@ -37,9 +40,7 @@ def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
     requests = []
     for index, given in enumerate(prompts):
         with naming_prompt(index, len(prompts)):
-            requests.append(
-                reader.prepare(given, params, body, add_special_tokens=body.add_special_tokens)
-            )
+            requests.append(fitted_request(given, params, body, reader))
         reader.check_scores(params, copies=body.n)
     writers: list[_Writer] = []
     tokenizer = reader.engine.tokenizer
@@ -53,11 +54,12 @@ def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
         for _ in range(body.n):
             offsets = TextOffsets(tokenizer, known, len(prompt.echo), request.hidden)
             writers.append(_Writer(len(writers), body, prompt, scores, offsets, prompt_only))
+    around = envelope("cmpl", "text_completion", reader.settings.names[0])
     return Job(
         body=body,
         requests=requests,
-        writers=writers,
-        envelope=envelope("cmpl", "text_completion", reader.settings.names[0]),
+        writer=ChoicesWriter(body, requests, writers, around, counts_completions=not prompt_only),
+        shows_prompt=body.shows_prompt,
         counts_completions=not prompt_only,
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ...domain.requests.outputs import Logprob, TokenLogprobs
 from ...ports import OpenTokenizer, Tokenizer
-from .schema import JsonObject
+from ..schema import JsonObject
 
 
 class LogprobWriter:

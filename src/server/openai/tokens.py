@@ -3,15 +3,17 @@
 from ...domain import RequestError
 from ...ports import OpenTokenizer
 from ..http.bodies import checked_body
-from .prompts import PromptReader
-from .schema import DetokenizeBody, JsonObject, TokenizeChat, TokenizeText
+from ..prompts import PromptReader
+from ..schema import JsonObject
+from .chat import read_conversation
+from .schema import DetokenizeBody, TokenizeChat, TokenizeText
 
 
 def tokenize(values: JsonObject, reader: PromptReader) -> JsonObject:
     body: TokenizeChat | TokenizeText
     if "messages" in values:
         body = checked_body(TokenizeChat, values, reader.settings)
-        text = reader.render(body, body.tools).text
+        text = reader.render(read_conversation(body, body.tools)).text
     else:
         body = checked_body(TokenizeText, values, reader.settings)
         text = body.prompt

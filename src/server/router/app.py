@@ -1,18 +1,23 @@
-"""The router's ASGI application. It passes keys and origins on, for the servers to judge."""
+"""The router's ASGI application. It passes keys and origins on, for the servers to judge too."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+import functools
+from collections.abc import AsyncIterator
 from urllib.parse import quote
 
 import httpx2
+import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
-from ...domain import HexinferError
+from ..http.application import add_operator_routes, guarded
+from ..http.auth import KEY_HEADERS, OWNER_HEADER, owner_of
 from ..http.bodies import read_bytes
-from ..http.errors import ApiError, json_response
+from ..http.errors import json_response
 from ..http.origins import foreign_origin
+from ..monitoring.requests import ID_HEADER, notes_of
+from ..settings import RouterSettings
 from .relay import Relay, Servers
 from .split_body import SplitBody
 from .upstreams import Pool
@@ -22,8 +27,8 @@ _IDLE_CONNECTIONS = 64
 _SMALL_BODY = 1 << 15
 
 
-def build_router(prefill: Sequence[str], decode: Sequence[str], max_body_bytes: int) -> FastAPI:
-    pools = Pool("prefill", prefill), Pool("decode", decode)
+def build_router(settings: RouterSettings) -> ASGIApp:
+    pools = Pool("prefill", settings.prefill), Pool("decode", settings.decode)
     client = httpx2.AsyncClient(
         timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=_IDLE_CONNECTIONS),
@@ -31,7 +36,7 @@ def build_router(prefill: Sequence[str], decode: Sequence[str], max_body_bytes: 
         trust_env=False,
         follow_redirects=False,
     )
-    servers = Servers(client, *pools)
+    servers = Servers(client, *pools, settings.keep_alive_interval)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -44,42 +49,53 @@ def build_router(prefill: Sequence[str], decode: Sequence[str], max_body_bytes: 
 
     def relay(request: Request, path: str, body: bytes | SplitBody) -> Response:
         headers = {b"content-type": b"application/json", b"accept-encoding": b"identity"}
-        headers |= {key: value for key, value in request.headers.raw if key == b"authorization"}
-        if (origin := foreign_origin(request.headers)) is not None:
+        headers |= {key: value for key, value in request.headers.raw if key in KEY_HEADERS}
+        headers[ID_HEADER] = str(notes_of(request.scope)["id"]).encode()
+        if settings.api_keys:
+            headers[OWNER_HEADER] = owner_of(request.scope).encode()
+        elif (origin := foreign_origin(request.headers)) is not None:
             headers[b"origin"] = origin.encode("latin-1")
         return Relay(servers, request.method, path, headers, body)
 
     async def generate(request: Request) -> Response:
-        raw = await read_bytes(request, max_body_bytes)
-        small = len(raw) <= _SMALL_BODY
-        body = SplitBody(raw) if small else await asyncio.to_thread(SplitBody, raw)
-        return relay(request, request.scope["route"].path, body)
+        raw, path = await read_bytes(request, settings.max_body_bytes), request.scope["route"].path
+        split = functools.partial(SplitBody, raw, path)
+        body = split() if len(raw) <= _SMALL_BODY else await asyncio.to_thread(split)
+        return relay(request, path, body)
 
     async def forward(request: Request) -> Response:
-        body = await read_bytes(request, max_body_bytes)
+        body = await read_bytes(request, settings.max_body_bytes)
         return relay(request, request.scope["route"].path, body)
 
-    async def model(request: Request, name: str) -> Response:
-        return relay(request, "/v1/models/" + quote(name, safe="").replace(".", "%2E"), b"")
+    async def named(request: Request, name: str) -> Response:
+        folder = request.scope["route"].path.partition("{")[0]
+        return relay(request, folder + quote(name, safe="").replace(".", "%2E"), b"")
 
     async def health() -> Response:
-        prefills, decodes = (sum(not s.down.is_set() for s in pool.servers) for pool in pools)
+        prefills, decodes = (sum(s.is_up() for s in pool.servers) for pool in pools)
         return json_response({"prefill": prefills, "decode": decodes}, 200 if decodes else 503)
 
-    app = FastAPI(openapi_url=None, lifespan=lifespan)
-    app.get("/health")(health)
+    app, registry = FastAPI(openapi_url=None, lifespan=lifespan), _registry(pools)
+    add_operator_routes(app, health, functools.partial(prometheus.generate_latest, registry))
     app.get("/v1/models")(forward)
-    app.get("/v1/models/{name:path}")(model)
-    app.post("/v1/chat/completions")(generate)
-    app.post("/v1/completions")(generate)
-    app.post("/tokenize")(forward)
-    app.post("/detokenize")(forward)
-    for kind in (HexinferError, HTTPException, Exception):
-        app.add_exception_handler(kind, _error_response)
-    return app
+    app.get("/v1/models/{name:path}")(named)
+    app.api_route("/v1/responses/{name}", methods=["GET", "DELETE"])(named)
+    for path in ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"):
+        app.post(path)(generate)
+    for path in ("/v1/messages/count_tokens", "/tokenize", "/detokenize"):
+        app.post(path)(forward)
+    return guarded(app, registry, settings.api_keys, settings.root_path)
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return ApiError(error.status_code, f"{error.detail} on the router.").response(error.headers)
-    return ApiError.of(error).response()
+def _registry(pools: tuple[Pool, Pool]) -> prometheus.CollectorRegistry:
+    registry, labels = prometheus.CollectorRegistry(), ("role", "url")
+    prometheus.ProcessCollector(registry=registry)
+    gauge = functools.partial(prometheus.Gauge, labelnames=labels, registry=registry)
+    up = gauge("router_server_up", "Whether a server answers its health check.")
+    busy = gauge("router_server_requests", "Requests that a server has open.")
+    for server in (server for pool in pools for server in pool.servers):
+        up.labels(server.role, server.url).set_function(server.is_up)
+        busy.labels(server.role, server.url).set_function(
+            functools.partial(getattr, server, "busy")
+        )
+    return registry

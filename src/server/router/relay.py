@@ -11,9 +11,10 @@ import httpx2
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from ..http import events
 from ..http.client import disconnection
-from ..http.errors import ApiError, shut_down
-from ..openai.schema import JsonObject
+from ..http.errors import ANTHROPIC_PATH, ApiError, shut_down
+from ..schema import JsonObject
 from .split_body import TRANSFER_FIELD, SplitBody
 from .upstreams import Pool, Upstream
 
@@ -34,6 +35,7 @@ class Servers(NamedTuple):
     client: httpx2.AsyncClient
     prefill: Pool
     decode: Pool
+    keep_alive_interval: float
 
 
 class _Held(NamedTuple):
@@ -58,6 +60,8 @@ class Relay(Response):
         self._sent_headers, self._body = headers, body
         self._held: _Held | None = None
         self._prefill_refusal = ""
+        self._waiting = False
+        """Whether a stream has been opened for keep-alives, so that a status is too late."""
         self._started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,24 +69,30 @@ class Relay(Response):
             await _unless(disconnection(receive), self._answer(send))
         except (ApiError, asyncio.CancelledError) as cause:
             error = cause if isinstance(cause, ApiError) else shut_down()
-            if self._started:
-                event = f"data: {json.dumps(error.body)}\n\ndata: [DONE]\n\n"
-                await send({"type": "http.response.body", "body": event.encode()})
+            if self._started or self._waiting:
+                ending = events.framed(error.event(self._path)) + events.last_words(self._path)
+                await send({"type": "http.response.body", "body": ending.encode()})
             else:
-                await error.response()(scope, receive, send)
+                await error.send(scope, receive, send)
         finally:
             await self._release()
 
     async def _answer(self, send: Send) -> None:
-        body = self._body
+        body, stored = self._body, self._path.startswith("/v1/responses/")
         if isinstance(body, SplitBody):
+            stored = body.needs_store
             if body.gains_from_prefill:
-                await self._prefill(body.for_prefill())
+                await _unless(
+                    self._keep_alive(send, body.streams), self._prefill(body.for_prefill())
+                )
             body = body.for_decode(self._held.params if self._held else None)
+
+        # Any one of the servers may hold a stored response.
+        try_another = (*_TRY_ANOTHER, 404) if stored else _TRY_ANOTHER
 
         async def relay(server: Upstream) -> httpx2.Response:
             async with self._ask(server, body) as answer:
-                if answer.status_code in _TRY_ANOTHER:
+                if answer.status_code in try_another:
                     await answer.aread()
                 else:
                     await self._pass_on(answer, send)
@@ -99,12 +109,24 @@ class Relay(Response):
                 answer = None
             if answer is None and self._started:
                 raise ApiError(502, "The decode server was lost. Ask again.")
-            if answer is not None and answer.status_code not in _TRY_ANOTHER:
+            if answer is not None and answer.status_code not in try_another:
                 return
-            busy = answer or busy
+            if answer is not None and (busy is None or answer.status_code != 404):
+                busy = answer
         if busy is None:
             raise ApiError(503, "No decode server answers. Start one, or check --decode.")
         await self._pass_on(busy, send)
+
+    async def _keep_alive(self, send: Send, streams: bool) -> None:
+        """Until it is cancelled. A decode server sends its own."""
+        sign = events.framed(events.PING) if self._path == ANTHROPIC_PATH else events.COMMENT
+        while True:
+            await asyncio.sleep(self._servers.keep_alive_interval)
+            if streams and not self._waiting:
+                self._waiting = True
+                await send(events.stream_start())
+            if streams:
+                await send({"type": "http.response.body", "body": sign.encode(), "more_body": True})
 
     async def _prefill(self, body: bytes) -> None:
         async def ask(server: Upstream) -> httpx2.Response:
@@ -142,6 +164,8 @@ class Relay(Response):
         streams = answer.headers.get("content-type", "").startswith("text/event-stream")
         # Read whole, so that a server that dies meanwhile is replaced by another.
         rest = b"" if streams else await answer.aread()
+        if self._waiting and not streams:
+            raise _refusal(answer)
         headers = [(k.lower(), v) for k, v in answer.headers.raw if k.lower() in _RETURNED_HEADERS]
         headers += [] if streams else [(b"content-length", b"%d" % len(rest))]
         start = {"type": "http.response.start", "status": answer.status_code, "headers": headers}
@@ -151,9 +175,9 @@ class Relay(Response):
                 unsent += data
                 # One event may be very long, so only what is new is searched.
                 if (end := unsent.rfind(b"\n\n", -len(data) - 1)) >= 0:
-                    events, unsent = bytes(unsent[: end + 2]), unsent[end + 2 :]
+                    whole, unsent = bytes(unsent[: end + 2]), unsent[end + 2 :]
                     await self._start(start, send)
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                    await send({"type": "http.response.body", "body": whole, "more_body": True})
             rest = bytes(unsent)
         await self._start(start, send)
         await send({"type": "http.response.body", "body": rest})
@@ -162,7 +186,8 @@ class Relay(Response):
         """Until the first event is sent, another decode server can take over."""
         if not self._started:
             self._started = True
-            await send(start)
+            if not self._waiting:
+                await send(start)
 
     async def _release(self) -> None:
         """Even a decode server that answered may not have asked for it. Else the lease ends it."""
@@ -174,6 +199,13 @@ class Relay(Response):
                     headers=self._sent_headers,
                     timeout=_RELEASE_SECONDS,
                 )
+
+
+def _refusal(answer: httpx2.Response) -> ApiError:
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        error = answer.json()["error"]
+        return ApiError(answer.status_code, error["message"], error.get("param"), error.get("code"))
+    return ApiError(502, f"The decode server answered {answer.status_code}. Ask again.")
 
 
 def _transfer_params(answer: httpx2.Response) -> JsonObject | None:

@@ -3,7 +3,7 @@
 import json
 
 from ..http.bodies import parse_json
-from ..openai.schema import JsonObject
+from ..schema import JsonObject
 
 TRANSFER_FIELD = "kv_transfer_params"
 # They cannot change the prompt, and would cost the prefill server time or contradict one token.
@@ -12,10 +12,12 @@ _FOR_DECODE_ONLY = (
     "echo",
     "logprobs",
     "max_completion_tokens",
+    "max_output_tokens",
     "max_tokens",
     "min_tokens",
     "n",
     "response_format",
+    "store",
     "stream",
     "stream_options",
     "structured_outputs",
@@ -26,15 +28,21 @@ _FOR_DECODE_ONLY = (
 class SplitBody:
     """It keeps only bytes: parsed JSON is many times larger, and slow to write out again."""
 
-    def __init__(self, raw: bytes) -> None:
+    def __init__(self, raw: bytes, path: str) -> None:
         values = parse_json(raw)
         values.pop(TRANSFER_FIELD, None)
-        self.gains_from_prefill = _gains_from_prefill(values)
+        self.streams = values.get("stream") is True
+        is_response = path == "/v1/responses"
+        self.needs_store = is_response and _needs_store(values)
+        self.gains_from_prefill = _gains_from_prefill(values) and not self.needs_store
+        self._one_token = (
+            {"max_output_tokens": 1, "store": False} if is_response else {"max_tokens": 1}
+        )
         self._decode_only = _members({k: values.pop(k) for k in _FOR_DECODE_ONLY if k in values})
         self._shared = _members(values)
 
     def for_prefill(self) -> bytes:
-        own = {"max_tokens": 1, TRANSFER_FIELD: {"do_remote_decode": True}}
+        own = {**self._one_token, TRANSFER_FIELD: {"do_remote_decode": True}}
         return _object(self._shared, _members(own))
 
     def for_decode(self, params: JsonObject | None) -> bytes:
@@ -50,6 +58,13 @@ def _members(values: JsonObject) -> bytes:
 
 def _object(*members: bytes) -> bytes:
     return b"{%b}" % b",".join(filter(None, members))
+
+
+def _needs_store(values: JsonObject) -> bool:
+    """Only the decode server that made the earlier response has it, and has its prompt cached."""
+    items = given if isinstance(given := values.get("input"), list) else ()
+    refers = any(isinstance(each, dict) and each.get("type") == "item_reference" for each in items)
+    return refers or values.get("previous_response_id") is not None
 
 
 def _gains_from_prefill(values: JsonObject) -> bool:

@@ -19,12 +19,15 @@ _MISSES_UNTIL_SILENT = 2
 
 class Upstream:
     def __init__(self, role: str, url: str) -> None:
-        self.role, self.url = role, _checked_url(f"--{role}", url)
+        self.role, self.url = role, url
         self.busy = 0
         self.last_turn = 0
         self.down = asyncio.Event()
         self.silent = asyncio.Event()
         """Frozen or cut off: it closes no connection, so its requests would wait for ever."""
+
+    def is_up(self) -> bool:
+        return not self.down.is_set()
 
     def mark(self, fault: object | None) -> None:
         if fault is None and self.down.is_set():
@@ -73,7 +76,7 @@ class Pool:
             yield best
 
 
-def _checked_url(flag: str, text: str) -> str:
+def checked_url(flag: str, text: str) -> str:
     with contextlib.suppress(httpx2.InvalidURL, ValueError):
         url = httpx2.URL(text if "://" in text else f"http://{text}")
         plain = not (url.query or url.fragment or url.userinfo)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import attrs
 
-from ...domain import Plan, RequestError
-from ...engine import KVTransfer
-from ..http.errors import ApiError
-from ..job import Job
+from ..domain import Plan, RequestError
+from ..engine import KVTransfer
+from .http.errors import ApiError
+from .job import Job
 from .prompts import PromptReader
 from .schema import JsonObject
 
@@ -53,7 +53,7 @@ def _with_transfer(job: Job, transfer: KVTransfer | None, plan: Plan, owner: str
     return attrs.evolve(
         job,
         requests=requests,
-        envelope=job.envelope | {_FIELD: held},
+        fields={_FIELD: held},
         abandon=functools.partial(transfer.release, held, owner=owner),
     )
 
@@ -66,7 +66,7 @@ def _check_room(job: Job, plan: Plan) -> None:
         )
         for each in job.requests
     )
-    blocks = job.body.n * sum(-(-length // plan.block_size) for length in lengths)
+    blocks = job.n * sum(-(-length // plan.block_size) for length in lengths)
     if blocks > plan.memory.blocks:
         raise ApiError(
             400,

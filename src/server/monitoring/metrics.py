@@ -7,7 +7,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..engine import AsyncEngine, KVTransfer
+from ...engine import AsyncEngine, KVTransfer
 
 _Figure = tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], str, str, float]
 _LABELS = ("engine", "model_name")
@@ -15,7 +15,7 @@ _OLDER_NAMES = {
     "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
     "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
 }
-_SECONDS = [
+SECONDS = [
     float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 2.5, 4, 5, 7.5)
 ]
 _COUNTS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -34,16 +34,16 @@ class CompletionTimes:
 class Metrics:
     def __init__(self, engine: AsyncEngine, model: str) -> None:
         self._labels = ("0", model)
-        self._registry = prometheus.CollectorRegistry()
-        self._registry.register(_EngineCollector(engine, self._labels))
-        prometheus.ProcessCollector(registry=self._registry)
+        self.registry = prometheus.CollectorRegistry()
+        self.registry.register(_EngineCollector(engine, self._labels))
+        prometheus.ProcessCollector(registry=self.registry)
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
         self.generation_tokens = self._counter("generation_tokens", "Tokens of answers.")
         ended = prometheus.Counter(
             "vllm:request_success",
             "Answers that ended.",
             (*_LABELS, "finished_reason"),
-            registry=self._registry,
+            registry=self.registry,
         )
         reasons = ("stop", "length", "abort", "error")
         self.ended = {reason: ended.labels(*self._labels, reason) for reason in reasons}
@@ -89,18 +89,24 @@ class Metrics:
     def note_request(self, longest_completion: int) -> None:
         self._longest.observe(longest_completion)
 
+    def token_totals(self) -> tuple[float, float]:
+        """Of prompts, and of answers."""
+        counters = (self.prompt_tokens, self.generation_tokens)
+        prompts, answers = (next(iter(each.collect())).samples[0].value for each in counters)
+        return prompts, answers
+
     def render(self) -> bytes:
-        return prometheus.generate_latest(_WithOlderNames(self._registry))
+        return prometheus.generate_latest(_WithOlderNames(self.registry))
 
     def _counter(self, name: str, meaning: str) -> prometheus.Counter:
-        counter = prometheus.Counter(f"vllm:{name}", meaning, _LABELS, registry=self._registry)
+        counter = prometheus.Counter(f"vllm:{name}", meaning, _LABELS, registry=self.registry)
         return counter.labels(*self._labels)
 
     def _histogram(
-        self, name: str, meaning: str, buckets: Sequence[float] = _SECONDS
+        self, name: str, meaning: str, buckets: Sequence[float] = SECONDS
     ) -> prometheus.Histogram:
         return prometheus.Histogram(
-            f"vllm:{name}", meaning, _LABELS, registry=self._registry, buckets=buckets
+            f"vllm:{name}", meaning, _LABELS, registry=self.registry, buckets=buckets
         ).labels(*self._labels)
 
 
