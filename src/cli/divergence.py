@@ -19,6 +19,8 @@ from .measure import Workload, measure_rates
 _WINDOW = 512
 _SAMPLE = 256
 _LONGEST_TOKEN = 64
+# A checkpoint may have rows that no token uses, which a conversion drops.
+_MOST_PADDING = 1.01
 _OPENINGS = ("The", "def ", "Dear", "In 19", "Question:", "Once upon", "La ", "Theorem")
 
 
@@ -56,7 +58,8 @@ def compare_models(
         plan_model(name, EngineOptions.from_keywords(given))
         for name, given in ((model, options), (reference, reference_options))
     ]
-    if plans[0].model.vocab_size != plans[1].model.vocab_size:
+    vocabulary, larger = sorted(plan.model.vocab_size for plan in plans)
+    if larger > vocabulary * _MOST_PADDING:
         raise _other_vocabulary(model, reference)
     window = min(_WINDOW, *(plan.max_model_len - 1 for plan in plans))
 
@@ -66,9 +69,11 @@ def compare_models(
                 windows = _samples(llm, min(window, _SAMPLE), max_tokens)
             else:
                 windows = _windows(_tokenizer(llm), text, window, max_tokens)
+            if max(map(max, windows)) >= vocabulary:
+                raise _other_vocabulary(model, reference)
             spelled = [_tokenizer(llm).decode(ids) for ids in windows]
             surprise = 0.0
-            for logprobs, loss in _predictions(llm, windows):
+            for logprobs, loss in _predictions(llm, windows, vocabulary):
                 spilled.write(logprobs.numpy().data)
                 surprise += loss
             tokens = sum(len(ids) - 1 for ids in windows)
@@ -79,7 +84,7 @@ def compare_models(
                 raise _other_vocabulary(model, reference)
             surprise, agreed = 0.0, 0
             divergences: list[float] = []
-            for logprobs, loss in _predictions(llm, windows):
+            for logprobs, loss in _predictions(llm, windows, vocabulary):
                 expected = torch.empty_like(logprobs)
                 spilled.readinto(expected.numpy().data)
                 surprise += loss
@@ -120,11 +125,13 @@ def _samples(llm: LLM, length: int, most: int) -> list[list[int]]:
     return [[*ids, *each.outputs[0].token_ids] for ids, each in zip(prompts, results, strict=True)]
 
 
-def _predictions(llm: LLM, windows: Sequence[list[int]]) -> Iterator[tuple[torch.Tensor, float]]:
+def _predictions(
+    llm: LLM, windows: Sequence[list[int]], vocabulary: int
+) -> Iterator[tuple[torch.Tensor, float]]:
     """For each window, log-probabilities [tokens - 1, vocabulary], and its loss in nats."""
     with terminal_progress("Scoring", len(windows)) as advance:
         for ids in windows:
-            logprobs = llm.engine.logits(ids[:-1]).log_softmax(-1)
+            logprobs = llm.engine.logits(ids[:-1])[:, :vocabulary].log_softmax(-1)
             yield logprobs, -logprobs[range(len(ids) - 1), ids[1:]].double().sum().item()
             advance(1)
 

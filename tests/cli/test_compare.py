@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
@@ -63,3 +64,14 @@ def test_logits_need_an_idle_engine(tiny_model):
         llm.engine.add(llm.engine.prepare("a"))
         with pytest.raises(HexinferError, match="idle engine"):
             llm.engine.logits([1, 2])
+
+
+def test_rows_that_no_token_uses_are_left_out(tmp_path):
+    plain = saved(tmp_path / "plain", vocab_size=512)
+    tensors = load_file(plain / "model.safetensors")
+    padded = saved(tmp_path / "padded", vocab_size=514)
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        tensors[name] = tensors[name][[*range(512), 0, 1]]
+    save_file(tensors, padded / "model.safetensors")
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    assert json.loads(run(plain, padded, "--text", text, "--json"))["kl"] == 0

@@ -128,6 +128,24 @@ def test_quantising_at_load_stays_near_the_floats_on_any_ranks(method, most, tie
     assert logprobs(folder, quantization=method, load_format="dummy").isfinite().all()
 
 
+def test_w4a8_costs_no_more_where_some_channels_are_large(tmp_path):
+    """The same function, with large inputs and short columns as a trained model has them."""
+    folder = save_tiny_model(tmp_path)
+    exact = logprobs(folder)
+    usual = (logprobs(folder, quantization="w4a8") - exact).square().mean()
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if "layernorm" in name:
+            tensor[::16] *= 16
+        if "up_proj" in name:
+            tensor[::16] *= 16
+        if any(f"{kind}_proj" in name for kind in ("q", "k", "v", "gate", "up", "down")):
+            tensor[:, ::16] /= 16
+    save_file(tensors, folder / "model.safetensors")
+    assert logprobs(folder).allclose(exact, atol=1e-4)
+    assert (logprobs(folder, quantization="w4a8") - exact).square().mean() < 2 * usual
+
+
 def compressed(storage, **weights):
     group = {"targets": ["Linear"], "weights": weights}
     return {"quant_method": "compressed-tensors", "format": storage, "config_groups": {"g": group}}
