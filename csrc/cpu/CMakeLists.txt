@@ -71,6 +71,7 @@ endif()
 
 if(HEXINFER_AMX_MODEL)
   add_isa(amx_model amx_model.h portable)
+  set_property(SOURCE ops/groups.cpp APPEND PROPERTY COMPILE_DEFINITIONS HEXINFER_OTHER_SLICE_ORDER)
   target_include_directories(isa_amx_model PRIVATE "${PROJECT_SOURCE_DIR}/tests/adapters/native")
 endif()
 

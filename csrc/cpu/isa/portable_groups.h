@@ -43,6 +43,20 @@ struct Codes {
   }
 };
 
+// Of one row and 16 channels. Inlined in every tile, it would triple the time to compile.
+template <int Inputs>
+__attribute__((noinline)) FP32Vec16 sum_products(const std::int8_t* row,
+                                                 const std::uint8_t* weights) {
+  std::int32_t sums[kLanes] = {};
+  for (Index k = 0; k < Inputs; k += kCodeRun) {
+    HEXINFER_ROLLED
+    for (Index lane = 0; lane < kLanes; ++lane)
+      for (Index i = 0; i < kCodeRun; ++i)
+        sums[lane] += row[k + i] * weights[k * kPanel + lane * kCodeRun + i];
+  }
+  return load(sums);
+}
+
 // Sums rows[Rows][Inputs] x values[Inputs / kCodeRun][kPanel][kCodeRun] exactly. No input is -128.
 // `values(place)` gives a vector of them, and `take(channel, sums[Rows])` gets each 16 channels,
 // or all of them as PanelFloats.
@@ -54,20 +68,8 @@ HEXINFER_INLINE void group_tile(const std::int8_t* rows, Index stride, Values va
   for (Index first = 0; first < kPanel; first += kLanes) {
     FP32Vec16 sums[Rows];
     HEXINFER_ROLLED
-    for (int row = 0; row < Rows; ++row) {
-      std::int32_t exact[kLanes];
-      HEXINFER_ROLLED
-      for (Index lane = 0; lane < kLanes; ++lane) {
-        std::int32_t sum = 0;
-        for (Index k = 0; k < Inputs; k += kCodeRun) {
-          const std::uint8_t* run = weights + k * kPanel + (first + lane) * kCodeRun;
-          HEXINFER_ROLLED
-          for (Index i = 0; i < kCodeRun; ++i) sum += rows[row * stride + k + i] * run[i];
-        }
-        exact[lane] = sum;
-      }
-      sums[row] = load(exact);
-    }
+    for (int row = 0; row < Rows; ++row)
+      sums[row] = sum_products<Inputs>(rows + row * stride, weights + first * kCodeRun);
     take(first, sums);
   }
 }

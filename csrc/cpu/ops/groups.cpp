@@ -41,6 +41,29 @@ ChunkHeader header_for(const GroupLayout& layout, Index slices) {
   return header;
 }
 
+bool is_intel() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+// The tests' build takes the order that this processor does not, so that both are tested anywhere.
+#ifdef HEXINFER_OTHER_SLICE_ORDER
+constexpr bool kOtherOrder = true;
+#else
+constexpr bool kOtherOrder = false;
+#endif
+
+void place_slices(GroupLayout& layout) {
+  layout.slice_step = layout.slice_bytes, layout.chunk_step = kChunkSlices * layout.slice_bytes;
+  if (is_intel() == kOtherOrder) return;
+  layout.chunk_step = layout.slice_bytes;
+  layout.slice_step = layout.slices / kChunkSlices * layout.slice_bytes;
+  layout.longer_end = layout.slices % kChunkSlices * (layout.slice_step + layout.slice_bytes);
+}
+
 }  // namespace
 
 GroupLayout checked_layout(const GroupFormat& format, Index inputs) {
@@ -78,8 +101,7 @@ GroupLayout checked_layout(const GroupFormat& format, Index inputs) {
   layout.header = header_for(layout, kChunkSlices);
   layout.last_header = header_for(layout, layout.slices % kChunkSlices);
   layout.slice_bytes = kSlice * kPanel * layout.bits / 8;
-  layout.stream_bytes = layout.slices / kChunkSlices * layout.slice_bytes;
-  layout.longer_end = layout.slices % kChunkSlices * (layout.stream_bytes + layout.slice_bytes);
+  place_slices(layout);
   layout.headers_at = layout.slices * layout.slice_bytes;
   layout.panel_bytes = layout.headers_at + layout.slices / kChunkSlices * layout.header.bytes +
                        layout.last_header.bytes;

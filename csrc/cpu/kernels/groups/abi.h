@@ -1,8 +1,9 @@
 // Grouped weights, as src/domain/model/groups.py defines them. Plain data only: see ../abi.h.
 //
 // A slice is 32 inputs of one panel, and a chunk is eight slices. A panel holds its slices' codes,
-// and then a header of scales for each chunk. The slices lie in eight streams, the first of every
-// chunk and then the second and so on, since a core reads memory faster from several pages at once.
+// and then a header of scales for each chunk. On Intel's cores, which read memory faster from
+// several pages at once, the slices lie in eight streams: the first of every chunk, then the second
+// and so on. Elsewhere they lie in order.
 #pragma once
 
 #include "kernels/abi.h"
@@ -38,8 +39,10 @@ struct GroupLayout {
   Index inputs, slices, chunks;
   ChunkHeader header, last_header;
   Index slice_bytes, headers_at, panel_bytes;
-  // The streams before `longer_end` have one slice more, of a last chunk that is not whole.
-  Index stream_bytes, longer_end;
+  // From a slice to the next of its chunk, and to the same one of the next chunk.
+  Index slice_step, chunk_step;
+  // The streams before this have one slice more, of a last chunk that is not whole.
+  Index longer_end;
 };
 
 // A prepared row is cut into chunks, and all rows' first chunks lie together. A chunk is floats for

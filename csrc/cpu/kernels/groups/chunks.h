@@ -33,16 +33,15 @@ class SliceCursor {
  public:
   HEXINFER_INLINE explicit SliceCursor(const Chunk& chunk)
       : slice_bytes_(std::uintptr_t(chunk.layout.slice_bytes)),
-        stream_bytes_(std::uintptr_t(chunk.layout.stream_bytes)),
-        at_(reinterpret_cast<std::uintptr_t>(chunk.panel +
-                                             chunk.number * chunk.layout.slice_bytes)),
+        step_(std::uintptr_t(chunk.layout.slice_step)),
+        at_(reinterpret_cast<std::uintptr_t>(chunk.panel + chunk.number * chunk.layout.chunk_step)),
         longer_end_(at_ + std::uintptr_t(chunk.layout.longer_end)) {}
 
   HEXINFER_INLINE std::uint8_t* get() const { return reinterpret_cast<std::uint8_t*>(at_); }
-  HEXINFER_INLINE void advance() { at_ += stream_bytes_ + (at_ < longer_end_ ? slice_bytes_ : 0); }
+  HEXINFER_INLINE void advance() { at_ += step_ + (at_ < longer_end_ ? slice_bytes_ : 0); }
 
  private:
-  std::uintptr_t slice_bytes_, stream_bytes_, at_, longer_end_;
+  std::uintptr_t slice_bytes_, step_, at_, longer_end_;
 };
 
 constexpr Index kChunksAhead = 2;
@@ -57,16 +56,16 @@ class ChunkFetcher {
     const bool wraps = present.number + kChunksAhead >= layout.chunks;
     const Index further = kChunksAhead - (wraps ? layout.chunks : 0),
                 panel = wraps ? layout.panel_bytes : 0;
-    lead_ = std::uintptr_t(panel + further * layout.slice_bytes);
+    lead_ = std::uintptr_t(panel + further * layout.chunk_step);
     header_ = reinterpret_cast<std::uintptr_t>(present.header()) +
               std::uintptr_t(panel + further * layout.header.bytes);
     share_ = std::uintptr_t(layout.header.bytes) / kChunkSlices;
   }
 
-  // Once for each slice of each pass.
+  // Once for each slice of each pass. Further calls do nothing.
   HEXINFER_INLINE void advance() {
-    if (--wait_ > 0) return;
-    wait_ = passes_;
+    if (--wait_ > 0 || left_ == 0) return;
+    wait_ = passes_, --left_;
     fetch(slice_, bits_);
     slice_.advance();
   }
@@ -85,7 +84,7 @@ class ChunkFetcher {
   SliceCursor slice_;
   std::uintptr_t lead_, header_, share_;  // not pointers: they may run past the last panel
   int bits_;
-  Index passes_, wait_ = 1;
+  Index passes_, wait_ = 1, left_ = kChunkSlices;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Rows times one chunk of a grouped panel, on a matrix unit.
 //
 // Every group has its own scales, so its sums leave the tiles, and scaling them takes as long as
-// making them. The two overlap: while the tiles sum one batch of groups for a strip of 16 rows, the
-// vector units add the batch before to the totals.
+// making them. The two take turns, a batch of groups for a strip of 16 rows at a time: overlapped
+// they are slower, as the vector units run at half their rate beside the tiles.
 #pragma once
 
 #include "kernels/groups/tiles.h"
@@ -10,119 +10,133 @@
 namespace hexinfer {
 namespace {
 
-constexpr Index kLeastGroupMatrixRows = 8;
-constexpr int kBatchGroups = 4;
+constexpr Index kLeastGroupMatrixRows = 13;
+constexpr int kBatchGroups = 8;
 static_assert(kCodeRun == 4 && kTileHeight <= kSpareRows);
 
-// Even and odd groups take turns in two sets of registers, as tiles are not renamed.
-enum GroupTile { kLeftSums = 0, kRightSums = 2, kInputs = 4, kLeftValues = 6, kRightValues = 7 };
+// Tiles are not renamed, so each kind has several that take turns.
+constexpr int kSumTiles = 4, kFirstInputTile = 4, kFirstValueTile = 6;
 
+// It leaves the sums zero, and so does `sum_batch`.
 template <int Inputs>
 void configure_group_tiles() {
   static constexpr TileConfig config = [] {
     TileConfig made;
-    for (int tile = 0; tile <= kRightValues; ++tile) {
-      made.rows[tile] = tile < kLeftValues ? kTileHeight : Inputs / kCodeRun;
-      made.row_bytes[tile] = tile == kInputs || tile == kInputs + 1 ? Inputs : kTileRowBytes;
+    for (int tile = 0; tile < kFirstValueTile + 2; ++tile) {
+      made.rows[tile] = tile < kFirstValueTile ? kTileHeight : Inputs / kCodeRun;
+      made.row_bytes[tile] = tile >= kSumTiles && tile < kFirstValueTile ? Inputs : kTileRowBytes;
     }
     return made;
   }();
   configure_tiles(config);
 }
 
-using GroupSums = std::int32_t[kTileHeight * kPanel];
+// By group, and half of the panel.
+using TileSums = std::int32_t[kTileHeight][kLanes];
+using BatchSums = TileSums[kBatchGroups][2];
 
-template <int Inputs, int Set>
-HEXINFER_INLINE void start_group(const std::byte* rows, const std::uint8_t* values) {
-  zero_tile<kLeftSums + Set>(), zero_tile<kRightSums + Set>();
-  load_tile<kInputs + Set>(rows, kInt8ChunkBytes<Inputs>);
-  load_tile<kLeftValues>(values, kLine);
-  multiply_unsigned_weights<kLeftSums + Set, kInputs + Set, kLeftValues>();
-  load_tile<kRightValues>(values + kTileRowBytes, kLine);
-  multiply_unsigned_weights<kRightSums + Set, kInputs + Set, kRightValues>();
+// Each step starts one product, and stores the oldest of those under way.
+template <int Inputs, int Step = 0>
+HEXINFER_INLINE void sum_batch(const std::byte* rows, const std::uint8_t* values, BatchSums& sums,
+                               ChunkFetcher& ahead) {
+  constexpr int group = Step / 2, half = Step % 2, oldest = Step - (kSumTiles - 1);
+  if constexpr (group < kBatchGroups) {
+    constexpr int inputs = kFirstInputTile + group % 2, weights = kFirstValueTile + half;
+    if (half == 0) load_tile<inputs>(rows + group * Inputs, kInt8ChunkBytes<Inputs>);
+    load_tile<weights>(values + group * Inputs * kPanel + half * kTileRowBytes, kLine);
+    multiply_unsigned_weights<Step % kSumTiles, inputs, weights>();
+    if (half == 1) ahead.advance();
+  }
+  if constexpr (oldest >= 0) {
+    store_tile<oldest % kSumTiles>(sums[oldest / 2][oldest % 2], kTileRowBytes);
+    zero_tile<oldest % kSumTiles>();
+  }
+  if constexpr (oldest + 1 < 2 * kBatchGroups)
+    sum_batch<Inputs, Step + 1>(rows, values, sums, ahead);
 }
 
-template <int Set>
-HEXINFER_INLINE void store_group(GroupSums& sums) {
-  store_tile<kLeftSums + Set>(sums, kPanel * sizeof(std::int32_t));
-  store_tile<kRightSums + Set>(sums + kLanes, kPanel * sizeof(std::int32_t));
-}
-
-struct Batch {
-  Index first_row, rows, first_group;
-  const GroupSums* sums;
-};
-
-// Adds one batch to the totals, some rows at a time.
+// Adds half of a batch to a strip's totals, with its scales in registers.
 template <int Inputs, bool HasOffsets>
 class BatchAdder {
  public:
-  HEXINFER_INLINE BatchAdder(const ChunkRows& at, const Batch& batch) : at_(at), batch_(batch) {
+  HEXINFER_INLINE BatchAdder(const ChunkRows& strip, Index first_group, Index half)
+      : records_(strip.rows + kChunk + first_group * Index{sizeof(InputGroup)}),
+        totals_(strip.totals + half * kLanes),
+        half_(half) {
     HEXINFER_UNROLL
-    for (int i = 0; i < 2 * kBatchGroups; ++i) {
-      const Index group = (batch.first_group + i / 2) * Inputs >> at.group_shift;
-      scales_[i] = load(at.scales.scales + group * kPanel + i % 2 * kLanes);
-      if (HasOffsets) offsets_[i] = load(at.scales.offsets + group * kPanel + i % 2 * kLanes);
+    for (int i = 0; i < kBatchGroups; ++i) {
+      const Index place = ((first_group + i) * Inputs >> strip.group_shift) * kPanel;
+      scales_[i] = load(strip.scales.scales + place + half * kLanes);
+      offsets_[i] = HasOffsets ? load(strip.scales.offsets + place + half * kLanes) : scales_[i];
     }
   }
 
-  HEXINFER_INLINE void add(Index first, Index end) const {
-    for (Index row = first; row < least(end, batch_.rows); ++row) {
-      const std::byte* chunk = at_.rows + (batch_.first_row + row) * kInt8ChunkBytes<Inputs>;
-      const auto* records =
-          reinterpret_cast<const InputGroup*>(chunk + kChunk) + batch_.first_group;
-      float* totals = at_.totals + (batch_.first_row + row) * kPanel;
-      FP32Vec16 halves[2] = {load(totals), load(totals + kLanes)};
+  // A row's additions wait for each other, so several rows go side by side.
+  template <int Rows>
+  HEXINFER_INLINE void add(const BatchSums& sums, Index first) const {
+    const std::byte* records = records_ + first * kInt8ChunkBytes<Inputs>;
+    FP32Vec16 totals[Rows];
+    HEXINFER_UNROLL
+    for (int row = 0; row < Rows; ++row) totals[row] = load(totals_ + (first + row) * kPanel);
+    HEXINFER_UNROLL
+    for (int i = 0; i < kBatchGroups; ++i) {
       HEXINFER_UNROLL
-      for (int i = 0; i < 2 * kBatchGroups; ++i) {
-        const FP32Vec16 sums = load(batch_.sums[i / 2] + row * kPanel + i % 2 * kLanes);
-        halves[i % 2] = add_group<HasOffsets>(halves[i % 2], sums, records[i / 2], scales_[i],
-                                              HasOffsets ? offsets_[i] : scales_[i]);
+      for (int row = 0; row < Rows; ++row) {
+        const auto* own =
+            reinterpret_cast<const InputGroup*>(records + row * kInt8ChunkBytes<Inputs>);
+        totals[row] = add_group<HasOffsets>(totals[row], load(sums[i][half_][first + row]), own[i],
+                                            scales_[i], offsets_[i]);
       }
-      halves[0].store(totals), halves[1].store(totals + kLanes);
+      asm volatile("" ::: "memory");  // or GCC finishes one row before the next
     }
+    HEXINFER_UNROLL
+    for (int row = 0; row < Rows; ++row) totals[row].store(totals_ + (first + row) * kPanel);
   }
 
  private:
-  const ChunkRows at_;
-  const Batch batch_;
-  FP32Vec16 scales_[2 * kBatchGroups], offsets_[2 * kBatchGroups];
+  const std::byte* const records_;
+  float* const totals_;
+  const Index half_;
+  FP32Vec16 scales_[kBatchGroups], offsets_[kBatchGroups];
 };
 
-// For a whole chunk, with the tiles configured.
+// Meanwhile it brings the next strip's rows into L1, since a tile load waits for all of its rows.
 template <int Inputs, bool HasOffsets>
-void multiply_strips(const ChunkRows& at, Index rows, const Chunk& chunk) {
-  constexpr Index kGroups = kChunk / Inputs, kGroupCodes = Inputs * kPanel;
-  const Index strips = (rows + kTileHeight - 1) / kTileHeight;
-  alignas(64) std::uint8_t values[kChunkSlices * kSliceCodes];
-  alignas(64) GroupSums sums[2][kBatchGroups];
-  ChunkFetcher ahead(chunk, 1 + strips * kGroups / kChunkSlices);
-  unpack(chunk, ahead, values);
-
-  Batch before = {0, 0, 0, nullptr};
-  for (Index row = 0; row < rows; row += kTileHeight) {
-    for (Index group = 0; group < kGroups; group += kBatchGroups) {
-      const BatchAdder<Inputs, HasOffsets> adder(at, before);
-      const std::byte* inputs = at.rows + row * kInt8ChunkBytes<Inputs> + group * Inputs;
-      const std::uint8_t* weights = values + group * kGroupCodes;
-      GroupSums* made = sums[group / kBatchGroups % 2];
-      start_group<Inputs, 0>(inputs, weights);
-      start_group<Inputs, 1>(inputs + Inputs, weights + kGroupCodes);
-      ahead.advance(), adder.add(0, 4);
-      store_group<0>(made[0]);
-      start_group<Inputs, 0>(inputs + 2 * Inputs, weights + 2 * kGroupCodes);
-      ahead.advance(), adder.add(4, 8);
-      store_group<1>(made[1]);
-      start_group<Inputs, 1>(inputs + 3 * Inputs, weights + 3 * kGroupCodes);
-      ahead.advance(), adder.add(8, 12);
-      store_group<0>(made[2]);
-      ahead.advance(), adder.add(12, 14);
-      store_group<1>(made[3]);
-      adder.add(14, 16);
-      before = {row, least(kTileHeight, rows - row), group, made};
+__attribute__((noinline)) void add_batch(const ChunkRows& strip, Index rows, Index first_group,
+                                         const BatchSums& sums, ChunkFetcher& ahead) {
+  constexpr Index kStripBytes = kTileHeight * kInt8ChunkBytes<Inputs>, kShare = kStripBytes / 8;
+  auto next = reinterpret_cast<std::uintptr_t>(strip.rows) + kStripBytes;
+  for (Index half = 0; half < 2; ++half) {
+    const BatchAdder<Inputs, HasOffsets> adder(strip, first_group, half);
+    Index row = 0;
+    for (; row + 4 <= rows; row += 4, next += kShare) {
+      ahead.advance();
+      HEXINFER_UNROLL
+      for (Index i = 0; i < kShare; i += 64)
+        __builtin_prefetch(reinterpret_cast<const void*>(next + std::uintptr_t(i)));
+      adder.template add<4>(sums, row);
     }
+    for (; row < rows; ++row) adder.template add<1>(sums, row);
   }
-  BatchAdder<Inputs, HasOffsets>(at, before).add(0, kTileHeight);
+}
+
+// For a whole chunk, with the tiles configured.
+template <int Inputs>
+void multiply_strips(ChunkRows at, Index rows, const Chunk& chunk) {
+  constexpr Index kGroups = kChunk / Inputs;
+  alignas(64) std::uint8_t values[kChunkSlices * kSliceCodes];
+  alignas(64) BatchSums sums;
+  ChunkFetcher ahead(chunk, most(1, 2 * rows / kTileHeight) * kGroups / kBatchGroups);
+  unpack(chunk, values);
+  const auto add = at.has_offsets ? add_batch<Inputs, true> : add_batch<Inputs, false>;
+  for (; rows > 0; rows -= kTileHeight) {
+    for (Index group = 0; group < kGroups; group += kBatchGroups) {
+      sum_batch<Inputs>(at.rows + group * Inputs, values + group * Inputs * kPanel, sums, ahead);
+      add(at, least(kTileHeight, rows), group, sums, ahead);
+    }
+    if (rows > kTileHeight)
+      at.rows += kTileHeight * kInt8ChunkBytes<Inputs>, at.totals += kTileHeight * kPanel;
+  }
 }
 
 }  // namespace

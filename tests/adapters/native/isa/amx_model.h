@@ -73,13 +73,13 @@ inline void configure_tiles(const TileConfig& config) {
 inline void release_tiles() { tiles = {}; }
 
 template <int Tile>
-void zero_tile() {
+__attribute__((noinline)) void zero_tile() {
   shape_of(Tile);
   __builtin_memset(tiles.bytes[Tile], 0, sizeof tiles.bytes[Tile]);
 }
 
 template <int Tile>
-void load_tile(const void* first_row, Index stride) {
+__attribute__((noinline)) void load_tile(const void* first_row, Index stride) {
   const TileShape shape = shape_of(Tile);
   zero_tile<Tile>();
   for (Index row = 0; row < shape.rows; ++row)
@@ -93,7 +93,7 @@ void stream_tile(const void* first_row, Index stride) {
 }
 
 template <int Tile>
-void store_tile(void* first_row, Index stride) {
+__attribute__((noinline)) void store_tile(void* first_row, Index stride) {
   const TileShape shape = shape_of(Tile);
   for (Index row = 0; row < shape.rows; ++row)
     __builtin_memcpy(static_cast<char*>(first_row) + row * stride, tiles.bytes[Tile][row],
@@ -103,7 +103,7 @@ void store_tile(void* first_row, Index stride) {
 // It touches only the registers, and checking that would take most of the tests' time.
 template <int Sums, int Inputs, int Weights, typename Input = std::uint8_t,
           typename Weight = std::int8_t>
-__attribute__((no_sanitize("address", "undefined"))) void multiply_tiles() {
+__attribute__((noinline, no_sanitize("address", "undefined"))) void multiply_tiles() {
   static_assert(Sums != Inputs && Sums != Weights && Inputs != Weights);
   const TileShape sums = shape_of(Sums), inputs = shape_of(Inputs), weights = shape_of(Weights);
   fault_unless(sums.rows == inputs.rows && sums.row_bytes == weights.row_bytes &&
