@@ -4,7 +4,8 @@
     python benchmarks/cpu_speed.py --peer DIR --files A.gguf B.gguf
 
 DIR holds build/bin/llama-bench, build/bin/llama-batched-bench, and NAME-Q8_0.gguf and
-NAME-F16.gguf for each model. With --files, both sides run those instead.
+NAME-F16.gguf for each model. With --files, both sides run those instead, and decoding is also set
+beside the rate at which read_bandwidth.cpp reads as many bytes as the file has.
 """
 
 import argparse
@@ -13,11 +14,14 @@ import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+
+from cpu_scaling import build_reader
 
 from hexinfer import LLM, SamplingParams
 
@@ -138,6 +142,13 @@ def in_turns(ours: Rate, peer: Rate, rounds: int) -> str:
     return f"{rates} | {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
+def reads_a_second(file: Path, threads: int) -> float:
+    size = file.stat().st_size
+    with tempfile.TemporaryDirectory() as folder:
+        command = [build_reader(Path(folder)), str(threads), str(size)]
+        return float(subprocess.check_output(command)) / size
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, required=True)
@@ -166,6 +177,10 @@ def main() -> None:
                 f"| {Path(model).name} | {label} | {in_turns(*sides, arguments.rounds)} |",
                 flush=True,
             )
+        if arguments.files:
+            limit = partial(reads_a_second, file, arguments.threads)
+            share = in_turns(ours.decode, limit, arguments.rounds)
+            print(f"| {file.name} | decode, beside the memory limit | {share} |", flush=True)
         ours.llm.close()
 
 
