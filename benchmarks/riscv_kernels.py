@@ -1,7 +1,8 @@
-"""The int8 product on RISC-V beside ggml's Q8_0 and oneDNN's, with no board. Neither is a timing.
+"""Quantised products on RISC-V beside ggml's and oneDNN's, with no board. None is a timing.
 
-    python benchmarks/riscv_kernels.py instructions   counts what the emulator executes
-    python benchmarks/riscv_kernels.py cycles         replays those instructions in llvm-mca
+    python benchmarks/riscv_kernels.py instructions   counts what the emulator executes for W8A8
+    python benchmarks/riscv_kernels.py grouped        the same for Q4_0, Q4_K and Q6_K
+    python benchmarks/riscv_kernels.py cycles         replays W8A8's instructions in llvm-mca
 
 RISCV_COMPILER=gcc measures GCC's build and not clang's.
 """
@@ -31,6 +32,9 @@ LAYERS = {
     "down": (1536, 576),
     "head": (576, 49152),
 }
+# A K type's inputs are a multiple of 256: SmolLM2-135M's down, and SmolLM2-1.7B's o.
+GROUPED_LAYERS = ((1536, 576), (2048, 2048))
+GROUPED_TARGETS = {"q4_0": 3, "q4_k": 3, "q6_k": 2}
 ROWS = (1, 32)
 TARGETS = {"ggml": 3, "onednn": 10}
 CORES = {"spacemit-x60": 256, "sifive-p670": 128}
@@ -62,11 +66,18 @@ def build() -> None:
     run("c++", "-O2", "-shared", "-fPIC", "-o", PLUGIN, ROOT / "benchmarks/riscv_plugin.cpp")
 
 
-def emulate(vlen: int, side: str, rows: int, layer: tuple[int, int], options: str = "") -> str:
+def emulate(
+    vlen: int,
+    side: str,
+    rows: int,
+    layer: tuple[int, int],
+    options: str = "",
+    weights: str = "w8a8",
+) -> str:
     return run(
         *(CACHE / "counter/usr/bin/qemu-riscv64", "-L", CACHE / "sysroot"),
         *("-cpu", f"rv64,v=true,vext_spec=v1.0,vlen={vlen}", "-E", "OMP_NUM_THREADS=1"),
-        *("-plugin", f"{PLUGIN}{options}", MATMUL, side, rows, *layer),
+        *("-plugin", f"{PLUGIN}{options}", MATMUL, side, weights, rows, *layer),
     )
 
 
@@ -82,6 +93,22 @@ def count_instructions(layers: list[str], peers: list[str]) -> bool:
             cells += [f"{theirs:,}", f"{theirs / ours:.1f}"]
             met &= theirs >= TARGETS[peer] * ours
         print("|", *(f"{cell} |" for cell in cells), flush=True)
+    return met
+
+
+def count_grouped_instructions() -> bool:
+    print("| type | inputs x outputs | M | VLEN | hexinfer | ggml | ratio |")
+    print("|---|---|" + "---:|" * 5)
+    met = True
+    for name, layer, rows, vlen in itertools.product(
+        GROUPED_TARGETS, GROUPED_LAYERS, ROWS, (128, 256)
+    ):
+        ours, ggml = (
+            int(emulate(vlen, side, rows, layer, weights=name)) for side in ("hexinfer", "ggml")
+        )
+        cells = (name.upper(), "{} x {}".format(*layer), rows, vlen, f"{ours:,}", f"{ggml:,}")
+        print("|", *(f"{cell} |" for cell in cells), f"{ggml / ours:.1f} |", flush=True)
+        met &= ggml >= GROUPED_TARGETS[name] * ours
     return met
 
 
@@ -147,13 +174,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measure", choices=("instructions", "cycles"))
+    parser.add_argument("measure", choices=("instructions", "grouped", "cycles"))
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--peers", nargs="+", choices=TARGETS, default=list(TARGETS))
     arguments = parser.parse_args()
     build()
     if arguments.measure == "cycles":
         model_cycles()
+    elif arguments.measure == "grouped":
+        if not count_grouped_instructions():
+            sys.exit(f"A ratio is below its target: {GROUPED_TARGETS}.")
     elif not count_instructions(arguments.layers, arguments.peers):
         sys.exit(f"A ratio is below its target: {TARGETS}.")
 

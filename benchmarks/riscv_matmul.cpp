@@ -1,5 +1,5 @@
-// Usage: riscv_matmul hexinfer|onednn|ggml ROWS INPUTS OUTPUTS
-// One int8 layer on one thread, from float inputs to float outputs, so that every side pays for its
+// Usage: riscv_matmul hexinfer|onednn|ggml w8a8|q4_0|q4_k|q6_k ROWS INPUTS OUTPUTS
+// One layer on one thread, from float inputs to float outputs, so that every side pays for its
 // quantising and scaling. Weights are packed beforehand. Calls of getppid mark the measured run.
 #include <ggml-cpu.h>
 #include <unistd.h>
@@ -17,6 +17,27 @@
 using namespace hexinfer;
 
 namespace {
+
+// Each side's name for the same weights.
+struct Format {
+  ggml_type ggml;
+  std::optional<GroupFormat> groups;
+};
+
+const std::map<std::string, Format> kFormats = {
+    {"w8a8", {GGML_TYPE_Q8_0, {}}},
+    {"q4_0", {GGML_TYPE_Q4_0, {{4, 8, {}, false, 32, 32, "float16", {}, {}}}}},
+    {"q4_k", {GGML_TYPE_Q4_K, {{4, 0, {}, false, 32, 256, "float16", "int8", "minimums"}}}},
+    {"q6_k", {GGML_TYPE_Q6_K, {{6, 32, {}, false, 16, 256, "float16", "int8", {}}}}},
+};
+
+template <typename T>
+std::vector<T> draw(Index count, unsigned least, unsigned end) {
+  static std::minstd_rand random;
+  std::vector<T> values(static_cast<std::size_t>(count));
+  for (T& value : values) value = T(least + random() % (end - least));
+  return values;
+}
 
 struct Problem {
   Index rows, inputs, outputs;
@@ -60,10 +81,15 @@ Tensor view(std::vector<T>& values, Type type, Index columns = 0) {
   return {data, type, {size / columns, columns}, {columns, 1}, nullptr};
 }
 
+void run_layer(Problem& p, const Kernels& kernels, Executor& executor, const Layer& layer) {
+  const LinearTensors tensors = {
+      view(p.x, Type::f32, p.inputs), view(p.out, Type::f32, p.outputs), {}, {}, {}};
+  const auto linear = bind_linear(kernels, {layer}, std::nullopt, tensors);
+  p.measure([&] { executor.run({&linear, 1}, {p.rows, 1, 0}, nullptr); });
+}
+
 // As --quantization w8a8 runs it, with the Hadamard rotation that ggml does not pay for.
-void run_hexinfer(Problem& p, bool onednn) {
-  const Kernels& kernels = *usable_kernels().front();
-  require(usable_kernels().size() > 1, "There are no RVV kernels for this processor.");
+void run_int8(Problem& p, const Kernels& kernels, bool onednn) {
   Executor executor(kernels, 1);
   std::vector<std::int8_t> panels(p.weights.size());
   std::vector<float> scales(p.outputs);
@@ -79,20 +105,51 @@ void run_hexinfer(Problem& p, bool onednn) {
     layer.matmul = std::make_shared<OneDnnMatmul>(std::make_shared<OneDnnSession>(1), panels.data(),
                                                   p.outputs, p.inputs, true);
   }
-  const LinearTensors tensors = {
-      view(p.x, Type::f32, p.inputs), view(p.out, Type::f32, p.outputs), {}, {}, {}};
-  const auto linear = bind_linear(kernels, {layer}, std::nullopt, tensors);
-  p.measure([&] { executor.run({&linear, 1}, {p.rows, 1, 0}, nullptr); });
+  run_layer(p, kernels, executor, layer);
 }
 
-void run_ggml(Problem& p) {
+// On random codes and scales, which replace the problem's weights.
+void run_grouped(Problem& p, const Kernels& kernels, const GroupFormat& format) {
+  const Index count = p.outputs * p.inputs;
+  auto codes = draw<std::uint8_t>(count, 0, 1 << format.bits);
+  auto scales = draw<ggml_fp16_t>(count / format.block, 0x3000, 0x3400),
+       minimums = draw<ggml_fp16_t>(count / format.block, 0x3c00, 0x4000);
+  auto subscales = draw<std::uint8_t>(count / format.group, 0, 64),
+       subminimums = draw<std::uint8_t>(count / format.group, 0, 64);
+  for (Index i = 0; i < count; ++i) {
+    const Index block = i / format.block, group = i / format.group;
+    p.weights[i] = ggml_fp16_to_fp32(scales[block]) * (codes[i] - format.zero);
+    if (format.subscales) p.weights[i] *= subscales[group];
+    if (format.offsets) p.weights[i] -= ggml_fp16_to_fp32(minimums[block]) * subminimums[group];
+  }
+
+  Executor executor(kernels, 1);
+  Layer layer = {};
+  layer.outputs = p.outputs, layer.inputs = p.inputs;
+  layer.groups = std::make_shared<GroupLayout>(checked_layout(format, p.inputs));
+  std::vector<std::uint8_t> panels(layer.panel_count() * layer.groups->panel_bytes);
+  layer.panels = view(panels, Type::u8, layer.groups->panel_bytes);
+  const NamedTensors tensors = {
+      {"codes", view(codes, Type::u8, p.inputs)},
+      {"scales", view(scales, Type::f16, p.inputs / format.block)},
+      {"minimums", view(minimums, Type::f16, p.inputs / format.block)},
+      {"subscales", view(subscales, Type::u8, p.inputs / format.group)},
+      {"subminimums", view(subminimums, Type::u8, p.inputs / format.group)}};
+  const auto pack = bind_pack_groups(kernels, tensors, layer);
+  executor.run({&pack, 1}, {}, nullptr);
+  run_layer(p, kernels, executor, layer);
+}
+
+// On random blocks, which replace the problem's weights. Bytes below 64 make finite scales.
+void run_ggml(Problem& p, ggml_type type) {
   ggml_cpu_init();
   require(ggml_cpu_has_riscv_v(), "This ggml was built without RVV.");
   const std::size_t bytes = 4 * (p.weights.size() + p.x.size() + p.out.size()) + (16 << 20);
   ggml_context* context = ggml_init({bytes, nullptr, false});
-  ggml_tensor* weights = ggml_new_tensor_2d(context, GGML_TYPE_Q8_0, p.inputs, p.outputs);
-  ggml_quantize_chunk(GGML_TYPE_Q8_0, p.weights.data(), weights->data, 0, p.outputs, p.inputs,
-                      nullptr);
+  ggml_tensor* weights = ggml_new_tensor_2d(context, type, p.inputs, p.outputs);
+  std::ranges::copy(draw<std::uint8_t>(Index(ggml_nbytes(weights)), 0, 64),
+                    static_cast<std::uint8_t*>(weights->data));
+  ggml_get_type_traits(type)->to_float(weights->data, p.weights.data(), p.outputs * p.inputs);
   ggml_tensor* x = ggml_new_tensor_2d(context, GGML_TYPE_F32, p.inputs, p.rows);
   std::ranges::copy(p.x, static_cast<float*>(x->data));
   ggml_tensor* out = ggml_mul_mat(context, weights, x);
@@ -109,9 +166,17 @@ void run_ggml(Problem& p) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  require(count == 5, "Usage: riscv_matmul hexinfer|onednn|ggml ROWS INPUTS OUTPUTS");
+  require(count == 6, "Usage: riscv_matmul SIDE FORMAT ROWS INPUTS OUTPUTS");
+  require(usable_kernels().size() > 1, "There are no RVV kernels for this processor.");
+  const Kernels& kernels = *usable_kernels().front();
   const std::string side = arguments[1];
-  Problem problem = {std::stol(arguments[2]), std::stol(arguments[3]), std::stol(arguments[4])};
-  side == "ggml" ? run_ggml(problem) : run_hexinfer(problem, side == "onednn");
+  const Format& format = kFormats.at(arguments[2]);
+  Problem problem = {std::stol(arguments[3]), std::stol(arguments[4]), std::stol(arguments[5])};
+  if (side == "ggml")
+    run_ggml(problem, format.ggml);
+  else if (format.groups)
+    run_grouped(problem, kernels, *format.groups);
+  else
+    run_int8(problem, kernels, side == "onednn");
   require(problem.relative_error() < 0.02, side, " computed a wrong matmul.");
 }

@@ -22,7 +22,7 @@ check_rvv(compiler_has_zvfbfmin _zvfh_zvfbfmin "asm(\"vfwcvtbf16.f.f.v v2, v1\")
 set(tables "")
 macro(add_rvv bits extensions)
   # Zicbop's prefetches are hints, which a core without it ignores.
-  add_isa(rvv${bits}${extensions} rvv.h portable
+  add_isa(rvv${bits}${extensions} rvv.h rvv
     -march=rv64gcv_zicbop_zvl${bits}b${extensions} -mrvv-vector-bits=zvl)
   string(APPEND tables " HEXINFER_TABLE(rvv${bits}${extensions}_kernels)")
 endmacro()

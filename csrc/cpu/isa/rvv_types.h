@@ -20,10 +20,12 @@
 #define HEXINFER_PICK_16(name, a, b, c, d, mask) name##a
 #define HEXINFER_PICK_32(name, a, b, c, d, mask) name##b
 #define HEXINFER_PICK_64(name, a, b, c, d, mask) name##c
+#define HEXINFER_PICK_128(name, a, b, c, d, mask) name##d
 #define HEXINFER_PICK_MASK(name, a, b, c, d, mask) name##mask
 #define HEXINFER_PICK_TYPE_16(name, a, b, c, d, mask) name##a##_t
 #define HEXINFER_PICK_TYPE_32(name, a, b, c, d, mask) name##b##_t
 #define HEXINFER_PICK_TYPE_64(name, a, b, c, d, mask) name##c##_t
+#define HEXINFER_PICK_TYPE_128(name, a, b, c, d, mask) name##d##_t
 #define HEXINFER_PICK_TEXT_32(name, a, b, c, d, mask) #b
 #define HEXINFER_PICK_TEXT_64(name, a, b, c, d, mask) #c
 #define HEXINFER_PICK_TEXT_128(name, a, b, c, d, mask) #d
@@ -45,14 +47,23 @@ namespace {
 
 constexpr int kVectorBits = __riscv_v_fixed_vlen;
 
-// RVV's own types have no size, so only this twin of one can be a member.
-using Floats = RVV_TYPE(64, vfloat32);
-typedef Floats SizedFloats
-    __attribute__((riscv_rvv_vector_bits(kVectorBits > 1024 ? kVectorBits / 2 : 512)));
+// RVV's own types have no size, so only a twin with this attribute can be a member.
+#define RVV_SIZE(bytes) __attribute__((riscv_rvv_vector_bits(bytes * most(8, kVectorBits / 128))))
 
-HEXINFER_INLINE Floats as_floats(RVV_TYPE(64, vint32) bits) {
-  return RVV(64, vreinterpret_f32)(bits);
-}
+using Floats = RVV_TYPE(64, vfloat32);
+typedef Floats SizedFloats RVV_SIZE(64);
+
+// These also take the groups that are twice as long, which hold a panel's floats.
+#define HEXINFER_CASTS(bytes)                                      \
+  HEXINFER_INLINE auto as_floats(RVV_TYPE(bytes, vint32) bits) {   \
+    return RVV(bytes, vreinterpret_f32)(bits);                     \
+  }                                                                \
+  HEXINFER_INLINE auto as_bits(RVV_TYPE(bytes, vfloat32) floats) { \
+    return RVV(bytes, vreinterpret_i32)(floats);                   \
+  }
+HEXINFER_CASTS(64)
+HEXINFER_CASTS(128)
+#undef HEXINFER_CASTS
 
 // The first `count` values at `p`, as floats. The other lanes are undefined.
 HEXINFER_INLINE Floats widened(const float* p, std::size_t count) {
@@ -87,16 +98,20 @@ HEXINFER_INLINE Floats widened(const BFloat* p, std::size_t count) {
 #endif
 }
 
+template <typename Bits>
+HEXINFER_INLINE auto from_halves_in_software(Bits bits, std::size_t count) {
+  // The sign spreads into the exponent's top three bits, which are then cleared.
+  const auto shifted = __riscv_vand(__riscv_vwmul(bits, 1 << 13, count), ~0x70000000, count);
+  const auto finite = __riscv_vfmul(as_floats(shifted), 0x1p112f, count);  // subnormals too
+  const auto special = __riscv_vmfge(__riscv_vfabs(finite, count), 65536.0f, count);
+  return as_floats(__riscv_vor_mu(special, as_bits(finite), shifted, 0x7f800000, count));
+}
+
 HEXINFER_INLINE Floats from_halves(RVV_TYPE(32, vint16) bits, std::size_t count) {
 #ifdef __riscv_zvfh
   return __riscv_vfwcvt_f(RVV(32, vreinterpret_f16)(bits), count);
 #else
-  // The sign spreads into the exponent's top three bits, which are then cleared.
-  const auto shifted = __riscv_vand(__riscv_vwmul(bits, 1 << 13, count), ~0x70000000, count);
-  const Floats finite = __riscv_vfmul(as_floats(shifted), 0x1p112f, count);  // subnormals too
-  const auto special = __riscv_vmfge(__riscv_vfabs(finite, count), 65536.0f, count);
-  return as_floats(
-      __riscv_vor_mu(special, RVV(64, vreinterpret_i32)(finite), shifted, 0x7f800000, count));
+  return from_halves_in_software(bits, count);
 #endif
 }
 
@@ -149,7 +164,7 @@ struct FP32Vec16 {
   }
 
   HEXINFER_INLINE FP32Vec16 low_bits_as_exponent() const {
-    return {as_floats(__riscv_vsll(RVV(64, vreinterpret_i32)(get()), 23, kLanes))};
+    return {as_floats(__riscv_vsll(as_bits(get()), 23, kLanes))};
   }
 };
 
@@ -219,8 +234,7 @@ HEXINFER_INLINE void transpose(FP32Vec16 (&rows)[kLanes]) {
 
 struct INT8Vec16 {
   typedef RVV_TYPE(16, vint8) Bytes;
-  typedef Bytes SizedBytes
-      __attribute__((riscv_rvv_vector_bits(kVectorBits > 1024 ? kVectorBits / 8 : 128)));
+  typedef Bytes SizedBytes RVV_SIZE(16);
   SizedBytes lanes;
 
   HEXINFER_INLINE explicit INT8Vec16(const FP32Vec16& whole) {

@@ -24,6 +24,7 @@ TINY = {
     "w8a8": (_FLOAT, _AT_LOAD),
     "w8a8-fp8-kv": (_FLOAT, _AT_LOAD | {"kv_cache_dtype": "fp8"}),
     "w8a8-int8-kv": (_FLOAT, _AT_LOAD | {"kv_cache_dtype": "int8_per_token_head"}),
+    "w4a8": (_FLOAT, {"quantization": "w4a8"}),
     "gemma2": (RECORDS / "gemma2", {}),
     "turboquant-4bit": (_DEEP, {"kv_cache_dtype": "turboquant_4bit_nc"}),
     "turboquant-k3v4": (_DEEP, {"kv_cache_dtype": "turboquant_k3v4_nc"}),
