@@ -14,7 +14,7 @@ from support.models import SMOLLM_135M, random_prompt, save_tiny_model
 ROOT = Path(__file__).resolve().parents[3]
 RECORDS = ROOT / ".cache/riscv/x86"
 _FLOAT, _WRITTEN = RECORDS / "tiny", ROOT / "tests/data/llmcompressor"
-_DEEP = RECORDS / "deep"
+_DEEP, _QUANTIZED = RECORDS / "deep", ROOT / "tests/data/quantized"
 _AT_LOAD = {"quantization": "w8a8"}
 
 TINY = {
@@ -25,6 +25,8 @@ TINY = {
     "w8a8-fp8-kv": (_FLOAT, _AT_LOAD | {"kv_cache_dtype": "fp8"}),
     "w8a8-int8-kv": (_FLOAT, _AT_LOAD | {"kv_cache_dtype": "int8_per_token_head"}),
     "w4a8": (_FLOAT, {"quantization": "w4a8"}),
+    "awq": (_QUANTIZED / "awq", {}),
+    "fp8-block": (_QUANTIZED / "fp8-block", {}),
     "gemma2": (RECORDS / "gemma2", {}),
     "turboquant-4bit": (_DEEP, {"kv_cache_dtype": "turboquant_4bit_nc"}),
     "turboquant-k3v4": (_DEEP, {"kv_cache_dtype": "turboquant_k3v4_nc"}),
@@ -46,7 +48,7 @@ def generate(name, **more_options):
         params = SamplingParams(temperature=0, max_tokens=6, logprobs=5)
     else:
         # The float model's prompt crosses attention's segments of 128.
-        prompt = random_prompt(133 if model == _FLOAT else 23)
+        prompt = random_prompt(133) if model == _FLOAT else random_prompt(23, vocabulary=32)
         params = SamplingParams(
             max_tokens=4, ignore_eos=True, seed=1, top_p=0.9, top_k=50, logprobs=5
         )
