@@ -36,14 +36,20 @@ target_link_libraries(_kernels PRIVATE cpu_core)
 install(TARGETS _kernels LIBRARY DESTINATION ${destination})
 
 # The same kernels again, over one ISA's vector types. The remaining arguments are its flags.
+# With GROUPS_OF it borrows another ISA's grouped kernels, which are slow to compile.
 function(add_isa name header family)
-  add_library(isa_${name} OBJECT kernels/kernels.cpp kernels/groups/kernels.cpp)
+  cmake_parse_arguments(PARSE_ARGV 3 isa "" GROUPS_OF "")
+  add_library(isa_${name} OBJECT kernels/kernels.cpp)
+  if(NOT isa_GROUPS_OF)
+    set(isa_GROUPS_OF ${name})
+    target_sources(isa_${name} PRIVATE kernels/groups/kernels.cpp)
+  endif()
   set_target_properties(isa_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_link_libraries(isa_${name} PRIVATE cpu_options)
-  target_compile_options(isa_${name} PRIVATE ${ARGN})
+  target_compile_options(isa_${name} PRIVATE ${isa_UNPARSED_ARGUMENTS})
   target_compile_definitions(isa_${name} PRIVATE
     HEXINFER_ISA_HEADER="isa/${header}" HEXINFER_ISA_NAME="${name}" HEXINFER_ISA_TABLE=${name}_kernels
-    HEXINFER_GROUPS_HEADER="isa/${family}_groups.h" HEXINFER_GROUPS_TABLE=${name}_groups)
+    HEXINFER_GROUPS_HEADER="isa/${family}_groups.h" HEXINFER_GROUPS_TABLE=${isa_GROUPS_OF}_groups)
   target_sources(cpu_core PRIVATE $<TARGET_OBJECTS:isa_${name}>)
   set_property(SOURCE runtime/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS HEXINFER_HAS_${name})
 endfunction()

@@ -23,7 +23,7 @@ set(tables "")
 macro(add_rvv bits extensions)
   # Zicbop's prefetches are hints, which a core without it ignores.
   add_isa(rvv${bits}${extensions} rvv.h rvv
-    -march=rv64gcv_zicbop_zvl${bits}b${extensions} -mrvv-vector-bits=zvl)
+    -march=rv64gcv_zicbop_zvl${bits}b${extensions} -mrvv-vector-bits=zvl ${ARGN})
   string(APPEND tables " HEXINFER_TABLE(rvv${bits}${extensions}_kernels)")
 endmacro()
 
@@ -36,8 +36,9 @@ foreach(bits IN LISTS lengths)
   if(compiler_has_zvfh)
     add_rvv(${bits} _zvfh)
   endif()
-  if(compiler_has_zvfbfmin)
-    add_rvv(${bits} _zvfh_zvfbfmin)
+  if(compiler_has_zvfh AND compiler_has_zvfbfmin)
+    # Grouped weights have too few bfloat16 values to gain from it.
+    add_rvv(${bits} _zvfh_zvfbfmin GROUPS_OF rvv${bits}_zvfh)
   endif()
 endforeach()
 set_property(SOURCE runtime/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS "HEXINFER_RVV_TABLES=${tables}")
