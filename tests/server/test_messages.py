@@ -132,6 +132,19 @@ def test_a_deferred_tool_is_described_where_it_is_found_and_an_image_is_left_out
     assert "image left out" in after and '"tide"' in after
 
 
+def test_the_sdks_tool_runner_sends_again_what_a_thread_would_have_held(actor, client):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Tells the weather."""
+        actor.will_say("Wet")
+        return "Rain"
+
+    actor.will_say(said := call("weather", city="Oslo"))
+    last = client.beta.messages.tool_runner(**USUAL, tools=[weather]).until_done()
+    before, after = actor.prompts[-2:]
+    assert last.content[0].text == "Wet" and after.startswith(before + said) and "Rain" in after
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -141,6 +154,7 @@ def test_a_deferred_tool_is_described_where_it_is_found_and_an_image_is_left_out
         ({"messages": [ASK | {"content": [IMAGE]}]}, "messages[0].content[0]"),
         ({"messages": [ASK] * 16_385}, "at most 16384"),
         ({"messages": [ASK | {"content": "a" * 3000}]}, "prompt is too long: 3019 tokens > 2047"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
         ({"stop_sequences": ["a"] * 33}, "stop_sequences"),
         ({"tools": [{"name": "f"}]}, "tools.0.input_schema"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "web_search"}}, "tool_choice"),

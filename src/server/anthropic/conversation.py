@@ -4,7 +4,7 @@ import re
 
 from ...domain.chat.conversation import Conversation
 from ...domain.checks import brief
-from ..http.errors import ApiError
+from ..http.errors import THREAD_NOT_FOUND, ApiError
 from ..schema import JsonObject
 from ..transcript import Transcript, function, joined, left_out
 from .schema import (
@@ -29,6 +29,10 @@ _MODES = {"any": "required", "tool": "required"}
 
 def read_conversation(body: CountTokensBody, defaults: JsonObject) -> Conversation:
     """`defaults` are the server's own variables for the template."""
+    if body.thread and body.thread.type == "continue":
+        # At this code Anthropic's clients send it all again, and the prefix cache has the rest.
+        reason = "thread: this server keeps none. Send the whole conversation."
+        raise ApiError(404, reason, "thread", THREAD_NOT_FOUND)
     reader, choice = _Reader(body.tools), body.tool_choice
     transcript = reader.transcript
     texts = [body.system] if isinstance(body.system, str) else [each.text for each in body.system]

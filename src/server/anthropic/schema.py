@@ -132,6 +132,10 @@ class OutputConfig(Object):
     format: OutputFormat | None = None
 
 
+class Thread(Object):
+    type: Literal["create", "continue"]
+
+
 class CountTokensBody(Body):
     unsupported: ClassVar[Unsupported] = {"container": (), "mcp_servers": ([],)}
     messages: Annotated[list[InputMessage], FAIL_FAST] = Field(
@@ -141,11 +145,13 @@ class CountTokensBody(Body):
     tools: Annotated[list[ToolDefinition], FAIL_FAST] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoiceParam = ToolChoiceParam(type="auto")
     thinking: Thinking | None = None
+    thread: Thread | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     chat_template_kwargs: JsonObject = {}
 
 
 class MessagesBody(GenerationBody, CountTokensBody):
+    unsupported: ClassVar[Unsupported] = {**CountTokensBody.unsupported, "compaction": ()}
     max_tokens: Whole = Field(ge=1)
     stop_sequences: list[Annotated[Phrase, Field(min_length=1)]] = Field([], max_length=MAX_STOPS)

@@ -11,6 +11,7 @@ from ...domain import HexinferError, RequestError
 from ...domain.requests.context import ContextLengthError
 
 ANTHROPIC_PATH = "/v1/messages"
+THREAD_NOT_FOUND = "thread_not_found"
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -55,7 +56,8 @@ class ApiError(HexinferError):
     def anthropic_body(self) -> dict[str, object]:
         usual = "invalid_request_error" if self.status < 500 else "api_error"
         kind = _ANTHROPIC_TYPES.get(self.status, usual)
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        details = {"details": {"error_code": self.code}} if self.code == THREAD_NOT_FOUND else {}
+        return {"type": "error", "error": {"type": kind, "message": str(self), **details}}
 
     @property
     def responses_event(self) -> dict[str, object]:
