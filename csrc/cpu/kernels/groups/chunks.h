@@ -44,18 +44,15 @@ class SliceCursor {
   std::uintptr_t slice_bytes_, step_, at_, longer_end_;
 };
 
-constexpr Index kChunksAhead = 2;
-
-// Fetches a coming chunk, of this panel or the next in memory, evenly over some passes through the
+// Fetches the next chunk, of this panel or the one after it, evenly over some passes through the
 // present one. A burst would stall the arithmetic.
 class ChunkFetcher {
  public:
   HEXINFER_INLINE ChunkFetcher(const Chunk& present, Index passes)
       : slice_(present), bits_(present.layout.bits), passes_(passes) {
     const GroupLayout& layout = present.layout;
-    const bool wraps = present.number + kChunksAhead >= layout.chunks;
-    const Index further = kChunksAhead - (wraps ? layout.chunks : 0),
-                panel = wraps ? layout.panel_bytes : 0;
+    const bool wraps = present.number + 1 == layout.chunks;
+    const Index further = wraps ? -present.number : 1, panel = wraps ? layout.panel_bytes : 0;
     lead_ = std::uintptr_t(panel + further * layout.chunk_step);
     header_ = reinterpret_cast<std::uintptr_t>(present.header()) +
               std::uintptr_t(panel + further * layout.header.bytes);

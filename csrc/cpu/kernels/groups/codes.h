@@ -67,12 +67,13 @@ HEXINFER_INLINE void with_packing(const GroupLayout& layout, Body body) {
   body(Count<2>{}, Flag<false>{});
 }
 
-// values[slices][kSliceCodes]
-inline void unpack(const Chunk& chunk, std::uint8_t* __restrict values) {
+// values[slices][kSliceCodes]. It is one of the fetcher's passes, if there is one.
+inline void unpack(const Chunk& chunk, ChunkFetcher* ahead, std::uint8_t* __restrict values) {
   with_packing(chunk.layout, [&](auto bits, auto table) {
     SliceCursor codes(chunk);
     for (Index slice = 0; slice < chunk.slices; ++slice, codes.advance()) {
       const PackedSlice<bits.value, table.value> packed = {codes.get(), chunk.layout.table};
+      if (ahead) ahead->advance();
       for (Index first = 0; first < kLine; first += Codes::kCount) {
         const decltype(packed) column = {packed.planes + first, packed.table};
         Codes lines[8];

@@ -36,87 +36,86 @@ using TileSums = std::int32_t[kTileHeight][kLanes];
 using BatchSums = TileSums[kBatchGroups][2];
 
 // Each step starts one product, and stores the oldest of those under way.
-template <int Inputs, int Step = 0>
-HEXINFER_INLINE void sum_batch(const std::byte* rows, const std::uint8_t* values, BatchSums& sums,
-                               ChunkFetcher& ahead) {
+template <int Inputs, int Step>
+HEXINFER_INLINE void sum_from(const std::byte* rows, const std::uint8_t* values, BatchSums& sums) {
   constexpr int group = Step / 2, half = Step % 2, oldest = Step - (kSumTiles - 1);
   if constexpr (group < kBatchGroups) {
     constexpr int inputs = kFirstInputTile + group % 2, weights = kFirstValueTile + half;
     if (half == 0) load_tile<inputs>(rows + group * Inputs, kInt8ChunkBytes<Inputs>);
     load_tile<weights>(values + group * Inputs * kPanel + half * kTileRowBytes, kLine);
     multiply_unsigned_weights<Step % kSumTiles, inputs, weights>();
-    if (half == 1) ahead.advance();
   }
   if constexpr (oldest >= 0) {
     store_tile<oldest % kSumTiles>(sums[oldest / 2][oldest % 2], kTileRowBytes);
     zero_tile<oldest % kSumTiles>();
   }
-  if constexpr (oldest + 1 < 2 * kBatchGroups)
-    sum_batch<Inputs, Step + 1>(rows, values, sums, ahead);
+  if constexpr (oldest + 1 < 2 * kBatchGroups) sum_from<Inputs, Step + 1>(rows, values, sums);
 }
 
-// Adds half of a batch to a strip's totals, with its scales in registers.
-template <int Inputs, bool HasOffsets>
-class BatchAdder {
- public:
-  HEXINFER_INLINE BatchAdder(const ChunkRows& strip, Index first_group, Index half)
-      : records_(strip.rows + kChunk + first_group * Index{sizeof(InputGroup)}),
-        totals_(strip.totals + half * kLanes),
-        half_(half) {
-    HEXINFER_UNROLL
-    for (int i = 0; i < kBatchGroups; ++i) {
-      const Index place = ((first_group + i) * Inputs >> strip.group_shift) * kPanel;
-      scales_[i] = load(strip.scales.scales + place + half * kLanes);
-      offsets_[i] = HasOffsets ? load(strip.scales.offsets + place + half * kLanes) : scales_[i];
-    }
-  }
+// Inlined, its addresses would be spilled, and reloaded among the tiles' stores.
+template <int Inputs>
+__attribute__((noinline)) void sum_batch(const std::byte* rows, const std::uint8_t* values,
+                                         BatchSums& sums) {
+  sum_from<Inputs, 0>(rows, values, sums);
+}
 
-  // A row's additions wait for each other, so several rows go side by side.
-  template <int Rows>
-  HEXINFER_INLINE void add(const BatchSums& sums, Index first) const {
-    const std::byte* records = records_ + first * kInt8ChunkBytes<Inputs>;
-    FP32Vec16 totals[Rows];
-    HEXINFER_UNROLL
-    for (int row = 0; row < Rows; ++row) totals[row] = load(totals_ + (first + row) * kPanel);
-    HEXINFER_UNROLL
-    for (int i = 0; i < kBatchGroups; ++i) {
-      HEXINFER_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        const auto* own =
-            reinterpret_cast<const InputGroup*>(records + row * kInt8ChunkBytes<Inputs>);
-        totals[row] = add_group<HasOffsets>(totals[row], load(sums[i][half_][first + row]), own[i],
-                                            scales_[i], offsets_[i]);
-      }
-      asm volatile("" ::: "memory");  // or GCC finishes one row before the next
-    }
-    HEXINFER_UNROLL
-    for (int row = 0; row < Rows; ++row) totals[row].store(totals_ + (first + row) * kPanel);
-  }
+using BatchScales = FP32Vec16[kBatchGroups];
 
- private:
-  const std::byte* const records_;
-  float* const totals_;
-  const Index half_;
-  FP32Vec16 scales_[kBatchGroups], offsets_[kBatchGroups];
-};
+// For 16 channels. A row's additions wait for each other, so several rows go side by side.
+template <int Rows, int Inputs, bool HasOffsets>
+HEXINFER_INLINE void add_rows(const std::int32_t* sums, const std::byte* records,
+                              const BatchScales& scales, const BatchScales& offsets, float* out) {
+  FP32Vec16 totals[Rows];
+  HEXINFER_UNROLL
+  for (int row = 0; row < Rows; ++row) totals[row] = load(out + row * kPanel);
+  HEXINFER_UNROLL
+  for (int i = 0; i < kBatchGroups; ++i, sums += kTileHeight * kPanel) {
+    HEXINFER_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const std::byte* own = records + row * kInt8ChunkBytes<Inputs>;
+      totals[row] =
+          add_group<HasOffsets>(totals[row], load(sums + row * kLanes),
+                                reinterpret_cast<const InputGroup*>(own)[i], scales[i], offsets[i]);
+    }
+    asm volatile("" ::: "memory");  // or GCC finishes one row before the next
+  }
+  HEXINFER_UNROLL
+  for (int row = 0; row < Rows; ++row) totals[row].store(out + row * kPanel);
+}
 
 // Meanwhile it brings the next strip's rows into L1, since a tile load waits for all of its rows.
 template <int Inputs, bool HasOffsets>
 __attribute__((noinline)) void add_batch(const ChunkRows& strip, Index rows, Index first_group,
-                                         const BatchSums& sums, ChunkFetcher& ahead) {
-  constexpr Index kStripBytes = kTileHeight * kInt8ChunkBytes<Inputs>, kShare = kStripBytes / 8;
-  auto next = reinterpret_cast<std::uintptr_t>(strip.rows) + kStripBytes;
+                                         const BatchSums& batch, ChunkFetcher& ahead) {
+  constexpr Index kStride = kInt8ChunkBytes<Inputs>, kShare = kTileHeight * kStride / 8;
+  auto next = reinterpret_cast<std::uintptr_t>(strip.rows) + kTileHeight * kStride;
   for (Index half = 0; half < 2; ++half) {
-    const BatchAdder<Inputs, HasOffsets> adder(strip, first_group, half);
+    BatchScales scales, offsets;
+    HEXINFER_UNROLL
+    for (int i = 0; i < kBatchGroups; ++i) {
+      const Index place = ((first_group + i) * Inputs >> strip.group_shift) * kPanel;
+      scales[i] = load(strip.scales.scales + place + half * kLanes);
+      offsets[i] = HasOffsets ? load(strip.scales.offsets + place + half * kLanes) : scales[i];
+    }
+    const std::int32_t* sums = batch[0][half][0];
+    const std::byte* records = strip.rows + kChunk + first_group * Index{sizeof(InputGroup)};
+    float* totals = strip.totals + half * kLanes;
+    const auto add = [&](auto count) __attribute__((always_inline)) {
+      // Hidden from GCC, which would otherwise index them: that doubles each load's micro-ops.
+      asm("" : "+r"(sums), "+r"(records));
+      add_rows<count.value, Inputs, HasOffsets>(sums, records, scales, offsets, totals);
+      sums += count.value * kLanes, records += count.value * kStride;
+      totals += count.value * kPanel;
+    };
     Index row = 0;
     for (; row + 4 <= rows; row += 4, next += kShare) {
       ahead.advance();
       HEXINFER_UNROLL
-      for (Index i = 0; i < kShare; i += 64)
-        __builtin_prefetch(reinterpret_cast<const void*>(next + std::uintptr_t(i)));
-      adder.template add<4>(sums, row);
+      for (std::uintptr_t i = 0; i < kShare; i += 64)
+        __builtin_prefetch(reinterpret_cast<const void*>(next + i));
+      add(Count<4>{});
     }
-    for (; row < rows; ++row) adder.template add<1>(sums, row);
+    for (; row < rows; ++row) add(Count<1>{});
   }
 }
 
@@ -126,12 +125,17 @@ void multiply_strips(ChunkRows at, Index rows, const Chunk& chunk) {
   constexpr Index kGroups = kChunk / Inputs;
   alignas(64) std::uint8_t values[kChunkSlices * kSliceCodes];
   alignas(64) BatchSums sums;
-  ChunkFetcher ahead(chunk, most(1, 2 * rows / kTileHeight) * kGroups / kBatchGroups);
-  unpack(chunk, values);
+  ChunkFetcher ahead(chunk, 2 * most(1, rows / kTileHeight) * kGroups / kBatchGroups);
+  unpack(chunk, nullptr, values);
+  const auto fetch_half_a_pass = [&] {
+    for (Index slice = 0; slice < kChunkSlices / 2; ++slice) ahead.advance();
+  };
   const auto add = at.has_offsets ? add_batch<Inputs, true> : add_batch<Inputs, false>;
   for (; rows > 0; rows -= kTileHeight) {
     for (Index group = 0; group < kGroups; group += kBatchGroups) {
-      sum_batch<Inputs>(at.rows + group * Inputs, values + group * Inputs * kPanel, sums, ahead);
+      fetch_half_a_pass();
+      sum_batch<Inputs>(at.rows + group * Inputs, values + group * Inputs * kPanel, sums);
+      fetch_half_a_pass();
       add(at, least(kTileHeight, rows), group, sums, ahead);
     }
     if (rows > kTileHeight)

@@ -64,7 +64,7 @@ void read_row(const Panels& panels, Index channel, float* out) {
     ChunkScales decoded;
     decode_scales(chunk, decoded);
     alignas(64) std::uint8_t values[kChunkSlices * kSliceCodes];
-    unpack(chunk, values);
+    unpack(chunk, nullptr, values);
     const Index first = chunk.number * kChunk, count = least(kChunk, layout.inputs - first);
     for (Index k = 0; k < count; k += kLanes) {
       std::uint8_t run[kLanes];

@@ -118,8 +118,8 @@ void multiply_tiles_of(ChunkRows at, Index rows, const std::uint8_t* values, Ind
 template <int Inputs>
 void multiply_rows(const ChunkRows& at, Index rows, const Chunk& chunk) {
   alignas(64) std::uint8_t values[kChunkSlices * kSliceCodes];
-  ChunkFetcher ahead(chunk, most(1, rows / kGroupRows));
-  unpack(chunk, values);
+  ChunkFetcher ahead(chunk, 1 + most(1, rows / kGroupRows));
+  unpack(chunk, &ahead, values);
   with_value_bits(chunk.layout.value_bits, [&](auto bits) {
     multiply_tiles_of<kGroupRows, Inputs, bits.value>(at, rows, values, chunk.slices, ahead);
   });
