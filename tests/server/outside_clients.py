@@ -1,25 +1,13 @@
 """Other people's tools, unchanged, against real servers. scripts/test-clients runs this file."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
+from support.clients import downloaded, run
 from support.models import SMOLLM_135M
 from support.server import serving, wait_until
 
-OFFLINE = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_DATASETS_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-    "DO_NOT_TRACK": "1",
-    "WANDB_MODE": "disabled",
-    "NO_PROXY": "127.0.0.1",
-}
 # The first ending is the right one. Some are too hard for the model, so the score can differ.
 QUIZ = [
     ("The capital of France is", "Paris", "Rome", "a kind of cheese"),
@@ -51,23 +39,9 @@ TASKS = {
 }
 
 
-def run(folder, tool, *arguments):
-    result = subprocess.run(
-        [Path(os.environ["CLIENT_TOOLS"]) / tool, *map(str, arguments)],
-        cwd=folder,
-        env=os.environ | OFFLINE | {"HF_DATASETS_CACHE": str(folder / "datasets")},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stdout
-    return result.stdout
-
-
 @pytest.fixture(scope="module")
 def smollm():
-    return snapshot_download(SMOLLM_135M, allow_patterns=["*.json", "model.safetensors"])
+    return downloaded(SMOLLM_135M)
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +126,7 @@ def with_plain_prompts(part):
 
 def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
     flags = "--device cpu --threads 1 --max-model-len 160 --kv-cache-memory-bytes 32MiB"
-    parsers = "--enable-auto-tool-choice --tool-call-parser llama3_json --reasoning-parser qwen3"
+    parsers = "--tool-call-parser llama3_json --reasoning-parser qwen3"
     with serving(tiny_model, *flags.split(), *parsers.split()) as server:
         checks = "--checks not_a_server_error --phases coverage,fuzzing --max-examples 150"
         bounds = "--seed 1 --request-timeout 60 --max-redirects 0 --generation-database none"
@@ -171,5 +145,12 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
         run(tmp_path, "schemathesis", "run", *map(str, plain), *arguments)
         answers = server.metric("vllm:request_success_total")
         print(report[report.index("SUMMARY") :], f"{answers:.0f} answers were generated")
+        for route in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"):
+            label = f'handler="{route}",method="POST"'
+            statuses = (f'{label},status="{kind}"' for kind in ("2xx", "4xx"))
+            served, refused = (server.metric("http_requests_total", each) for each in statuses)
+            print(f"{route}: {served:.0f} served, {refused:.0f} refused")
+            assert served > 10 and refused > 10
+        assert not server.metric("http_requests_total", "5xx")
         assert answers > 100 and "Traceback" not in server.log
         wait_until(server.is_idle)
