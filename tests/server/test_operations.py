@@ -102,12 +102,14 @@ def test_a_stream_that_waits_sends_keep_alives(actor, pair, monkeypatch, path, s
     assert '"H"' in text and "error" not in last
 
 
-def test_the_router_keeps_a_stream_alive_during_prefill_and_can_still_refuse(actor, pair):
+@pytest.fixture
+def held_router(pair):
+    """With the event for which its prefill server waits."""
     go_on = threading.Event()
 
     async def slow_prefill(scope, receive, send):
         if scope["type"] == "http":
-            if scope["path"] == MESSAGES:
+            if scope["method"] == "POST":
                 await asyncio.to_thread(go_on.wait, PATIENCE)
             await send({"type": "http.response.start", "status": 200})
             await send({"type": "http.response.body", "body": b"{}"})
@@ -116,14 +118,33 @@ def test_the_router_keeps_a_stream_alive_during_prefill_and_can_still_refuse(act
         hosting(slow_prefill) as prefill,
         hosting(router_app([prefill], pair, keep_alive_interval=0.02)) as router,
     ):
-        for tokens, ending in ((5, "message_stop"), (0, "error")):
-            actor.will_say("Hi")
-            go_on.clear()
-            body = BODIES[MESSAGES] | {"stream": True, "max_tokens": tokens}
-            with contextlib.closing(router.send(MESSAGES, body)) as connection:
-                text = read_until(response := connection.getresponse(), "event: ping", 2)
-                go_on.set()
-                assert named_events(text + response.read().decode())[-1]["type"] == ending
+        yield router, go_on
+        go_on.set()
+
+
+def test_the_router_keeps_a_stream_alive_during_prefill_and_can_still_refuse(actor, held_router):
+    router, go_on = held_router
+    for tokens, ending in ((5, "message_stop"), (0, "error")):
+        actor.will_say("Hi")
+        go_on.clear()
+        body = BODIES[MESSAGES] | {"stream": True, "max_tokens": tokens}
+        with contextlib.closing(router.send(MESSAGES, body)) as connection:
+            text = read_until(response := connection.getresponse(), "event: ping", 2)
+            go_on.set()
+            assert named_events(text + response.read().decode())[-1]["type"] == ending
+
+
+def test_a_response_that_the_router_opens_during_prefill_is_one_stream(actor, held_router):
+    router, go_on = held_router
+    actor.will_say("Hi")
+    with router.client() as client, client.responses.stream(model="tiny", input="?") as stream:
+        seen = [next(stream) for _ in range(3)]
+        go_on.set()
+        seen += stream
+        stored = client.responses.retrieve(seen[0].response.id)
+    assert [event.sequence_number for event in seen] == list(range(len(seen)))
+    assert [event.type for event in seen].count("response.created") == 1
+    assert stored.output_text == seen[-1].response.output_text == "Hi"
 
 
 def test_a_request_keeps_its_id_through_the_router_and_has_a_line_in_each_log(actor, router, lines):

@@ -11,6 +11,7 @@ from ...domain import HexinferError, RequestError
 from ...domain.requests.context import ContextLengthError
 
 ANTHROPIC_PATH = "/v1/messages"
+RESPONSES_PATH = "/v1/responses"
 THREAD_NOT_FOUND = "thread_not_found"
 _TYPES = {
     401: "authentication_error",
@@ -70,7 +71,7 @@ class ApiError(HexinferError):
         return self.anthropic_body if path.startswith(ANTHROPIC_PATH) else self.openai_body
 
     def event(self, path: str) -> dict[str, object]:
-        return self.responses_event if path == "/v1/responses" else self.body(path)
+        return self.responses_event if path == RESPONSES_PATH else self.body(path)
 
     def response(self, path: str, headers: Mapping[str, str] | None = None) -> Response:
         return json_response(self.body(path), self.status, headers or _HEADERS.get(self.status))

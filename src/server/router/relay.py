@@ -13,8 +13,9 @@ from starlette.types import Receive, Scope, Send
 
 from ..http import events
 from ..http.client import disconnection
-from ..http.errors import ANTHROPIC_PATH, ApiError, shut_down
+from ..http.errors import ApiError, shut_down
 from ..schema import JsonObject
+from .keep_alives import KeepAlives
 from .split_body import TRANSFER_FIELD, SplitBody
 from .upstreams import Pool, Upstream
 
@@ -80,12 +81,11 @@ class Relay(Response):
     async def _answer(self, send: Send) -> None:
         body, stored = self._body, self._path.startswith("/v1/responses/")
         if isinstance(body, SplitBody):
-            stored = body.needs_store
+            stored, signs = body.needs_store, KeepAlives(self._path, body.model)
             if body.gains_from_prefill:
-                await _unless(
-                    self._keep_alive(send, body.streams), self._prefill(body.for_prefill())
-                )
-            body = body.for_decode(self._held.params if self._held else None)
+                prefill = self._prefill(body.for_prefill())
+                await (_unless(self._keep_alive(send, signs), prefill) if body.streams else prefill)
+            body = body.for_decode(self._held.params if self._held else None, signs.for_decode())
 
         # Any one of the servers may hold a stored response.
         try_another = (*_TRY_ANOTHER, 404) if stored else _TRY_ANOTHER
@@ -117,16 +117,15 @@ class Relay(Response):
             raise ApiError(503, "No decode server answers. Start one, or check --decode.")
         await self._pass_on(busy, send)
 
-    async def _keep_alive(self, send: Send, streams: bool) -> None:
+    async def _keep_alive(self, send: Send, signs: KeepAlives) -> None:
         """Until it is cancelled. A decode server sends its own."""
-        sign = events.framed(events.PING) if self._path == ANTHROPIC_PATH else events.COMMENT
         while True:
             await asyncio.sleep(self._servers.keep_alive_interval)
-            if streams and not self._waiting:
+            if not self._waiting:
                 self._waiting = True
                 await send(events.stream_start())
-            if streams:
-                await send({"type": "http.response.body", "body": sign.encode(), "more_body": True})
+            sign = signs.next().encode()
+            await send({"type": "http.response.body", "body": sign, "more_body": True})
 
     async def _prefill(self, body: bytes) -> None:
         async def ask(server: Upstream) -> httpx2.Response:

@@ -3,6 +3,7 @@
 import json
 
 from ..http.bodies import parse_json
+from ..http.errors import RESPONSES_PATH
 from ..schema import JsonObject
 
 TRANSFER_FIELD = "kv_transfer_params"
@@ -31,8 +32,9 @@ class SplitBody:
     def __init__(self, raw: bytes, path: str) -> None:
         values = parse_json(raw)
         values.pop(TRANSFER_FIELD, None)
+        self.model = name if isinstance(name := values.get("model"), str) else ""
         self.streams = values.get("stream") is True
-        is_response = path == "/v1/responses"
+        is_response = path == RESPONSES_PATH
         self.needs_store = is_response and _needs_store(values)
         self.gains_from_prefill = _gains_from_prefill(values) and not self.needs_store
         self._one_token = (
@@ -45,9 +47,9 @@ class SplitBody:
         own = {**self._one_token, TRANSFER_FIELD: {"do_remote_decode": True}}
         return _object(self._shared, _members(own))
 
-    def for_decode(self, params: JsonObject | None) -> bytes:
+    def for_decode(self, params: JsonObject | None, fields: JsonObject) -> bytes:
         own = {TRANSFER_FIELD: params} if params else {}
-        return _object(self._shared, self._decode_only, _members(own))
+        return _object(self._shared, self._decode_only, _members(own | fields))
 
 
 def _members(values: JsonObject) -> bytes:

@@ -3,7 +3,6 @@
 import functools
 import json
 import time
-import uuid
 
 import pydantic
 
@@ -14,9 +13,10 @@ from ...job import Job
 from ...prompts import PromptReader
 from ...schema import JsonObject
 from .conversation import ItemReader
+from .ids import new_response_id, response_of
 from .schema import Item, ItemReference, MessageItem, ResponsesBody
 from .store import ResponseStore, Stored, not_stored
-from .writer import ResponseWriter, response_of
+from .writer import ResponseWriter
 
 _ITEMS = pydantic.TypeAdapter(list[Item])
 _ECHOED = {
@@ -26,7 +26,7 @@ _ECHOED = {
 
 
 def responses_job(store: ResponseStore, body: ResponsesBody, reader: PromptReader) -> Job:
-    owner = reader.client.owner
+    owner, opened = reader.client.owner, body.opened_stream
     earlier, new = _earlier_items(store, body, reader), _new_items(store, body, reader)
     items = ItemReader(body)
     for place, item in enumerate(earlier):
@@ -38,7 +38,7 @@ def responses_job(store: ResponseStore, body: ResponsesBody, reader: PromptReade
     )
     request = reader.prepare_chat(items.conversation(), params, body)
     envelope = {
-        "id": f"resp_{uuid.uuid4().hex}",
+        "id": opened.id if opened else new_response_id(),
         "object": "response",
         "created_at": int(time.time()),
         "model": reader.settings.names[0],
@@ -56,7 +56,8 @@ def responses_job(store: ResponseStore, body: ResponsesBody, reader: PromptReade
             store.put(owner, response["id"], Stored(encode(response).encode(), history))
 
     packs = "reasoning.encrypted_content" in body.include
-    writer = ResponseWriter(envelope, request.parser(), items.kinds, packs, keep)
+    sent = opened.events if opened else 0
+    writer = ResponseWriter(envelope, request.parser(), items.kinds, packs, keep, sent)
     return Job(body=body, requests=[request], writer=writer)
 
 

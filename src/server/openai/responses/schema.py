@@ -6,6 +6,7 @@ from pydantic import Field, Tag
 
 from ...schema import FAIL_FAST, GenerationBody, JsonObject, Object, Switch, Whole, by_type
 from ...settings import MAX_MESSAGES, MAX_TOOLS
+from .ids import RESPONSE_ID
 
 # Records of what only OpenAI's own servers do.
 _HOSTED_CALLS = (
@@ -198,6 +199,13 @@ class ReasoningSettings(Object):
     effort: str | None = None
 
 
+class OpenedStream(Object):
+    """From a proxy that has sent `response.created` itself, to keep its client waiting."""
+
+    id: str = Field(pattern=RESPONSE_ID)
+    events: int = Field(ge=1, lt=1 << 31)
+
+
 class ResponsesBody(GenerationBody):
     unsupported: ClassVar = {
         "background": (False,),
@@ -218,3 +226,4 @@ class ResponsesBody(GenerationBody):
     max_output_tokens: Whole | None = Field(None, ge=1)
     metadata: JsonObject = {}
     chat_template_kwargs: JsonObject = {}
+    opened_stream: OpenedStream | None = None

@@ -34,6 +34,8 @@ class ResponseStore:
         if stored.size > self._capacity:
             return
         with self._lock:
+            if identifier in self._entries.get(owner, ()):
+                self.delete(owner, identifier)
             self._entries.setdefault(owner, OrderedDict())[identifier] = stored
             self._sizes[owner] += stored.size
             while self._sizes.total() > self._capacity:

@@ -1,6 +1,5 @@
 """A reply's events as a response's items and its stream."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 
@@ -14,8 +13,8 @@ from ...http.errors import ApiError
 from ...job import Deltas, Usage
 from ...schema import JsonObject
 from .conversation import CallKind, packed
+from .ids import item_id
 
-_HEX_DIGITS = 32
 _ID_PREFIXES = {
     "reasoning": "rs",
     "message": "msg",
@@ -32,11 +31,6 @@ _STREAMS = {
 }
 
 
-def response_of(item_id: str) -> str:
-    """An item's id has its response's, so the store needs no index of items."""
-    return f"resp_{item_id.partition('_')[2][:_HEX_DIGITS]}"
-
-
 @attrs.define
 class ResponseWriter:
     _envelope: JsonObject
@@ -44,10 +38,10 @@ class ResponseWriter:
     _kinds: Mapping[str, CallKind]
     _packs_reasoning: bool
     _keep: Callable[[JsonObject], None]
+    _events_sent: int
     _done: list[JsonObject] = attrs.Factory(list)
     _open: Part | None = None
     _cut: bool = False
-    _numbers: Iterator[int] = attrs.Factory(itertools.count)
 
     def whole(self, deltas: Deltas, usage: Usage) -> JsonObject:
         for event in self._read(deltas):
@@ -56,7 +50,7 @@ class ResponseWriter:
         return self._finish(usage)
 
     def opening(self) -> Iterator[JsonObject]:
-        for kind in ("created", "in_progress"):
+        for kind in ("in_progress",) if self._events_sent else ("created", "in_progress"):
             yield self._event(f"response.{kind}", response=self._response("in_progress"))
 
     def events(self, deltas: Deltas, usage: Usage) -> Iterator[JsonObject]:
@@ -120,7 +114,8 @@ class ResponseWriter:
         return self._event(kind, item_id=self._id(owner), output_index=len(self._done), **fields)
 
     def _event(self, kind: str, /, **fields: object) -> JsonObject:
-        return {"type": kind, "sequence_number": next(self._numbers), **fields}
+        self._events_sent += 1
+        return {"type": kind, "sequence_number": self._events_sent - 1, **fields}
 
     def _type(self, part: Part) -> str:
         if part.kind == "call":
@@ -128,8 +123,7 @@ class ResponseWriter:
         return "message" if part.kind == "content" else "reasoning"
 
     def _id(self, part: Part) -> str:
-        own = self._envelope["id"][-_HEX_DIGITS:]
-        return f"{_ID_PREFIXES[self._type(part)]}_{own}{len(self._done):04x}"
+        return item_id(_ID_PREFIXES[self._type(part)], self._envelope["id"], len(self._done))
 
     def _finished_item(self, part: Part) -> JsonObject:
         cut = self._cut and part is self._parser.parts[-1]
