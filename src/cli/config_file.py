@@ -1,5 +1,6 @@
 """`--config`: flags in a YAML file, as vLLM takes them."""
 
+import difflib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -43,18 +44,25 @@ def read_config(
             if flag in seen:
                 raise ValueError("is given twice")
             seen.add(flag)
-            yield from () if node.tag == _NULL else _given(flag, node, options.get(flag))
+            given = [] if node.tag == _NULL else list(_given(flag, node, options))
+            if flag == "--api-key" and not given:  # the server would be open to all
+                raise ValueError("is empty. Give a key, in quotes if it has a #, or drop the line")
+            yield from given
         except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
             faults.append(f"{path}, line {key.start_mark.line + 1}: {flag[2:]} {error}.")
 
 
-def _given(flag: str, node: "yaml.Node", option: TyperOption | None) -> Iterator[Given]:
+def _given(flag: str, node: "yaml.Node", options: Mapping[str, TyperOption]) -> Iterator[Given]:
     import yaml
 
-    is_scalar = isinstance(node, yaml.ScalarNode)
+    option, is_scalar = options.get(flag), isinstance(node, yaml.ScalarNode)
     switch = _SWITCH.get(node.value.strip().lower()) if is_scalar else None
-    if option is None and flag != MODEL:
-        yield from [(flag, [])] * (switch is not False)
+    if switch is False and option is None and (negated := f"--no-{flag[2:]}") in options:
+        yield negated, []
+    elif option is None and flag != MODEL:
+        # A feature that is missing here may be switched off. A misspelt one would stay on.
+        if switch is not False or difflib.get_close_matches(flag, options, cutoff=0.9):
+            yield flag, []
     elif option and option.is_flag:
         if switch is None:
             raise ValueError("must be true or false")

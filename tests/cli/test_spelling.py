@@ -56,7 +56,8 @@ def test_a_file_gives_flags_as_they_are_typed_and_the_command_line_replaces_them
     (config := tmp_path / "config.yaml").write_text(
         "model: m\nport: 1\napi-key: 0123\nserved_model_name: [a, no]\nmax-model-len: 4k\n"
         "enable-prefix-caching: false\ntrust-remote-code: true\nrevision:\n"
-        "override-generation-config: {temperature: 0.5}\n",
+        "override-generation-config: {temperature: 0.5}\n"
+        "enable-lora: false\nenable-log-requests: false\n",
         encoding="utf-8-sig",
     )
     found = read(f"serve --config {config} --port 2")
@@ -64,19 +65,24 @@ def test_a_file_gives_flags_as_they_are_typed_and_the_command_line_replaces_them
     assert [found[name] for name in names] == ["m", 2, 4000, False, None]
     assert [*found["api_key"], *found["served_model_name"]] == ["0123", "a", "no"]
     assert found["override_generation_config"] == {"temperature": 0.5}
+    assert found["disable_log_requests"]
     found = read(f"serve other --config {config} --served-model-name c --enable-prefix-caching")
     assert (found["model"], list(found["served_model_name"])) == ("other", ["c"])
     assert found["enable_prefix_caching"]
 
 
 def test_all_bad_flags_are_reported_at_once(tmp_path):
-    (config := tmp_path / "config.yaml").write_text("host: a\nhost: b\nenforce-eager: maybe\n")
+    (config := tmp_path / "config.yaml").write_text(
+        "host: a\nhost: b\nenforce-eager: maybe\napi-key: #1\nenable-prefix-cachng: false\n"
+    )
     flags = "--prot 1 --port x --dtype int3 --max-body-bytes big --swap-space 4"
     with pytest.raises(HexinferError) as refusal:
         read(f"serve m --config {config} {flags}")
     causes = [
         "line 2: host",
         "line 3: enforce-eager",
+        "line 4: api-key is empty",
+        "mean --enable-prefix-caching",
         "mean --port",
         "--port: ",
         "int3",
