@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...domain.chat.formats import BARE_KEY, JSON, Literal
-from ...domain.chat.tools import Schema, Tool, constants, properties, types
+from ...domain.chat.tools import ALL_TYPES, Schema, Tool, constants, properties, types
 from .json_schema import restated, restricts_nothing
 from .lark import ANY_TEXT, literal, regex
 from .markup import Markup
@@ -85,6 +85,9 @@ class ValueRules:
         for schema in (each for each in schemas if isinstance(each, dict)):
             if "$ref" in schema and self._tool.resolve(schema["$ref"]) is None:
                 self._let_go("a $ref must name a part of the same schema")
+            named = schema.get("type", [])
+            if not ALL_TYPES.issuperset(map(str, named if isinstance(named, list) else [named])):
+                self._let_go(f"a type must be one of {', '.join(sorted(ALL_TYPES))}")
             if self._is_rare(schema):
                 keywords = ", ".join(sorted(self._keywords(schema)))
                 self._let_go(f"the model's format has no rule for {keywords} here")

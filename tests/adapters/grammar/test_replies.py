@@ -120,6 +120,7 @@ def test_a_custom_tools_grammar_sees_its_input_as_the_tool_will(form):
         {"type": "array", "uniqueItems": True},
         {"type": ["array", "string"], "pattern": "(?!a)"},
         {"$ref": "https://elsewhere.example/schema"},
+        {"type": "list"},
     ],
 )
 def test_what_cannot_be_enforced_is_refused_only_for_a_strict_tool(form, schema):
