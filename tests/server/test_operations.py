@@ -247,5 +247,6 @@ def test_a_server_set_up_by_a_file_answers_503_until_it_is_ready(tiny_model, tmp
         for path in ("/llm/v1/models", "/v1/models"):
             assert json.loads(server.ask(path)[1])["data"][0]["max_model_len"] == 100
         assert server.ask("/v1/completions", {"prompt": "a"})[0] == 200
+        assert server.ask("/llm/v1/completions/", {})[0] == 404
         wait_until(lambda: re.search(r"output [1-9][\d.]* tokens/s, running", server.log))
         wait_until(lambda: "POST /v1/completions 200" in server.log)

@@ -40,6 +40,7 @@ def guarded(
 ) -> ASGIApp:
     for kind in (HexinferError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
+    app.router.redirect_slashes = not root_path  # the redirect would lose the prefix
     if keys:
         app.add_middleware(RequireKey, keys=keys)
     if origins:
