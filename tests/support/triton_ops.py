@@ -1,6 +1,7 @@
 """The Triton ops on host tensors, and scenes that both the interpreter and a GPU run."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import attrs
 import torch
@@ -9,6 +10,7 @@ from hexinfer.adapters.cuda import CudaAdapter
 from hexinfer.adapters.shared.torch_device import TorchDevice
 from hexinfer.domain import DeviceFacts, KVDType, Layout
 from hexinfer.domain.cache.spec import CacheSpec, dense_planes
+from hexinfer.domain.model.quantization.at_load import FP8, W4, W6
 from hexinfer.domain.units import GIB
 from hexinfer.ports import AttentionBatch, LayerCache, StepShape, allocate_planes
 from support.adapters import FakeAdapter
@@ -101,3 +103,19 @@ class Workload:
             expected = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values)
             errors.append(relative_error(found, expected.flatten(1)))
         return float(torch.tensor(errors).max())  # unlike max(), it keeps a NaN
+
+
+def grouped_weight(form, outputs, inputs, **more):
+    """Random codes and factors, as the contracts draw them."""
+    from hexinfer.testing.contracts import groups
+
+    draw = SimpleNamespace(
+        needs=lambda _: None,
+        integers=lambda low, high, *shape: torch.randint(low, high, shape),
+        normal=lambda *shape, dtype: torch.randn(shape, dtype=dtype),
+    )
+    named = groups.FORMATS | {"w4": W4, "w6": W6, "fp8": FP8}
+    weight = groups.grouped_weight(draw, outputs, inputs, named[form])
+    if form == "fp8":
+        more["scales"] = weight.groups.scales[:, :1].expand_as(weight.groups.scales).contiguous()
+    return attrs.evolve(weight, bias=None, groups=attrs.evolve(weight.groups, **more))
