@@ -2,13 +2,16 @@
 
     python benchmarks/cuda_quantized.py
 
-The models are loaded together and timed in turns, through `LLM`. It fails if a target is missed.
+Each model has a process of its own, so that they load at once. They are then timed in turns,
+through `LLM`. It fails if a target is missed.
 """
 
+import functools
 import json
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from cuda_model import CONFIG, NEW_TOKENS, PREFILL, PROMPT, Generate, seconds
@@ -25,13 +28,14 @@ WORKLOADS = ("decode, batch 1", "decode, batch 16", "decode, batch 64", "prefill
 TARGETS = {"w4a8": (2.4, 1.8, 0, 0.8), "awq": (2.4, 1.8, 0, 0.8), "fp8": (1.6, 0, 0, 1.4)}
 
 
+@functools.cache
 def load(name: str) -> Generate:
     from hexinfer import LLM, SamplingParams
 
     quantization, more = MODELS[name]
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(CONFIG | more))
-        limits = {"max_model_len": 1024, "max_num_seqs": 64, "kv_cache_memory_bytes": 5 << 30}
+        limits = {"max_model_len": 1024, "max_num_seqs": 64, "kv_cache_memory_bytes": 5 << 29}
         llm = LLM(folder, load_format="dummy", quantization=quantization, **limits)
 
     def generate(prompts: list[list[int]], count: int) -> object:
@@ -41,8 +45,13 @@ def load(name: str) -> Generate:
     return generate
 
 
-def rates(generate: Generate) -> list[float]:
+def warm_up(name: str) -> None:
+    seconds(load(name), 16, PREFILL, 2)
+
+
+def rates(name: str) -> list[float]:
     """Tokens a second in each workload. Decode has the prompts' time taken off."""
+    generate = load(name)
 
     def decode(batch: int) -> float:
         whole = seconds(generate, batch, PROMPT, 1 + NEW_TOKENS)
@@ -68,11 +77,13 @@ def report(turns: dict[str, list[list[float]]]) -> bool:
 
 
 def main() -> None:
-    models = {name: load(name) for name in MODELS}
-    turns: dict[str, list[list[float]]] = {name: [] for name in models}
+    processes = {name: ProcessPoolExecutor(1) for name in MODELS}
+    for loading in [process.submit(warm_up, name) for name, process in processes.items()]:
+        loading.result()
+    turns: dict[str, list[list[float]]] = {name: [] for name in MODELS}
     for _ in range(3):
-        for name, generate in models.items():
-            turns[name].append(rates(generate))
+        for name, process in processes.items():
+            turns[name].append(process.submit(rates, name).result())
     sys.exit(not report(turns))
 
 
