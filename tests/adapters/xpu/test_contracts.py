@@ -29,7 +29,13 @@ class TestFlashAttention(AdapterContract):
 
 # Triton's interpreter misrounds what it casts to bfloat16 and fp8, and sums bfloat16 wrongly. These
 # tests store only values that every format holds exactly. A GPU runs the whole suite, on every op.
-@without_a_gpu_only("fp8_stores", "reads_what_earlier_steps_stored", "on_a_mixed_batch")
+@without_a_gpu_only(
+    "fp8_stores",
+    "reads_what_earlier_steps_stored",
+    "on_a_mixed_batch",
+    "a_fused_layer_mixes_formats",
+    "experts_read_grouped_layers",
+)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 class TestTriton(AdapterContract):
     adapter = UNDER_TEST

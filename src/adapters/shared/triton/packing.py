@@ -15,7 +15,7 @@ from ....ports import InputQuantization, Norm, PackedWeight, Weight, check_weigh
 from ....ports.ops.checks import FOREIGN_WEIGHT
 from ..torch_device import memory_errors
 from .arguments import matrix
-from .groups.layout import GroupLayout, layout_of, packed_codes, packed_factors
+from .groups.layout import GroupLayout, banded, layout_of, packed_codes, packed_factors
 from .kernels.rows import prepare
 from .launch import Launch, Step, pieces, power_of_two
 from .target import Target
@@ -94,11 +94,23 @@ class Packed:
 
 
 def pack(target: Target, parts: Sequence[Weight], *, gated: bool) -> Packed:
+    return Packed(tuple(map(in_bands, plain_panels(target, parts, gated=gated))), gated)
+
+
+def in_bands(panel: Panel) -> Panel:
+    """With its factors as the kernels read them. It can then be cut only between bands."""
+    if panel.scheme.layout is None or panel.scales is None:
+        return panel
+    with memory_errors():
+        return attrs.evolve(panel, scales=banded(panel.scales))
+
+
+def plain_panels(target: Target, parts: Sequence[Weight], *, gated: bool) -> tuple[Panel, ...]:
     check_weights(parts, gated=gated)
     groups = [(scheme, list(group)) for scheme, group in itertools.groupby(parts, _scheme)]
     pairs = gated and len(groups) == 1
     with memory_errors():
-        return Packed(tuple(_panel(target, *group, pairs) for group in groups), gated)
+        return tuple(_panel(target, *group, pairs) for group in groups)
 
 
 def panels_of(weight: PackedWeight, *, gated: bool) -> tuple[Panel, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .....domain.errors import HexinferError
 from .....ports import Weight
 from .....ports.ops.experts import Expert
-from ..packing import Panel, pack
+from ..packing import Panel, in_bands, plain_panels
 from ..target import Target
 
 
@@ -23,8 +23,8 @@ def stack_experts(
         weights = expert.weights(quantize=quantize)
         gate, up, down = map(_in_stored_order, weights)
         panels = (
-            *pack(target, (gate, up), gated=True).panels,
-            *pack(target, (down,), gated=False).panels,
+            *plain_panels(target, (gate, up), gated=True),
+            *plain_panels(target, (down,), gated=False),
         )
         stacks = stacks or [_room_for(target, count, panel) for panel in panels]
         if [(p.scheme, p.pairs) for p in panels] != [(p.scheme, p.pairs) for p in stacks]:
@@ -39,7 +39,7 @@ def stack_experts(
                     orders[place] = target.zeros((count, len(order)), torch.int32)
                     orders[place].copy_(torch.arange(len(order)))
                 orders[place][index].copy_(order)
-    return _with_orders(stacks, *map(orders.get, range(3)))
+    return tuple(map(in_bands, _with_orders(stacks, *map(orders.get, range(3)))))
 
 
 def _in_stored_order(weight: Weight) -> Weight:

@@ -8,6 +8,7 @@ belongs to one place in a quad, so a shift and a mask give a whole quad. The fie
 through the group's two runs first, and through a run's four quads second.
 
 The *factors* are a row's scales, minimums, subscales and subminimums, each from a whole word.
+Rows are interleaved word by word in *bands* of 8, so that a warp finds its rows' in one cache line.
 """
 
 import attrs
@@ -21,6 +22,7 @@ from ..launch import pieces
 
 _PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (8, 0)}
 _WORD = 4
+_BAND = 8
 
 
 @attrs.frozen
@@ -59,6 +61,12 @@ class GroupLayout:
     subscales: Field | None = None
     subminimums: Field | None = None
     factor_words: int
+    band: int = _BAND
+
+    @property
+    def unit(self) -> int:
+        """The codes that a thread loads at once: 16 bytes of them at most."""
+        return 16 if self.low == 8 else INPUT_GROUP
 
     @property
     def has_table(self) -> bool:
@@ -127,3 +135,8 @@ def packed_factors(layout: GroupLayout, groups: Groups) -> Tensor:
         raw = tensor.flatten().view(torch.uint8).view(len(tensor), -1)
         sections.append(pad(raw, (0, getattr(layout, name).words * _WORD - raw.shape[1])))
     return torch.cat(sections, 1).view(torch.int32)
+
+
+def banded(factors: Tensor) -> Tensor:
+    padded = pad(factors, (0, 0, 0, -len(factors) % _BAND))
+    return padded.unflatten(0, (-1, _BAND)).mT.contiguous().view(padded.shape)

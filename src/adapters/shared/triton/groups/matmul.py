@@ -112,7 +112,6 @@ def _bind_gemv(
         warps=tiles.warps,
         OUTPUTS=tiles.outputs,
         THREADS=32 * tiles.warps,
-        AHEAD=tiles.ahead,
         **_arguments(target, x, panel, epilogue),
     )
     return lambda _: launch(pieces(len(panel.values), tiles.outputs))
@@ -139,7 +138,6 @@ def _bind_tiles(
         OUTPUTS=tiles.outputs,
         DEPTH=tiles.depth,
         SPLITS=MOST_SPLITS if programs(fewest)[1] > 1 else 1,
-        AHEAD=tiles.ahead,
         BY_QUADS=tiles.by_quads,
         PTX=target.tuning.ptx,
         **_arguments(target, x, panel, epilogue),

@@ -26,8 +26,6 @@ class GroupTiles:
     stages: int
     residents: float = 2
     """The inputs are split until each processor has about this many programs."""
-    ahead: int = 0
-    """The bytes of each output's codes that are sent for while the inputs are awaited."""
     by_quads: bool = False
     """For a `dot` that gives each thread four neighbouring inputs, as Triton's `mma.sync` does."""
 
@@ -50,8 +48,6 @@ class GroupGemvTiles:
 
     outputs: int
     warps: int
-    ahead: bool = False
-    """All of a program's codes are sent for while its inputs are awaited."""
 
 
 @attrs.frozen

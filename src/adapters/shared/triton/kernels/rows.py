@@ -19,12 +19,13 @@ def row_at(matrix, row):
 @triton.jit
 def _rotate(x, PADDED: tl.constexpr, ROUNDS: tl.constexpr):
     """The Hadamard butterflies within blocks of 2^ROUNDS, nearest neighbours first."""
-    high = tl.arange(0, 2)[None, :, None] == 1
+    signs = 1.0 - 2 * tl.arange(0, 2)[None, :, None]
     for turn in tl.static_range(ROUNDS):
         pairs = tl.reshape(x, [PADDED >> (turn + 1), 2, 1 << turn])
-        sums = tl.sum(pairs, 1, keep_dims=True)
-        differences = tl.sum(tl.where(high, -pairs, pairs), 1, keep_dims=True)
-        x = tl.reshape(tl.where(high, differences, sums), [PADDED])
+        # The pair's bits less its own are its partner's, for one shuffle at most.
+        bits = pairs.to(tl.int32, bitcast=True)
+        partners = (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+        x = tl.reshape(partners + signs * pairs, [PADDED])
     return x * (2.0 ** (-ROUNDS / 2))
 
 

@@ -116,12 +116,21 @@ def product(of_blocks, of_groups, by, L: tl.constexpr, NAME: tl.constexpr):
 
 
 @triton.jit
-def _words(rows, first, COUNT: tl.constexpr, LENGTH: tl.constexpr, WHOLE: tl.constexpr):
+def factors_of(factors, n, L: tl.constexpr):
+    """The first word of each output's."""
+    return factors + (n & -L.band) * L.factor_words + (n & L.band - 1)
+
+
+@triton.jit
+def _words(
+    rows, first, COUNT: tl.constexpr, LENGTH: tl.constexpr, WHOLE: tl.constexpr,
+    STRIDE: tl.constexpr = 1,
+):  # fmt: skip
     each = first + tl.arange(0, COUNT)[None, :]
     if WHOLE:
-        words = tl.load(rows[:, None] + each)
+        words = tl.load(rows[:, None] + each * STRIDE)
     else:
-        words = tl.load(rows[:, None] + each, each < LENGTH, 0)
+        words = tl.load(rows[:, None] + each * STRIDE, each < LENGTH, 0)
     return words
 
 
@@ -138,13 +147,8 @@ def read_field(
         WORDS: tl.constexpr = (COUNT * FIELD.size + 3) // 4
         byte = turn * DEPTH // FIELD.span * FIELD.size
         first = turn * WORDS if DEPTH * FIELD.size >= 4 * FIELD.span else byte // 4
-        bits = _words(
-            factors + n * L.factor_words + FIELD.first,
-            first,
-            WORDS,
-            FIELD.words,
-            FIELD.words % WORDS == 0,
-        )
+        rows = factors_of(factors, n, L) + FIELD.first * L.band
+        bits = _words(rows, first, WORDS, FIELD.words, FIELD.words % WORDS == 0, L.band)
         if COUNT * FIELD.size < 4:
             bits >>= _as_loaded(tl.full([1, 1], byte % 4 * 8, tl.int32), factors, turn)
         if COUNT == 4 * WORDS:
@@ -182,22 +186,50 @@ def _both_halves(power, dtype):
     return (exponent << fraction) * 0x10001 - (0x7FFF8000 if power < 0 else 0)
 
 
+@triton.constexpr_function
+def _in_one_step(layout, dtype):
+    """bfloat16 has the range to scale a subnormal code, and the offset must not need rounding."""
+    return dtype.is_bf16() and not layout.zero_points
+
+
+@triton.constexpr_function
+def shrinkage(layout, dtype, ptx):
+    """How many times too small the decoded weights are."""
+    return 2.0**40 if ptx and _in_one_step(layout, dtype) else 1.0
+
+
+@triton.constexpr_function
+def _subnormal_step(layout, dtype):
+    """The inverse of what a level of 1 is worth, as `_in_pairs` places it."""
+    if layout.fp8:
+        return 2.0**120 if dtype.is_bf16() else 2.0**8
+    return 2.0**133 if dtype.is_bf16() else 2.0**24
+
+
 @triton.jit
 def _in_pairs(quads, scales, zeros, minimums, L: tl.constexpr, DTYPE: tl.constexpr):
     """Bytes 0 and 2 of each quad, as a word of two weights.
 
-    A byte under a zero byte is a subnormal float, so one exact multiply-add makes it a level.
+    A byte under a zero byte is a subnormal float, so one exact multiply-add makes it a level,
+    and a second a weight. In bfloat16 one mostly does both, and leaves `shrinkage` to be undone.
     """
     if L.fp8:
         pairs = quads << 8 & -0x7FFF8000 | (quads & 0x007F007F) << (4 if DTYPE.is_bf16() else 7)
-        ONE: tl.constexpr = 2.0**120 if DTYPE.is_bf16() else 2.0**8
     else:
         pairs = quads & 0x00FF00FF
-        ONE: tl.constexpr = 2.0**133 if DTYPE.is_bf16() else 2.0**24
-    less = twice(zeros * -_UNIT, DTYPE) if L.zero_points else _both_halves(L.zero * -_UNIT, DTYPE)
-    levels = fma_pairs(pairs, _both_halves(ONE * _UNIT, DTYPE), less, DTYPE)
     offsets = 0 if L.minimums is None else twice(-minimums, DTYPE)
-    return fma_pairs(levels, twice(scales, DTYPE), offsets, DTYPE)
+    scales = twice(scales, DTYPE)
+    if _in_one_step(L, DTYPE):
+        if L.zero > 0:
+            offsets = fma_pairs(scales, L.zero * 0x10001 - 0x7FFF8000, 0, DTYPE)
+    else:
+        if L.zero_points:
+            less = twice(zeros * -_UNIT, DTYPE)
+        else:
+            less = _both_halves(L.zero * -_UNIT, DTYPE)
+        step = _both_halves(_subnormal_step(L, DTYPE) * _UNIT, DTYPE)
+        pairs = fma_pairs(pairs, step, less, DTYPE)
+    return fma_pairs(pairs, scales, offsets, DTYPE)
 
 
 @triton.jit
@@ -205,6 +237,28 @@ def _in_floats(quads, scales, zeros, minimums, L: tl.constexpr):
     """Byte 0 of each quad."""
     levels = _e4m3(quads) if L.fp8 else (quads & 255).to(tl.float32) - zeros
     return levels * scales - minimums
+
+
+@triton.jit
+def weights_of(quads, fields, L: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr):
+    """[A, runs, 2, 4, 2], from quads as [A, runs, 4], and fields as [A, runs] or [A, 1]."""
+    PAIRED: tl.constexpr = PTX and not DTYPE.is_fp32()
+    SMALLER: tl.constexpr = 1 / shrinkage(L, DTYPE, PTX)
+    GAIN: tl.constexpr = _subnormal_step(L, DTYPE) * SMALLER if SMALLER < 1 else 1 / _UNIT
+    quads = _stacked(quads, quads >> 8)
+    scales = _by_run(product(fields[0], fields[1], GAIN if PAIRED else 1.0, L, "scales"))
+    zeros, minimums = L.zero * 1.0, 0.0
+    if L.zero_points:
+        zeros = _by_run(factor(fields[3], L, "subminimums"))
+    elif L.minimums is not None:
+        minimums = _by_run(product(fields[2], fields[3], SMALLER, L, "minimums"))
+    if PAIRED:
+        words = _in_pairs(quads, scales, zeros, minimums, L, DTYPE)
+        weights = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+    else:
+        even = _in_floats(quads, scales, zeros, minimums, L)
+        weights = tl.join(even, _in_floats(quads >> 16, scales, zeros, minimums, L)).to(DTYPE)
+    return weights
 
 
 @triton.jit
@@ -219,29 +273,17 @@ def read_weights(
     """
     N: tl.constexpr = n.shape[0]
     RUNS: tl.constexpr = DEPTH // 16
-    PAIRED: tl.constexpr = PTX and not DTYPE.is_fp32()
     n = n.to(tl.int64)
     low = _read_plane(codes, n, turn, L.low, DEPTH // 32, L)
     high = _read_plane(codes + L.groups * L.low, n, turn, L.high, DEPTH // 32, L)
+    fields = (
+        read_field(factors, n, turn, L, "scales", DEPTH, RUNS),
+        read_field(factors, n, turn, L, "subscales", DEPTH, RUNS),
+        read_field(factors, n, turn, L, "minimums", DEPTH, RUNS),
+        read_field(factors, n, turn, L, "subminimums", DEPTH, RUNS),
+    )
     quads = tl.reshape(quads_of(low, high, L, PTX), [N, RUNS, 4])
-    quads = _stacked(quads, quads >> 8)
-
-    of_blocks = read_field(factors, n, turn, L, "scales", DEPTH, RUNS)
-    of_groups = read_field(factors, n, turn, L, "subscales", DEPTH, RUNS)
-    scales = _by_run(product(of_blocks, of_groups, 1 / _UNIT if PAIRED else 1.0, L, "scales"))
-    zeros, minimums = L.zero * 1.0, 0.0
-    of_groups = read_field(factors, n, turn, L, "subminimums", DEPTH, RUNS)
-    if L.zero_points:
-        zeros = _by_run(factor(of_groups, L, "subminimums"))
-    elif L.minimums is not None:
-        of_blocks = read_field(factors, n, turn, L, "minimums", DEPTH, RUNS)
-        minimums = _by_run(product(of_blocks, of_groups, 1.0, L, "minimums"))
-    if PAIRED:
-        words = _in_pairs(quads, scales, zeros, minimums, L, DTYPE)
-        weights = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
-    else:
-        even = _in_floats(quads, scales, zeros, minimums, L)
-        weights = tl.join(even, _in_floats(quads >> 16, scales, zeros, minimums, L)).to(DTYPE)
+    weights = weights_of(quads, fields, L, DTYPE, PTX)
     if BY_QUADS:
         weights = tl.permute(weights, (0, 1, 3, 2, 4))
     return tl.reshape(weights, [N, DEPTH])

@@ -27,7 +27,7 @@ def expert_group_matmul(
     n = expert.to(tl.int64) * N + tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
     TURNS: tl.constexpr = (L.inputs + DEPTH - 1) // DEPTH
     x_rows = row_at(x, pairs // SHARED)
-    sums = tile_sums(x_rows, codes, factors, n, 0, TURNS, L, DEPTH, BY_QUADS, PTX)
+    sums = tile_sums(x_rows, live, codes, factors, n, 0, TURNS, L, DEPTH, BY_QUADS, PTX)
     write_pairs(tl.trans(sums), pairs, live, first, gate, out, N, PAIRS)
 
 

@@ -11,8 +11,8 @@ import triton.language as tl
 
 from ..epilogue import read_layer, write_tile
 from ..pdl import await_inputs
-from .decode import per_quad, product, quads_of
-from .ptx import dot_quad, pick_bytes, prefetch, widen_e4m3
+from .decode import factors_of, per_quad, product, quads_of
+from .ptx import dot_quad, pick_bytes, widen_e4m3
 
 _EXPONENT = tl.constexpr(0x7F800000)
 
@@ -26,7 +26,7 @@ def _read_plane(rows, units, WORDS: tl.constexpr):
 
 
 @triton.jit
-def _read_field(rows, units, L: tl.constexpr, NAME: tl.constexpr, UNIT: tl.constexpr):
+def _read_field(rows, units, L: tl.constexpr, NAME: tl.constexpr):
     """[units, outputs, 1], or 2 where a unit has two of them."""
     FIELD: tl.constexpr = getattr(L, NAME)
     bits = 0
@@ -34,25 +34,27 @@ def _read_field(rows, units, L: tl.constexpr, NAME: tl.constexpr, UNIT: tl.const
         TYPE: tl.constexpr = (
             tl.int8 if FIELD.size == 1 else tl.int16 if FIELD.size == 2 else tl.int32
         )
-        at = (rows + FIELD.first).to(tl.pointer_type(TYPE))
-        if FIELD.span < UNIT:
-            bits = tl.load(at + units * 2 + tl.arange(0, 2)).to(tl.int32)
+        IN_WORD: tl.constexpr = 4 // FIELD.size
+        if FIELD.span < L.unit:
+            index = units * 2 + tl.arange(0, 2)
         else:
-            bits = tl.load(at + units // (FIELD.span // UNIT)).to(tl.int32)
+            index = units // (FIELD.span // L.unit)
+        at = (rows + FIELD.first * L.band).to(tl.pointer_type(TYPE))
+        bits = tl.load(at + ((index & -IN_WORD) * L.band + (index & IN_WORD - 1))).to(tl.int32)
     return bits
 
 
 @triton.jit
-def _read_turn(codes, factors, units, L: tl.constexpr, UNIT: tl.constexpr):
+def _read_turn(codes, factors, units, L: tl.constexpr):
     # Past the end it reads the last unit again, and the inputs there are zeros.
-    units = tl.minimum(units, L.groups * 32 // UNIT - 1)
+    units = tl.minimum(units, L.groups * 32 // L.unit - 1)
     return (
-        _read_plane(codes, units, L.low * UNIT // 32),
+        _read_plane(codes, units, L.low * L.unit // 32),
         _read_plane(codes + L.groups * L.low, units, L.high),
-        _read_field(factors, units, L, "scales", UNIT),
-        _read_field(factors, units, L, "subscales", UNIT),
-        _read_field(factors, units, L, "minimums", UNIT),
-        _read_field(factors, units, L, "subminimums", UNIT),
+        _read_field(factors, units, L, "scales"),
+        _read_field(factors, units, L, "subscales"),
+        _read_field(factors, units, L, "minimums"),
+        _read_field(factors, units, L, "subminimums"),
     )
 
 
@@ -137,17 +139,17 @@ def _unit_sums(x, words, L: tl.constexpr):
 @triton.jit
 def row_sums(x, codes, factors, n, L: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr):
     """[1, outputs], with rows `n` of the layer. It awaits its inputs."""
-    UNIT: tl.constexpr = 16 if L.low == 8 else 32
+    UNIT: tl.constexpr = L.unit
     # In this order of axes, each thread gets a unit of every output's row.
     units, n = tl.arange(0, THREADS)[:, None, None], n[None, :, None]
-    codes, factors = codes + n * L.code_words, factors + n * L.factor_words
+    codes, factors = codes + n * L.code_words, factors_of(factors, n, L)
 
-    words = _read_turn(codes, factors, units, L, UNIT)
+    words = _read_turn(codes, factors, units, L)
     await_inputs(PDL)
     a = _read_inputs(x, units, L, UNIT)
     sums = tl.zeros([THREADS, n.shape[1]], tl.float32)
     for done in range(THREADS, L.groups * 32 // UNIT, THREADS):
-        next_words = _read_turn(codes, factors, done + units, L, UNIT)
+        next_words = _read_turn(codes, factors, done + units, L)
         next_a = _read_inputs(x, done + units, L, UNIT)
         sums += _unit_sums(a, words, L)
         a, words = next_a, next_words
@@ -165,14 +167,10 @@ def outputs_from(first, N: tl.constexpr, OUTPUTS: tl.constexpr):
 def group_gemv(
     x, codes, factors, bias, gate, residual, out,
     N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr,
-    OUTPUTS: tl.constexpr, THREADS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    OUTPUTS: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     first, row = tl.program_id(0) * OUTPUTS, tl.arange(0, 1)
     n = outputs_from(first, N, OUTPUTS)
-    if AHEAD and L.code_words % 4 == 0:
-        size = tl.minimum(N - first, OUTPUTS) * L.code_words * 4
-        at = codes + first.to(tl.int64) * L.code_words
-        prefetch(at, tl.where(tl.arange(0, THREADS) == 0, size, 0))
     layer = read_layer(None, None, bias, n)
     sums = row_sums(x.data, codes, factors, n, L, THREADS, PDL)
     write_tile(sums, 1, row, first, None, None, layer, gate, residual, out, N, PAIRS, GELU)

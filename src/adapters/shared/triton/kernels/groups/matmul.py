@@ -14,26 +14,23 @@ from ..matmul import tile_of
 from ..numbers import clamp_index
 from ..pdl import await_inputs
 from ..rows import row_at
-from .decode import by_quads, factor, read_field, read_weights
-from .ptx import prefetch
+from .decode import by_quads, factor, read_field, read_weights, shrinkage
 
 
 @triton.jit
 def tile_sums(
-    x_rows, codes, factors, n, first, end,
+    x_rows, live, codes, factors, n, first, end,
     L: tl.constexpr, DEPTH: tl.constexpr, BY_QUADS: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
-    """[outputs, rows], over those turns."""
+    """[outputs, rows], over those turns. Idle rows are masked: rereading one would jam the L2."""
     sums = tl.zeros([n.shape[0], x_rows.shape[0]], tl.float32)
     for turn in range(first, end):
         k = turn * DEPTH + tl.arange(0, DEPTH)[:, None]
-        if L.inputs % DEPTH == 0:
-            a = tl.load(x_rows[None, :] + k)
-        else:
-            a = tl.load(x_rows[None, :] + k, k < L.inputs, 0)
+        exist = live[None, :] if L.inputs % DEPTH == 0 else live[None, :] & (k < L.inputs)
+        a = tl.load(x_rows[None, :] + k, exist, 0)
         w = read_weights(codes, factors, n, turn, L, DEPTH, a.dtype, PTX, BY_QUADS)
         sums = tl.dot(w, by_quads(a) if BY_QUADS else a, sums, input_precision="ieee")
-    return sums
+    return sums * shrinkage(L, x_rows.dtype.element_ty, PTX)
 
 
 @triton.jit(do_not_specialize=["count", "splits"])
@@ -41,29 +38,24 @@ def group_matmul(
     count, splits, x, codes, factors, bias, gate, residual, out, partials, finished,
     N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
-    AHEAD: tl.constexpr, BY_QUADS: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
+    BY_QUADS: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`splits` is at most SPLITS."""
     TURNS: tl.constexpr = (L.inputs + DEPTH - 1) // DEPTH
     tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     first_row, first_output = tile_of(tile, count, N, ROWS, OUTPUTS)
     rows = first_row + tl.arange(0, ROWS)
-    # Tiles at the edge read the last row again, which spares the loop its masks.
-    m, n = tl.minimum(rows, count - 1), tl.minimum(first_output + tl.arange(0, OUTPUTS), N - 1)
+    live, n = rows < count, tl.minimum(first_output + tl.arange(0, OUTPUTS), N - 1)
     first, end = split * TURNS // splits, (split + 1) * TURNS // splits
-    if AHEAD > 0 and L.code_words % 4 == 0 and L.groups % (DEPTH // 32) == 0:
-        TURN: tl.constexpr = DEPTH // 32 * L.low
-        start = codes + n.to(tl.int64) * L.code_words + first * TURN
-        prefetch(start, tl.minimum((end - first) * TURN * 4, AHEAD))
     layer = read_layer(None, None, bias, n)
     await_inputs(PDL)
 
-    sums = tile_sums(row_at(x, m), codes, factors, n, first, end, L, DEPTH, BY_QUADS, PTX)
+    sums = tile_sums(row_at(x, rows), live, codes, factors, n, first, end, L, DEPTH, BY_QUADS, PTX)
     y = tl.trans(sums)
     if SPLITS > 1 and splits > 1:
         places = tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
-        at, live = partials + tile * splits * (ROWS * OUTPUTS) + places, (rows < count)[:, None]
-        tl.store(at + split * (ROWS * OUTPUTS), y, live)
+        at, kept = partials + tile * splits * (ROWS * OUTPUTS) + places, live[:, None]
+        tl.store(at + split * (ROWS * OUTPUTS), y, kept)
         tl.debug_barrier()  # every thread has stored before one of them says so
         if tl.atomic_add(finished + tile, 1, sem="acq_rel") < splits - 1:
             return
@@ -71,7 +63,7 @@ def group_matmul(
         y = tl.zeros([ROWS, OUTPUTS], tl.float32)
         for each in tl.static_range(SPLITS):
             part = at + each * (ROWS * OUTPUTS)
-            y += tl.load(part, live & (each < splits), 0.0, cache_modifier=".cg")
+            y += tl.load(part, kept & (each < splits), 0.0, cache_modifier=".cg")
     write_tile(y, count, rows, first_output, None, None, layer, gate, residual, out, N, PAIRS, GELU)
 
 
@@ -88,15 +80,16 @@ def fp8_matmul(
     rows, k = first_row + tl.arange(0, ROWS), tl.arange(0, DEPTH)
     m, n = tl.minimum(rows, count - 1), tl.minimum(first_output + tl.arange(0, OUTPUTS), N - 1)
     x_at, codes_at = row_at(x, m)[None, :] + k[:, None], codes + n.to(tl.int64)[:, None] * K + k
+    live = (rows < count)[None, :]
     layer = read_layer(None, None, bias, n)
     await_inputs(PDL)
 
     sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
     for turn in range((K + DEPTH - 1) // DEPTH):
         if K % DEPTH == 0:
-            a, w = tl.load(x_at), tl.load(codes_at)
+            a, w = tl.load(x_at, live, 0.0), tl.load(codes_at)
         else:
-            a = tl.load(x_at, k[:, None] < K - turn * DEPTH, 0.0)
+            a = tl.load(x_at, live & (k[:, None] < K - turn * DEPTH), 0.0)
             w = tl.load(codes_at, k[None, :] < K - turn * DEPTH, 0.0)
         if BLOCKS:
             sums += tl.dot(w, a) * factor(

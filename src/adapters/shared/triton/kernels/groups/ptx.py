@@ -46,12 +46,3 @@ def dot_quad(first, second, quad, total):
     return _ternary(
         "dp2a.hi.s32.u32", second, quad, _ternary("dp2a.lo.s32.u32", first, quad, total)
     )
-
-
-@triton.jit
-def prefetch(at, size):
-    """Into the L2 cache, on Hopper. Both are multiples of 16 bytes, and a size of 0 is skipped."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r", [at, size], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
