@@ -22,8 +22,8 @@ endif()
 
 # All but the Python binding, so that C++ tests and benchmarks can link it too.
 add_library(cpu_core STATIC
-  ops/attention.cpp ops/groups.cpp ops/int8_sums.cpp ops/linear.cpp ops/sample.cpp ops/tensor.cpp
-  ops/weights.cpp
+  ops/attention.cpp ops/experts.cpp ops/groups.cpp ops/int8_sums.cpp ops/linear.cpp ops/matmul.cpp
+  ops/router.cpp ops/sample.cpp ops/tensor.cpp ops/weights.cpp
   runtime/dispatch.cpp runtime/executor.cpp runtime/team.cpp)
 set_target_properties(cpu_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)

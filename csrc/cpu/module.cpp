@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "ops/experts.h"
 #include "ops/named.h"
 #include "runtime/dispatch.h"
 #include "runtime/executor.h"
@@ -120,6 +121,20 @@ AttentionLayer attention_from(py::handle spec, py::handle cache) {
   };
 }
 
+RoutingRule routing_from(py::handle spec) {
+  const auto count = [&](const char* field) { return spec.attr(field).cast<Index>(); };
+  return {
+      .count = count("count"),
+      .chosen = count("chosen"),
+      .sigmoid = spec.attr("sigmoid").cast<bool>(),
+      .groups = count("groups"),
+      .chosen_groups = count("chosen_groups"),
+      .group_leaders = count("group_leaders"),
+      .normalized = spec.attr("normalized").cast<bool>(),
+      .scale = spec.attr("scale").cast<float>(),
+  };
+}
+
 using ExecutorPointer = std::shared_ptr<Executor>;
 
 // One bound op or several. An op keeps state during a run, so it stays with its executor.
@@ -195,6 +210,17 @@ void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
     const LinearTensors tensors = {tensor_from(x), tensor_from(out), norm_from(norm),
                                    optional_tensor(residual), optional_tensor(rows)};
     return Program{self, {bind_linear(self->kernels, std::move(layers), gate, tensors)}};
+  });
+  executor.def("experts", [](const ExecutorPointer& self, py::handle spec,
+                             const std::vector<py::tuple>& experts, py::handle bias, py::handle x,
+                             py::handle logits, py::handle out, py::handle norm) {
+    std::vector<ExpertLayers> layers;
+    for (const py::tuple& each : experts)
+      layers.push_back({layer_from(each[0]), layer_from(each[1]), layer_from(each[2])});
+    const ExpertsTensors tensors = {tensor_from(x), tensor_from(logits), tensor_from(out),
+                                    norm_from(norm), optional_tensor(bias)};
+    return Program{self,
+                   {bind_experts(self->kernels, routing_from(spec), std::move(layers), tensors)}};
   });
   executor.def("store", [](const ExecutorPointer& self, py::handle spec, py::handle cache,
                            const py::dict& batch, py::handle qkv, py::handle rope,

@@ -181,7 +181,7 @@ def test_the_plan_has_the_bytes_of_the_weights_and_the_cache(saved, variant, dty
 def test_the_plan_counts_int8_experts_and_a_float_expansion(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
     few = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_attention_heads": 4}
-    few |= {"vocab_size": 256, "q_lora_rank": 256, "n_routed_experts": 16, "index_n_heads": 32}
+    few |= {"vocab_size": 256, "q_lora_rank": 256, "n_routed_experts": 32, "index_n_heads": 32}
     (tmp_path / "config.json").write_text(json.dumps(REAL_V32 | sizes | few))
     options = SMALL | {"quantization": "w8a8", "load_format": "dummy"}
     planned = plan_model(tmp_path, EngineOptions(**options)).memory.footprint
@@ -192,15 +192,22 @@ def test_the_plan_counts_int8_experts_and_a_float_expansion(tmp_path):
 @pytest.mark.parametrize(
     ("variant", "where", "backend", "borrowed"),
     [
-        ("youtu", {}, "reference_mla", "MLA"),
-        ("v3", {}, "reference_mla", "MLA, experts"),
-        ("v32", {}, "reference_mla_sparse", "sparse MLA, experts"),
+        ("v3", {}, "cpu_mla", "none"),
+        ("v32", {}, "cpu_mla_sparse", "none"),
+        ("youtu", {"attention_backend": "reference_mla"}, "reference_mla", "MLA"),
+        (
+            "v32",
+            {"attention_backend": "reference_mla_sparse"},
+            "reference_mla_sparse",
+            "sparse MLA",
+        ),
         ("v3", {"profile": "h100"}, "triton_mla", "none"),
         ("v32", {"profile": "arc-b580"}, "mla_sparse", "none"),
     ],
 )
 def test_the_plan_says_what_runs_on_the_reference_ops(saved, variant, where, backend, borrowed):
-    plan = plan_model(saved(variant), EngineOptions(), **where).as_json()
+    options = EngineOptions(attention_backend=where.get("attention_backend", "auto"))
+    plan = plan_model(saved(variant), options, profile=where.get("profile")).as_json()
     assert (plan["attention_backend"], plan["reference_ops"]) == (backend, borrowed)
 
 

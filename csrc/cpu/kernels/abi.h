@@ -119,6 +119,8 @@ struct Attention {
   CacheSide key, value;
   Index blocks, block_size;
   const float* rotation;  // of keys that are codes, as panels of [size][kPanel]
+  // With latent attention, `key` has this much of each head and `value` the rest. Otherwise 0.
+  Index latent_size;
 };
 
 struct StoreArgs {
@@ -139,6 +141,19 @@ struct AttendTile {
   Index horizon;  // the furthest of them
   Index first_segment, end_segment;
   float* partials;  // if set, one token's results go here, a record for each segment and head
+  bool selected;    // `table` has a slot for each position, as an indexer chose them
+};
+
+// out[rows][outputs] = x[rows][inputs] x weights[inputs][outputs], or their transpose.
+struct HeadMatmul {
+  const std::byte* weights;
+  Index weight_stride;  // in bytes
+  Type type;
+  bool transposed;
+  Index rows, inputs, outputs;
+  const float* x;
+  float* out;
+  Index x_stride, out_stride;
 };
 
 struct SampleArgs {
@@ -197,6 +212,8 @@ struct Kernels {
                    float* out);
   void (*scale)(const float* x, Index count, float factor, float softcap, const float* residual,
                 float* out);
+  void (*softmax)(const float* x, Index count, float* out);
+  void (*sigmoid)(const float* x, Index count, float* out);
 
   void (*store)(const Attention&, const StoreArgs&);
   Index (*attend_work)(const Attention&, Index tokens);
@@ -204,6 +221,13 @@ struct Kernels {
   // False if the table names a block that the cache does not have.
   bool (*attend)(const Attention&, const AttendTile&, float* work);
   void (*merge)(const Attention&, const AttendTile&, float* work);
+
+  void (*write_latent)(const Attention&, Index slot, const float* row);
+  // work: the padded weights, and kLanes rows of their longer side
+  void (*head_matmul)(const HeadMatmul&, float* work);
+  // As `attend`, with a score for each position in `out`. work: (kPanel + kLanes) x padded size
+  bool (*score_positions)(const Attention&, const AttendTile&, const float* weights,
+                          Index weight_stride, float* work);
 
   Index (*sample_work)(Index width);
   void (*sample)(const SampleArgs&, float* work);

@@ -6,8 +6,7 @@
 // position alone: not on its chunk, the block size, the layout, or how threads split the work.
 #pragma once
 
-#include "kernels/cache.h"
-#include "kernels/float_tile.h"
+#include "kernels/latent.h"
 
 namespace hexinfer {
 namespace {
@@ -51,6 +50,7 @@ struct AttendWork {
   Index partials;  // [kTileRows][record]
   Index queries;   // [rows][width]
   Index totals;    // [rows][record]
+  Index staged;    // [kLanes][width], for latents
   Index end;
 
   AttendWork(const Attention& layer, Index rows)
@@ -61,7 +61,8 @@ struct AttendWork {
         partials(scores + kTileRows * kSegment),
         queries(partials + kTileRows * record),
         totals(queries + rows * width),
-        end(totals + rows * record) {}
+        staged(totals + rows * record),
+        end(staged + kLanes * width) {}
 };
 
 Index attend_work(const Attention& layer, Index tokens) {
@@ -148,6 +149,20 @@ bool widen_segment(const Attention& layer, const AttendTile& tile, Index base, S
     float* panel = work + places.values + d / kPanel * kSegment * kPanel + d % kPanel;
     for (Index i = span.first; i < span.end; ++i)
       (d < size ? values[i].read(layer.value, d, size) : all(0)).store(panel + i * kPanel);
+  }
+  return true;
+}
+
+// Each cached row is both a key and a value.
+inline bool widen_latents(const Attention& layer, const AttendTile& tile, Index base, Span span,
+                          const AttendWork& places, float* work) {
+  float* rows = work + places.staged;
+  for (Index first = 0; first < padded(span.end, kPanel); first += kLanes) {
+    if (!read_latents(layer, tile, base + first, base + span.end, rows, places.width)) return false;
+    rows_to_channels(rows, places.width, work + places.keys, first);
+    for (Index i = 0; i < kLanes; ++i)
+      row_to_inputs(rows + i * places.width, places.width, work + places.values, kSegment,
+                    first + i);
   }
   return true;
 }
@@ -246,9 +261,11 @@ bool attend(const Attention& layer, const AttendTile& tile, float* work) {
   for (Index segment = tile.first_segment; segment < tile.end_segment; ++segment) {
     const Index base = segment * kSegment;
     const Span span = visible(layer, base, tile.first_position, tile.horizon);
-    const bool found = with_heads(layer, [&]<typename Key, typename Value>(Key, Value) {
+    const auto widen_heads = [&]<typename Key, typename Value>(Key, Value) {
       return widen_segment<Key, Value>(layer, tile, base, span, places, work);
-    });
+    };
+    const bool found = layer.latent_size ? widen_latents(layer, tile, base, span, places, work)
+                                         : with_heads(layer, widen_heads);
     if (!found) return false;
     for (Index row = 0; row < rows; row += kTileRows)
       attend_rows(layer, tile, segment, row, least(kTileRows, rows - row), places, work);

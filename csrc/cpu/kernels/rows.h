@@ -21,5 +21,22 @@ void rms_norm_and_add(const float* x, Index count, const Norm& norm, const float
   if (residual) scale(work, count, 1, 0, residual, out);
 }
 
+void softmax(const float* x, Index count, float* out) {
+  FP32Vec16 peaks = all(-kInfinity), sums = all(0);
+  for (Index i = 0; i < count; i += kLanes) peaks = max(peaks, load(x + i, count - i), count - i);
+  const FP32Vec16 peak = all(max_of(peaks));
+  for (Index i = 0; i < count; i += kLanes) {
+    const FP32Vec16 power = first_of(exp(load(x + i, count - i) - peak), all(0), count - i);
+    store(power, out + i, count - i);
+    sums = sums + power;
+  }
+  scale(out, count, 1 / sum_of(sums), 0, nullptr, out);
+}
+
+void sigmoid(const float* x, Index count, float* out) {
+  for (Index i = 0; i < count; i += kLanes)
+    store(all(1) / (all(1) + exp(all(0) - load(x + i, count - i))), out + i, count - i);
+}
+
 }  // namespace
 }  // namespace hexinfer

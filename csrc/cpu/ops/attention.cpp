@@ -1,5 +1,6 @@
 // The store and attend ops. A task attends for one KV head and a tile of one sequence's tokens.
 #include "ops/checked_attention.h"
+#include "ops/checked_batch.h"
 
 namespace hexinfer {
 namespace {
@@ -24,7 +25,9 @@ class Store final : public Op {
         positions_("positions", named(batch, "positions")),
         slots_("slots", named(batch, "slots")),
         query_norm_("query_norm's weight", query_norm, layer.size),
-        key_norm_("key_norm's weight", key_norm, layer.size) {}
+        key_norm_("key_norm's weight", key_norm, layer.size) {
+    require(!layer_.latent_size, "A latent cache has no keys and values to store.");
+  }
 
   void plan(const StepShape& shape, Schedule& schedule) override {
     tokens_ = shape.tokens;
@@ -59,12 +62,12 @@ class Attend final : public Op {
         layer_(layer),
         queries_("queries", queries, layer.heads * layer.size),
         out_("out", out, queries_.columns),
-        starts_("query_starts", named(batch, "query_starts")),
-        counts_("query_counts", named(batch, "query_counts")),
-        lengths_("lengths", named(batch, "lengths")),
-        tables_("block_tables", named(batch, "block_tables")),
         group_(layer.heads / layer.kv_heads) {
     require_apart(queries_, out_);
+    if (layer_.latent_size && batch.contains("selected"))
+      selected_.emplace("selected", named(batch, "selected"));
+    else
+      batch_.emplace(batch);
     if (batch.contains("horizons")) horizons_.emplace("horizons", named(batch, "horizons"));
   }
 
@@ -72,13 +75,12 @@ class Attend final : public Op {
     queries_.must_hold(shape.tokens);
     out_.must_hold(shape.tokens);
     if (horizons_) horizons_->must_hold(shape.tokens);
-    tables_.must_hold(shape.sequences);
-    for (const Integers* each : {&starts_, &counts_, &lengths_}) each->must_hold(shape.sequences);
     const Index tile_tokens = ceil_div(kQueryRows, group_);
     tasks_.clear();
     merges_.clear();
-    for (Index sequence = 0; sequence < shape.sequences; ++sequence)
-      add_tiles(sequence, shape.tokens, tile_tokens);
+    if (selected_) add_selections(shape.tokens);
+    for (Index sequence = 0; batch_ && sequence < shape.sequences; ++sequence)
+      add_tiles(batch_->sequence(sequence, shape, layer_.block_size), tile_tokens);
     if (schedule.threads > 1 && Index(tasks_.size()) < kTasksPerThread * schedule.threads)
       split_segments(schedule);
     schedule.need_private(kernels.attend_work(layer_, tile_tokens) * kFloat);
@@ -88,6 +90,7 @@ class Attend final : public Op {
 
   void run(int stage, Index number, const Worker& worker) override {
     Task task = (stage == kAttend ? tasks_ : merges_)[std::size_t(number)];
+    if (selected_ && !end_at_the_last_slot(task.tile)) return;
     if (task.partials_at)
       task.tile.partials = reinterpret_cast<float*>(worker.shared + *task.partials_at);
     if (stage == kMerge) return kernels.merge(layer_, task.tile, worker.floats());
@@ -103,10 +106,28 @@ class Attend final : public Op {
     std::optional<Index> partials_at;  // in the shared scratch space
   };
 
-  void add_tiles(Index sequence, Index tokens, Index tile_tokens) {
-    const Index length = lengths_.index(sequence, tables_.columns * layer_.block_size + 1);
-    const Index count = counts_.index(sequence, std::min(length, tokens) + 1);
-    const Index start = starts_.index(sequence, tokens - count + 1);
+  // The indexer has not run yet, so each token is planned with a whole row of slots.
+  void add_selections(Index tokens) {
+    selected_->must_hold(tokens);
+    for (Index row = 0; row < tokens; ++row) {
+      AttendTile tile = {};
+      tile.queries = queries_[row], tile.out = out_[row], tile.table = (*selected_)[row];
+      tile.tokens = 1, tile.end_segment = ceil_div(selected_->columns, kSegment);
+      tile.selected = true;
+      tasks_.push_back({tile, std::nullopt});
+    }
+  }
+
+  // Returns whether the tile still has any.
+  bool end_at_the_last_slot(AttendTile& tile) const {
+    const Index seen = std::find(tile.table, tile.table + selected_->columns, -1) - tile.table;
+    tile.first_position = tile.horizon = seen - 1;
+    tile.end_segment = std::min(tile.end_segment, ceil_div(seen, kSegment));
+    return tile.first_segment < tile.end_segment;
+  }
+
+  void add_tiles(const CheckedBatch::Sequence& sequence, Index tile_tokens) {
+    const auto [start, count, length, table] = sequence;
     for (Index head = 0; head < layer_.kv_heads; ++head) {
       // Later tokens see more, so they go first and the small tasks fill the gaps at the end.
       for (Index first = round_up(count, tile_tokens) - tile_tokens; first >= 0;
@@ -120,7 +141,7 @@ class Attend final : public Op {
             .out = out_[start + first],
             .query_stride = queries_.stride,
             .out_stride = out_.stride,
-            .table = tables_[sequence],
+            .table = table,
             .horizons = horizons_ ? &(*horizons_)[start + first] : nullptr,
             .kv_head = head,
             .first_position = position,
@@ -129,6 +150,7 @@ class Attend final : public Op {
             .first_segment = std::max(Index{0}, position + 1 - layer_.window) / kSegment,
             .end_segment = horizon / kSegment + 1,
             .partials = nullptr,
+            .selected = false,
         };
         tasks_.push_back({tile, std::nullopt});
       }
@@ -162,8 +184,8 @@ class Attend final : public Op {
 
   const CheckedAttention layer_;
   const Matrix<float> queries_, out_;
-  const Integers starts_, counts_, lengths_;
-  const Matrix<std::int32_t> tables_;
+  std::optional<CheckedBatch> batch_;
+  std::optional<Matrix<std::int32_t>> selected_;
   std::optional<Integers> horizons_;
   const Index group_;
   std::vector<Task> tasks_, merges_, whole_;

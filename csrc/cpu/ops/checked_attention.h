@@ -16,16 +16,20 @@ struct CheckedAttention : Attention {
     softcap = checked_softcap(layer.softcap);
     window = std::min(layer.window.value_or(kNoWindow), kNoWindow);
     require(std::min({heads, kv_heads, size, window}) > 0 && std::max(heads, size) <= kMostHeads &&
-                heads % kv_heads == 0 && size % 2 == 0,
+                heads % kv_heads == 0 && (size % 2 == 0 || planes.contains("latent")),
             "KV heads must divide the heads, the head size be even, and a window positive.");
+    if (planes.contains("latent")) {
+      check_latents(layer.key_scale);
+      return;
+    }
     if (planes.contains("value_codes")) {
       check_packed(layer.key_scale);
       return;
     }
     type =
         measure("key", size, {Type::f32, Type::f16, Type::bf16, Type::e4m3, Type::e5m2, Type::i8});
-    key = dense_side("key", "key_scale", layer.key_scale);
-    value = dense_side("value", "value_scale", layer.value_scale);
+    key = dense_side("key", size, "key_scale", layer.key_scale);
+    value = dense_side("value", size, "value_scale", layer.value_scale);
   }
 
  private:
@@ -46,10 +50,10 @@ struct CheckedAttention : Attention {
     return {tensor.data, tensor.byte_stride(0), tensor.byte_stride(1), tensor.byte_stride(2)};
   }
 
-  CacheSide dense_side(const char* name, const char* scales, float fp8_scale) const {
+  CacheSide dense_side(const char* name, Index width, const char* scales, float fp8_scale) const {
     require(fp8_scale > 0 && std::isfinite(fp8_scale), scales, " must be positive and finite.");
     CacheSide side = {};
-    side.values = plane(name, size, type);
+    side.values = plane(name, width, type);
     side.scale = fp8_scale;
     if (type == Type::i8) side.scales = plane(scales, 1, Type::f32);
     return side;
@@ -64,6 +68,16 @@ struct CheckedAttention : Attention {
     return side;
   }
 
+  void check_latents(float fp8_scale) {
+    type = measure("latent", kAnySize, {Type::f32, Type::f16, Type::bf16, Type::e4m3, Type::e5m2});
+    latent_size = named(planes, "latent").shape[3];
+    require(latent_size > 0 && latent_size <= size && kv_heads == 1 && window == kNoWindow,
+            "Latent attention has one KV head, which holds the latent, and no window.");
+    key = dense_side("latent", latent_size, "key_scale", fp8_scale);
+    if (size > latent_size)
+      value = dense_side("rotary", size - latent_size, "key_scale", fp8_scale);
+  }
+
   void check_packed(float fp8_scale) {
     require(size % 8 == 0 && size <= kLargestPackedHead,
             "TurboQuant's head size must be a multiple of 8, up to ", kLargestPackedHead, ".");
@@ -73,7 +87,7 @@ struct CheckedAttention : Attention {
     for (Index code = 0; code < kLanes; ++code) value.levels[code] = float(code);
     key = planes.contains("key_codes")
               ? packed_side("key_codes", "key_top_bits", plane("key_gain", 1, Type::f16))
-              : dense_side("key", "key_scale", fp8_scale);
+              : dense_side("key", size, "key_scale", fp8_scale);
     require(value.bits == 4 || key.bits == 3, "3-bit values go only with 3-bit keys.");
     if (!key.bits) return;
     const Vector<float> levels("key_levels", named(planes, "key_levels"), Index{1} << key.bits);
@@ -82,5 +96,12 @@ struct CheckedAttention : Attention {
     rotation = Vector<float>("key_rotation", named(planes, "key_rotation"), floats).data;
   }
 };
+
+// For an op that only writes or scores the cache, whose planes are among `tensors`.
+inline AttentionLayer latent_layer(Index heads, Index size, const NamedTensors& tensors,
+                                   float key_scale) {
+  named(tensors, "latent");
+  return {heads, 1, size, std::nullopt, 1, std::nullopt, tensors, key_scale, key_scale};
+}
 
 }  // namespace hexinfer

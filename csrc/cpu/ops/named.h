@@ -14,6 +14,11 @@ struct Arguments {
   std::optional<float> number(const char* name) const {
     return numbers.contains(name) ? std::optional(numbers.at(name)) : std::nullopt;
   }
+  Index count(const char* name) const {
+    const float value = number(name).value_or(0);
+    require(value >= 1 && value <= 0x1p24f, name, " must be a positive count.");
+    return Index(value);
+  }
   // An optional input that may be `out`.
   std::optional<Matrix<float>> operand(const char* name, const Matrix<float>& out) const {
     if (!tensors.contains(name)) return std::nullopt;

@@ -3,7 +3,7 @@ from enum import Enum
 
 from torch import Tensor
 
-from ....domain import AttentionSpec
+from ....domain import AttentionSpec, ExpertsSpec
 from ....ports import LayerCache, Norm
 from .packing import Layer
 
@@ -40,6 +40,17 @@ class Executor:
         norm: Norm | None,
         residual: Tensor | None,
         rows: Tensor | None,
+        /,
+    ) -> Program: ...
+    def experts(
+        self,
+        spec: ExpertsSpec,
+        layers: Sequence[tuple[Layer, ...]],
+        bias: Tensor | None,
+        x: Tensor,
+        logits: Tensor,
+        out: Tensor,
+        norm: Norm | None,
         /,
     ) -> Program: ...
     def extremes(self, layer: Layer, x: Tensor, out: Tensor, /) -> Program: ...

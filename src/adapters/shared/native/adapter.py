@@ -33,6 +33,9 @@ _BACKEND = AttentionBackendSpec(
     name="cpu_attn", kv_dtypes=DENSE_KV_DTYPES, layouts=_LAYOUTS, prefix_lm=True, softcap=True
 )
 _TURBOQUANT = attrs.evolve(TURBOQUANT_BACKEND, layouts=_LAYOUTS)
+CPU_MLA = attrs.evolve(REFERENCE_MLA, name="cpu_mla")
+CPU_SPARSE_MLA = attrs.evolve(REFERENCE_SPARSE_MLA, name="cpu_mla_sparse")
+_REFERENCES = (REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA)
 _NATIVE = LinearBackendSpec(name="native", weight_formats=tuple(WeightFormat))
 _ONEDNN = LinearBackendSpec(name="onednn", widens_floats=True, shares_tied_weights=False)
 
@@ -42,7 +45,7 @@ def native_platform(
 ) -> Platform:
     return Platform(
         name=name,
-        backends=(_BACKEND, _TURBOQUANT, REFERENCE_BACKEND, REFERENCE_MLA, REFERENCE_SPARSE_MLA),
+        backends=(_BACKEND, _TURBOQUANT, CPU_MLA, CPU_SPARSE_MLA, *_REFERENCES),
         ops=op_names(ops),
         linear_backends=(_NATIVE, _ONEDNN) if onednn else (_NATIVE,),
         priority=priority,

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
+import torch
 from torch import Tensor
 
 from ....domain.errors import HexinferError
@@ -59,6 +60,13 @@ class Context(NamedTuple):
 class NativeOp:
     def __init__(self, context: Context) -> None:
         self.executor, self.packer = context
+        self._buffers: dict[tuple[int, ...], Tensor] = {}
+
+    def _scratch(self, *shape: int) -> Tensor:
+        """Commands run one at a time, so all layers of one shape use the same."""
+        if shape not in self._buffers:
+            self._buffers[shape] = torch.empty(shape, dtype=torch.float32)
+        return self._buffers[shape]
 
     def _named(
         self, name: str, tensors: Mapping[str, Tensor | None], numbers: Mapping[str, float | None]

@@ -113,14 +113,19 @@ class Packer:
         self._arena = _Arena()
 
     def pack(self, parts: Sequence[Weight], *, gated: bool) -> Packed:
+        if self._library is None:
+            return self.pack_panels(parts, gated=gated)
         check_weights(parts, gated=gated)
-        if self._library is not None:
-            layers = [self._pack_for(self._library, part) for part in parts]
-        else:
-            # Gate and up are read in turns, so their panels lie in turns.
-            groups = [parts] if gated else [[part] for part in parts]
-            panels = [each for group in groups for each in self._interleaved_panels(group)]
-            layers = [self._fill(*pair, plain=False) for pair in zip(parts, panels, strict=True)]
+        layers = [self._pack_for(self._library, part) for part in parts]
+        return Packed(tuple(layers), gated, self._executor)
+
+    def pack_panels(self, parts: Sequence[Weight], *, gated: bool) -> Packed:
+        """For our own kernels, whatever the linear backend."""
+        check_weights(parts, gated=gated)
+        # Gate and up are read in turns, so their panels lie in turns.
+        groups = [parts] if gated else [[part] for part in parts]
+        panels = [each for group in groups for each in self._interleaved_panels(group)]
+        layers = [self._fill(*pair, plain=False) for pair in zip(parts, panels, strict=True)]
         return Packed(tuple(layers), gated, self._executor)
 
     def pack_share(self, whole: Weight, inputs: range) -> Share:

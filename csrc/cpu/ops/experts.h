@@ -1,0 +1,23 @@
+// Binding the experts op.
+#pragma once
+
+#include "ops/ops.h"
+#include "ops/router.h"
+
+namespace hexinfer {
+
+struct ExpertLayers {
+  Layer gate, up, down;
+};
+
+struct ExpertsTensors {
+  Tensor x, logits, out;
+  std::optional<NormTensor> norm;
+  std::optional<Tensor> bias;
+};
+
+// out += experts(norm(x)), routed by `logits`.
+std::shared_ptr<Op> bind_experts(const Kernels&, const RoutingRule&, std::vector<ExpertLayers>,
+                                 const ExpertsTensors&);
+
+}  // namespace hexinfer

@@ -1,0 +1,75 @@
+"""The experts op: the router's matmul, and then csrc/cpu/ops/experts.cpp."""
+
+from collections.abc import Iterable
+
+import attrs
+from torch import Tensor
+
+from .....domain.errors import HexinferError
+from .....domain.model.experts import ExpertsSpec
+from .....ports import Command, Expert, Norm, PackedWeight, Router, Weight
+from .....ports.ops.checks import FOREIGN_WEIGHT
+from .....ports.ops.latent_checks import check_experts, checked_experts
+from ..commands import Context, NativeOp
+from ..packing import Packed
+
+
+@attrs.frozen(eq=False)
+class _Packed:
+    spec: ExpertsSpec
+    router: Packed
+    bias: Tensor | None
+    experts: tuple[tuple[Packed, Packed], ...]
+
+    @property
+    def inputs(self) -> int:
+        return self.spec.width
+
+    @property
+    def outputs(self) -> int:
+        return self.spec.width
+
+    @property
+    def nbytes(self) -> int:
+        held = (self.router, self.bias, *(each for pair in self.experts for each in pair))
+        return sum(each.nbytes for each in held if each is not None)
+
+
+class NativeExperts(NativeOp):
+    def pack(
+        self,
+        spec: ExpertsSpec,
+        router: Router,
+        experts: Iterable[Expert],
+        *,
+        quantize: bool = False,
+    ) -> PackedWeight:
+        # A library would have to be called for each expert in turn.
+        pack = self.packer.pack_panels
+        layers = (
+            each.weights(quantize=quantize) for each in checked_experts(spec, router, experts)
+        )
+        packed = tuple(
+            (pack((gate, up), gated=True), pack((down,), gated=False)) for gate, up, down in layers
+        )
+        bias = None if router.bias is None else router.bias.clone()
+        return _Packed(spec, pack([Weight(values=router.weight)], gated=False), bias, packed)
+
+    def bind(
+        self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
+    ) -> Command:
+        if not isinstance(weight, _Packed):
+            raise HexinferError(FOREIGN_WEIGHT)
+        spec, router, run = weight.spec, self._ours(weight.router, gated=False), self.executor
+        check_experts(x, spec, out, norm)
+        logits = self._scratch(len(x), spec.count)
+        layers = [(*gate_up.layers, *down.layers) for gate_up, down in weight.experts]
+        programs = [
+            run.linear(router.layers, None, x, logits, norm, None, None),
+            run.experts(spec, layers, weight.bias, x, logits, out, norm),
+        ]
+        return self._command(run.join(programs))
+
+
+def create(context: Context) -> NativeExperts:
+    return NativeExperts(context)
