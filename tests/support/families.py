@@ -26,6 +26,23 @@ VISION = {
     "image_size": 8,
     "patch_size": 4,
 }
+ROUTED = {"moe_intermediate_size": 32, "num_experts_per_tok": 3}
+QWEN_MOE = ROUTED | {"use_sliding_window": True, "num_experts": 6}
+MIXTURES = {
+    "mixtral": {"num_local_experts": 5},
+    "qwen2_moe": QWEN_MOE | {"shared_expert_intermediate_size": 48},
+    "qwen3_moe": QWEN_MOE | {"head_dim": 32, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    "glm4_moe": ROUTED
+    | {
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "minimax_m2": {"num_local_experts": 6, "num_experts_per_tok": 3, "rotary_dim": 8},
+}
 
 SETTINGS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -76,9 +93,10 @@ SETTINGS = {
             "full_attention": YARN | {"rope_theta": 500.0},
         },
     },
+    **MIXTURES,
     **LATENT_SHAPES,
 }
-DENSE = [name for name in SETTINGS if name not in LATENT_SHAPES]
+DENSE = [name for name in SETTINGS if name not in LATENT_SHAPES | MIXTURES]
 
 
 def contract(model_type):

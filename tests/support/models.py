@@ -36,6 +36,7 @@ LATENT_SHAPES = {
     "youtu": _LATENT,
     "deepseek_v2": _ROUTED,
     "deepseek_v3": _ROUTED,
+    "glm4_moe_lite": {k: v for k, v in _ROUTED.items() if k != "first_k_dense_replace"},
     # With few heads, many scores are exactly 0, and transformers breaks such ties as it likes.
     "deepseek_v32": _ROUTED | {"index_n_heads": 20, "index_head_dim": 16, "index_topk": 24},
 }

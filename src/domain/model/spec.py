@@ -87,7 +87,7 @@ class ModelSpec:
     overflows_float16: bool = False
     """Its activations are too large for float16."""
     kind: AttentionKind = AttentionKind.DENSE
-    experts: ExpertsSpec | None = None
+    experts: frozenset[ExpertsSpec] = frozenset()
     """Of the layers that route. `linears` lists each expert's three layers too."""
     prefix_lm: bool = False
     quantization: Quantization = UNQUANTIZED

@@ -91,7 +91,7 @@ def estimate_footprint(
     scratch = limits.tokens * max(layer.inputs for layer in model.linears) * _FLOAT
     sizes = (platform, limits.tokens, activation_dtype.size)
     scratch += max((_latent_scratch(each, context, *sizes) for each in _latents(model)), default=0)
-    scratch += _experts_scratch(model.experts, *sizes) if model.experts else 0
+    scratch += max((_experts_scratch(each, *sizes) for each in model.experts), default=0)
     graph_costs = (_FIRST_GRAPH_BYTES, len(model.attention) * _GRAPH_BYTES_PER_LAYER)
     return Footprint(
         weights=weights,
@@ -113,6 +113,8 @@ def _latent_scratch(
     if platform.host_memory:
         # The reference gathers one sequence's cache and widens it, as it does the expansion.
         held = 2 * context * spec.head_size + math.prod(spec.expansion_shape) + 3 * selected
+        # The native kernels keep each head's absorbed query beside its result.
+        absorbed = 2 * tokens * spec.heads * spec.head_size * value_bytes
     else:
         scores = index_scores(tokens, context) if spec.indexer else 0
         held = max(SPLIT_HEADS, spec.heads) * (spec.latent_size + 4) + scores
@@ -120,9 +122,12 @@ def _latent_scratch(
 
 
 def _experts_scratch(spec: ExpertsSpec, platform: Platform, tokens: int, value_bytes: int) -> int:
-    if platform.host_memory or "experts" not in platform.own_ops:
+    if "experts" not in platform.own_ops:
         # One expert at a time: its three buffers, and float32 copies of the input and the sum.
         return tokens * (6 * spec.width + spec.inner + 4 * spec.count) * _FLOAT
+    if platform.host_memory:
+        # Each of a token's experts has a result, an inner row and a prepared copy of that.
+        return tokens * (spec.chosen * (spec.width + 2 * spec.inner) + spec.count) * _FLOAT
     # Each of a token's experts has a result, an inner row, its int8 copy and five numbers.
     pair = (spec.width + spec.inner) * value_bytes + spec.inner + 5 * _FLOAT
     return tokens * (spec.chosen * pair + spec.width * value_bytes + (spec.count + 2) * _FLOAT)

@@ -16,6 +16,7 @@ from ...domain.model.latent import LatentSpec
 from ...domain.model.spec import AttentionSpec, LinearSpec
 from ...ports.ops.linear import GATED_LINEAR, GEGLU, GatedLinearOp
 from ...ports.ops.name import OpName
+from ..loading.stored_experts import ExpertNames, StoredExperts
 from ..rope.tables import QueryScale, Rope
 from .node import Node
 from .nodes.attention import Attention, lineage
@@ -227,9 +228,10 @@ class Scope:
             )
         )
 
-    def experts(self, x: Value, spec: ExpertsSpec) -> Value:
-        """Routes by the scope's `gate`, to its `experts`."""
-        return self._trace.add(Experts(name=self.path, inputs=[x.node], width=x.width, spec=spec))
+    def experts(self, x: Value, spec: ExpertsSpec, names: ExpertNames | None = None) -> Value:
+        """By default it routes by the scope's `gate`, to its `experts`."""
+        stored = StoredExperts(self.path, spec, names or ExpertNames())
+        return self._trace.add(Experts(inputs=[x.node], width=x.width, stored=stored))
 
     def head(self, x: Value, vocabulary: int) -> Value:
         """The logits, by `lm_head`. They can be scaled and soft-capped, and nothing else."""

@@ -29,7 +29,7 @@ def describe(
     layers = [node for node in nodes if isinstance(node, CachedLayer)]
     ropes = {layer.rope for layer in layers}
     query_scales = {n.query_scale for n in layers if isinstance(n, Attention) and n.query_scale}
-    experts = _one("shape of experts", (node.spec for node in nodes if isinstance(node, Experts)))
+    experts = frozenset(node.stored.spec for node in nodes if isinstance(node, Experts))
     kind = _one("kind of attention", (_kind(layer.spec) for layer in layers))
     stored_int8 = any(isinstance(scheme, W8A8) for scheme in quantization.schemes)
     if (experts or kind is not AttentionKind.DENSE) and (stored_int8 or fp8_cache):

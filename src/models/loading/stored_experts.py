@@ -2,40 +2,76 @@
 
 from collections.abc import Callable, Iterator
 
+import attrs
+
 from ...domain.model.experts import ExpertsSpec
 from ...domain.model.quantization.schemes import Scheme
+from ...domain.model.spec import LinearSpec
 from ...ports import Router, Weight
 from .encodings.stored import StoredLayer
 from .layers import read_layer
 from .tensors import TensorReader
 
 
-def stored_router(mlp: str, spec: ExpertsSpec, tensors: TensorReader) -> Router:
-    weight = tensors.read(f"{mlp}.gate.weight", (spec.count, spec.width)).float()
-    if not spec.sigmoid:
-        return Router(weight)
-    bias = tensors.read(f"{mlp}.gate.e_score_correction_bias", (spec.count,))
-    return Router(weight, bias.float())
+@attrs.frozen(kw_only=True)
+class ExpertNames:
+    """Within the module that holds a mixture, as published checkpoints spell them."""
+
+    router: str = "gate"
+    bias: str | None = "gate.e_score_correction_bias"
+    """Only a sigmoid router has one."""
+    expert: str = "experts.{}"
+    layers: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
 
-def stored_experts(
-    mlp: str, spec: ExpertsSpec, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]
-) -> Iterator[list[tuple[Weight, Scheme | None]]]:
-    """Each one's gate, up and down. transformers can also save floats stacked, as it holds them."""
-    experts, wide, narrow = f"{mlp}.experts", (spec.inner, spec.width), (spec.width, spec.inner)
-    shapes, stacks = {"gate": wide, "up": wide, "down": narrow}, {}
-    if f"{experts}.gate_up_proj" in tensors.names:
-        pairs = tensors.read(f"{experts}.gate_up_proj", (spec.count, 2 * spec.inner, spec.width))
-        downs = tensors.read(f"{experts}.down_proj", (spec.count, *narrow))
-        stacks = dict(zip(shapes, (*pairs.chunk(2, 1), downs), strict=True))
+@attrs.frozen
+class StoredExperts:
+    module: str
+    spec: ExpertsSpec
+    names: ExpertNames
 
-    def layer(index: int, part: str) -> tuple[Weight, Scheme | None]:
-        name, (outputs, inputs) = f"{experts}.{index}.{part}_proj", shapes[part]
-        scheme = scheme_of(name)
-        if stacks:
-            return Weight(values=stacks[part][index]), scheme
-        stored = StoredLayer(tensors, name, outputs, inputs, slice(0, outputs))
-        return read_layer(stored, scheme), scheme
+    @property
+    def has_bias(self) -> bool:
+        return self.spec.sigmoid and self.names.bias is not None
 
-    for index in range(spec.count):
-        yield [layer(index, part) for part in shapes]
+    def layers(self, index: int) -> list[LinearSpec]:
+        """One expert's gate, up and down."""
+        expert = f"{self.module}.{self.names.expert.format(index)}"
+        wide, narrow = (self.spec.inner, self.spec.width), (self.spec.width, self.spec.inner)
+        return [
+            LinearSpec(f"{expert}.{name}", *shape)
+            for name, shape in zip(self.names.layers, (wide, wide, narrow), strict=True)
+        ]
+
+    def router(self, tensors: TensorReader) -> Router:
+        module, count = self._module_in(tensors), self.spec.count
+        weight = tensors.read(f"{module}.{self.names.router}.weight", (count, self.spec.width))
+        if not self.has_bias:
+            return Router(weight.float())
+        return Router(weight.float(), tensors.read(f"{module}.{self.names.bias}", (count,)).float())
+
+    def experts(
+        self, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]
+    ) -> Iterator[list[tuple[Weight, Scheme | None]]]:
+        """Each one's layers. transformers can also save floats stacked, as it holds them."""
+        stack = f"{self._module_in(tensors)}.{self.names.expert.removesuffix('.{}')}"
+        count, width, inner, stacks = self.spec.count, self.spec.width, self.spec.inner, []
+        if f"{stack}.gate_up_proj" in tensors.names:
+            pairs = tensors.read(f"{stack}.gate_up_proj", (count, 2 * inner, width))
+            stacks = [*pairs.chunk(2, 1), tensors.read(f"{stack}.down_proj", (count, width, inner))]
+
+        def read(index: int, part: int, layer: LinearSpec) -> tuple[Weight, Scheme | None]:
+            scheme = scheme_of(layer.name)
+            if stacks:
+                return Weight(values=stacks[part][index]), scheme
+            rows = slice(0, layer.outputs)
+            stored = StoredLayer(tensors, layer.name, layer.outputs, layer.inputs, rows)
+            return read_layer(stored, scheme), scheme
+
+        for index in range(count):
+            yield [read(index, *each) for each in enumerate(self.layers(index))]
+
+    def _module_in(self, tensors: TensorReader) -> str:
+        """transformers holds every family's mixture as `mlp`, and can save it so."""
+        held = f"{self.module.rpartition('.')[0]}.mlp"
+        return held if f"{held}.{self.names.router}.weight" in tensors.names else self.module

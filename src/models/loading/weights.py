@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import attrs
 
 from ...domain.dtypes import DType
-from ...domain.model.experts import ExpertsSpec
 from ...domain.model.quantization.schemes import W8A8, Encoded, GroupedAtLoad, Scheme, stores_floats
 from ...domain.model.spec import LinearSpec, Split
 from ...domain.planning.plan import Plan
@@ -28,7 +27,7 @@ from ..parallel.ops import SplitNorm, SplitTable, SplitWeight
 from .balance import Gains, attention_gains, is_balanced, mlp_gains
 from .encodings.stored import StoredLayer
 from .layers import as_floats, as_stored, map_rows, read_layer
-from .stored_experts import stored_experts, stored_router
+from .stored_experts import StoredExperts
 from .tensors import TensorReader
 
 if TYPE_CHECKING:
@@ -131,9 +130,8 @@ class WeightLoader:
         stored = StoredLayer(self.tensors, layer, *shape, slice(0, shape[0]))
         return self._own(as_floats(read_layer(stored, self._scheme(layer))), self.plan.dtype)
 
-    def experts(self, mlp: str, spec: ExpertsSpec) -> PackedWeight:
-        """The router `mlp.gate` and the experts `mlp.experts`."""
-        quantize = isinstance(self._scheme(f"{mlp}.experts.0.gate_proj"), W8A8)
+    def experts(self, mixture: StoredExperts) -> PackedWeight:
+        spec, quantize = mixture.spec, isinstance(self._scheme(mixture.layers(0)[0].name), W8A8)
 
         def layer(stored: Weight, scheme: Scheme | None) -> Tensor | Weight:
             self._advance(stored.values.numel())
@@ -147,8 +145,8 @@ class WeightLoader:
                 stored = tuple(map(Gains.applied, gains, stored))
             return Expert(*map(layer, stored, schemes))
 
-        router = stored_router(mlp, spec, self.tensors)
-        experts = map(expert, stored_experts(mlp, spec, self.tensors, self._scheme))
+        router = mixture.router(self.tensors)
+        experts = map(expert, mixture.experts(self.tensors, self._scheme))
         return self._counted(self._runtime.experts.pack(spec, router, experts, quantize=quantize))
 
     def embedding(self, name: str) -> Tensor | PackedWeight:

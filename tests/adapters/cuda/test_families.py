@@ -1,6 +1,6 @@
 """Every built-in family on the GPU. What does not depend on the device is tested on a CPU."""
 
-from support.families import DENSE, contract
+from support.families import DENSE, MIXTURES, contract
 
 
 def on_cuda(model_type):
@@ -11,4 +11,4 @@ def on_cuda(model_type):
     return suite
 
 
-globals().update({suite.__name__: suite for suite in map(on_cuda, DENSE)})
+globals().update({suite.__name__: suite for suite in map(on_cuda, [*DENSE, *MIXTURES])})

@@ -1,19 +1,20 @@
 """The conversion of each built-in family, by a file's `general.architecture`."""
 
-from .conversion import EXPERT_NAMES, Config, Conversion
+from .conversion import Config, Conversion, named
+from .mixtures import MIXTRAL_NAMES, MIXTURES, mixtral
 from .settings import Settings
 
 
 def _llama(file: Settings) -> Config:
     if file.count("rope.dimension_count", file.head_size) != file.head_size:
         raise file.refusal("rope.dimension_count", f"must be the head's size, {file.head_size}")
-    return {}
+    return mixtral(file) if file.raw("expert_count") else {}
 
 
 def _mistral3(file: Settings) -> Config:
     """Mistral Small 3 has this architecture too, without Ministral 3's growing queries."""
     if not file.has("attention.temperature_scale"):
-        return _named("mistral", "MistralForCausalLM")
+        return named("mistral", "MistralForCausalLM")
     rope = file.renamed(
         llama_4_scaling_beta="attention.temperature_scale",
         mscale_all_dim="rope.scaling.yarn_log_multiplier",
@@ -79,91 +80,11 @@ def _gemma3(file: Settings) -> Config:
     return _gemma(file, 62) | _windowed(file, 6, 1e4, 1e6)
 
 
-def _deepseek(file: Settings) -> Config:
-    if file.has("attention.temperature_scale"):
-        raise file.refusal("attention.temperature_scale", "must be absent with latent attention")
-    rotary, rope = file.size("rope.dimension_count"), file.rope()
-    if weight := file.number("rope.scaling.yarn_log_multiplier", 0, zero=True):
-        rope |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * weight, 6))
-    # Newer files give the plain keys to the absorbed form.
-    suffix = "_mla" if file.has("attention.key_length_mla") else ""
-    return {
-        "rope_parameters": rope,
-        "q_lora_rank": file.count("attention.q_lora_rank", 0, low=0) or None,
-        "kv_lora_rank": file.size("attention.kv_lora_rank"),
-        "qk_rope_head_dim": rotary,
-        "qk_nope_head_dim": file.size(f"attention.key_length{suffix}") - rotary,
-        "v_head_dim": file.size(f"attention.value_length{suffix}"),
-        "first_k_dense_replace": file.count("leading_dense_block_count", 0, low=0),
-        "num_nextn_predict_layers": 0,
-    }
-
-
-def _deepseek_experts(file: Settings) -> Config:
-    count = file.size("expert_count")
-    # Older files leave the groups out. These are V2's and V3's.
-    groups, chosen = {160: (8, 3), 256: (8, 4)}.get(count, (1, 1))
-    return {
-        "n_routed_experts": count,
-        "num_experts_per_tok": file.count("expert_used_count"),
-        "moe_intermediate_size": file.count("expert_feed_forward_length"),
-        "n_shared_experts": file.count("expert_shared_count", 0, low=0),
-        "routed_scaling_factor": file.number("expert_weights_scale", 1),
-        "norm_topk_prob": file.flag("expert_weights_norm", False),
-        "topk_method": "group_limited_greedy",
-        "n_group": file.count("expert_group_count", groups),
-        "topk_group": file.count("expert_group_used_count", chosen),
-    }
-
-
-def _deepseek2(file: Settings) -> Config:
-    if not file.raw("expert_count"):
-        return _deepseek(file) | _named("youtu", "YoutuForCausalLM")
-    config = _deepseek(file) | _deepseek_experts(file)
-    biased = any(name.endswith("exp_probs_b.bias") for name in file.tensors)
-    gate = file.count("expert_gating_func", 0, low=0) or (_SIGMOID if biased else _SOFTMAX)
-    if gate not in (_SOFTMAX, _SIGMOID):
-        raise file.refusal("expert_gating_func", "must be 1 for softmax or 2 for sigmoid")
-    return config | (_named("deepseek_v2", "DeepseekV2ForCausalLM") if gate == _SOFTMAX else {})
-
-
-def _deepseek32(file: Settings) -> Config:
-    return {
-        **_deepseek(file),
-        **_deepseek_experts(file),
-        "index_n_heads": file.size("attention.indexer.head_count"),
-        "index_head_dim": file.size("attention.indexer.key_length"),
-        "index_topk": file.count("attention.indexer.top_k"),
-    }
-
-
-def _named(model_type: str, class_name: str) -> Config:
-    return {"model_type": model_type, "architectures": [class_name]}
-
-
-_SOFTMAX, _SIGMOID = 1, 2
 _GEMMA_NAMES = {"ffn_norm": "pre_feedforward_layernorm"}
 _PHI_NAMES = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
-_DEEPSEEK_NAMES = EXPERT_NAMES | {
-    "attn_q_a": "self_attn.q_a_proj",
-    "attn_q_a_norm": "self_attn.q_a_layernorm",
-    "attn_q_b": "self_attn.q_b_proj",
-    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
-    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
-    "attn_kv_b": "self_attn.kv_b_proj",
-    "indexer.attn_q_b": "self_attn.indexer.wq_b",
-    "indexer.attn_k": "self_attn.indexer.wk",
-    "indexer.k_norm": "self_attn.indexer.k_norm",
-    "indexer.proj": "self_attn.indexer.weights_proj",
-}
 
 CONVERSIONS = {
-    "deepseek2": Conversion(
-        "deepseek_v3", "DeepseekV3ForCausalLM", _deepseek2, _DEEPSEEK_NAMES, permuted=False
-    ),
-    "deepseek32": Conversion(
-        "deepseek_v32", "DeepseekV32ForCausalLM", _deepseek32, _DEEPSEEK_NAMES, permuted=False
-    ),
+    **MIXTURES,
     "gemma2": Conversion(
         "gemma2", "Gemma2ForCausalLM", _gemma2, _GEMMA_NAMES, permuted=False, norm_shift=1
     ),
@@ -171,7 +92,7 @@ CONVERSIONS = {
         "gemma3_text", "Gemma3ForCausalLM", _gemma3, _GEMMA_NAMES, permuted=False, norm_shift=1
     ),
     "granite": Conversion("granite", "GraniteForCausalLM", _granite, permuted=True),
-    "llama": Conversion("llama", "LlamaForCausalLM", _llama, permuted=True),
+    "llama": Conversion("llama", "LlamaForCausalLM", _llama, MIXTRAL_NAMES, permuted=True),
     "mistral3": Conversion("ministral3", "Ministral3ForCausalLM", _mistral3, permuted=True),
     "olmo2": Conversion("olmo3", "Olmo3ForCausalLM", _olmo, permuted=False),
     "phi3": Conversion("phi3", "Phi3ForCausalLM", _phi3, _PHI_NAMES, permuted=False),

@@ -55,5 +55,8 @@ class Conversion:
         return {**_LAYER_NAMES, **self.names}
 
     def config(self, file: Settings) -> Config:
-        named = {"model_type": self.model_type, "architectures": [self.class_name]}
-        return {**named, **file.usual(), **self.settings(file)}
+        return named(self.model_type, self.class_name) | file.usual() | self.settings(file)
+
+
+def named(model_type: str, class_name: str) -> Config:
+    return {"model_type": model_type, "architectures": [class_name]}

@@ -65,7 +65,9 @@ _BY_NAMES = {
     "qwen2 deepseek-r1-qwen": PreTokenizer((words(),), nfc=True),
     "qwen35": PreTokenizer((words(r"\p{L}\p{M}"),), nfc=True),
     "tekken pixtral": PreTokenizer((cased_words(),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4 kanana2": PreTokenizer((cased_words(_THREE_DIGITS, f"{CONTRACTION}?"),)),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(
+        (cased_words(_THREE_DIGITS, f"{CONTRACTION}?"),)
+    ),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_V2),
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),

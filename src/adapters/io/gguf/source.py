@@ -74,7 +74,7 @@ class GGUFModel:
         if name not in CONVERSIONS and name not in self._installed:
             raise HexinferError(
                 f"{contents.name}: the architecture {brief(name)} is not supported. "
-                f"These are: {', '.join([*CONVERSIONS, *self._installed])}."
+                f"These are: {', '.join(sorted([*CONVERSIONS, *self._installed]))}."
             )
         conversion, file = (
             CONVERSIONS.get(name) or self._installed[name](),

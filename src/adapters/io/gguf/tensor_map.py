@@ -17,7 +17,7 @@ _TABLE, _HEAD = "model.embed_tokens", "lm_head"
 _OUTER_NAMES = {"token_embd": _TABLE, "output_norm": "model.norm", "output": _HEAD}
 _NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.+)\.(weight|bias)")
 # They are floats whatever the rest is, so they say nothing of the model's dtype.
-_ROUTER, _INDEXER_WEIGHTS = ".mlp.gate.weight", ".weights_proj.weight"
+_ROUTERS, _INDEXER_WEIGHTS = (".gate.weight", ".shared_expert_gate.weight"), ".weights_proj.weight"
 _GATE_UP = "ffn_gate_up_exps"
 _MOST_EXPERTS = 4096
 
@@ -54,9 +54,11 @@ def map_tensors(file: Settings, conversion: Conversion) -> dict[str, Mapped]:
         if heads and tensor.shape[0] % (2 * heads):
             raise _misshapen(file, tensor)
         shift = conversion.norm_shift if ours.endswith("norm.weight") else 0
-        for name, each in _experts(file, ours, tensor) if "*" in ours else [(ours, tensor)]:
+        if stem == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
+            tensor = tensor._replace(shape=(1, *tensor.shape))
+        for name, each in _experts(file, ours, stem, tensor) if "*" in ours else [(ours, tensor)]:
             plain = isinstance(each.type.format, DType)
-            floats = plain or len(each.shape) != 2 or name.endswith(_ROUTER)
+            floats = plain or len(each.shape) != 2 or name.endswith(_ROUTERS)
             mapped[name] = Mapped(each, floats, heads, shift, values)
     return mapped
 
@@ -72,7 +74,7 @@ def storage_config(mapped: Mapping[str, Mapped]) -> dict[str, object]:
             weights[kind.name] += size
             if name == f"{_TABLE}.weight" and f"{_HEAD}.weight" not in mapped:
                 layers[kind.name].append(_HEAD)
-        elif len(each.stored.shape) > 1 and not name.endswith((_ROUTER, _INDEXER_WEIGHTS)):
+        elif len(each.stored.shape) > 1 and not name.endswith((*_ROUTERS, _INDEXER_WEIGHTS)):
             floats[kind.format] += size
     # Where no matrix is 16 bits, bfloat16 has the range for any model's activations.
     dtype = max(DType.BFLOAT16, DType.FLOAT16, key=floats.__getitem__)
@@ -108,7 +110,7 @@ def _unfused(
             yield layer, stem, kind, tensor
 
 
-def _experts(file: Settings, name: str, stack: Stored) -> Iterator[tuple[str, Stored]]:
+def _experts(file: Settings, name: str, stem: str, stack: Stored) -> Iterator[tuple[str, Stored]]:
     count = file.count("expert_count")
     if len(stack.shape) != 3 or stack.shape[0] != count or count > _MOST_EXPERTS:
         raise _misshapen(file, stack)
@@ -116,7 +118,7 @@ def _experts(file: Settings, name: str, stack: Stored) -> Iterator[tuple[str, St
         expert = stack.item(index)
         if _GATE_UP in stack.name:
             half = expert.shape[0] // 2
-            expert = expert.rows(half if ".up_proj." in name else 0, half)
+            expert = expert.rows(half if stem == "ffn_up_exps" else 0, half)
         yield name.replace("*", str(index)), expert
 
 

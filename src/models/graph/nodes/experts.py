@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import attrs
 
-from ....domain.model.experts import ExpertsSpec
 from ....domain.model.spec import LinearSpec
 from ....ports import (
     SCALE,
@@ -14,6 +13,7 @@ from ....ports import (
     Scaling,
 )
 from ....ports.ops.experts import EXPERTS
+from ...loading.stored_experts import StoredExperts
 from ...loading.weights import WeightLoader
 from ..binding import Bind, Binding
 from ..node import Node
@@ -25,8 +25,7 @@ class Experts(Matmul):
     takes_residual = True
     splittable = False
 
-    name: str
-    spec: ExpertsSpec
+    stored: StoredExperts
 
     @property
     def may_overwrite(self) -> Sequence[Node]:
@@ -38,19 +37,15 @@ class Experts(Matmul):
 
     @property
     def linears(self) -> Sequence[LinearSpec]:
-        wide, narrow = (self.spec.inner, self.width), (self.width, self.spec.inner)
-        return [
-            LinearSpec(f"{self.name}.experts.{expert}.{part}_proj", *shape)
-            for expert in range(self.spec.count)
-            for part, shape in (("gate", wide), ("up", wide), ("down", narrow))
-        ]
+        experts = range(self.stored.spec.count)
+        return [layer for expert in experts for layer in self.stored.layers(expert)]
 
     @property
     def float32_parameters(self) -> int:
-        return self.spec.count * (self.width + self.spec.sigmoid)
+        return self.stored.spec.count * (self.width + self.stored.has_bias)
 
     def load(self, weights: WeightLoader) -> Bind:
-        norm, weight = self.input_norm(weights), weights.experts(self.name, self.spec)
+        norm, weight = self.input_norm(weights), weights.experts(self.stored)
 
         def bind(binding: Binding) -> list[Command]:
             runtime, x, out = binding.step.runtime, binding[self.inputs[0]], binding[self]
