@@ -61,7 +61,7 @@ class GroupLayout:
     subscales: Field | None = None
     subminimums: Field | None = None
     factor_words: int
-    band: int = _BAND
+    band: int = attrs.field(default=_BAND, init=False)
 
     @property
     def unit(self) -> int:
@@ -139,4 +139,4 @@ def packed_factors(layout: GroupLayout, groups: Groups) -> Tensor:
 
 def banded(factors: Tensor) -> Tensor:
     padded = pad(factors, (0, 0, 0, -len(factors) % _BAND))
-    return padded.unflatten(0, (-1, _BAND)).mT.contiguous().view(padded.shape)
+    return padded.view(-1, _BAND, padded.shape[1]).mT.contiguous().view(padded.shape)
