@@ -106,10 +106,10 @@ def random_prompt(length, seed=0, vocabulary=256):
     return {"prompt_token_ids": random.Random(seed).choices(range(vocabulary), k=length)}
 
 
-def oracle_logprobs(model, token_ids):
+def oracle_logprobs(model, token_ids, **options):
     """transformers' float32 log-probabilities after each token: [tokens, vocabulary]."""
     from transformers import AutoModelForCausalLM
 
-    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options)
     with torch.no_grad():
         return oracle(torch.tensor([token_ids])).logits[0].log_softmax(-1)
