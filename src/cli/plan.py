@@ -63,6 +63,8 @@ def plan(
     console.print(_bar(sizes, min(console.width, _BAR_WIDTH) - 2), _legend(made, sizes), sep="\n")
     sequences = f"{made.full_sequences:,} full-length sequence{'s' * (made.full_sequences != 1)}"
     console.print(f"\nThe cache holds {made.kv_tokens:,} tokens: {sequences}.")
+    if made.cache_groups.has_windows:
+        console.print(_kinds(made))
     notes = Table.grid(padding=(0, 1))
     for note in made.notes:
         notes.add_row("note:", Text(note), style="yellow")
@@ -77,6 +79,18 @@ def _decisions(made: Plan) -> Table:
     table.add_column(style="dim", overflow="fold")
     for name, decision in {**made.decisions, "max_model_len": made.memory.max_model_len}.items():
         table.add_row(name, Text(str(decision.value)), Text(decision.reason))
+    return table
+
+
+def _kinds(made: Plan) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for window, layers, per_token, per_sequence in made.kv_kinds:
+        table.add_row(
+            f"window of {window:,}" if window else "whole history",
+            Text(f"{layers} layer{'s' * (layers != 1)}", justify="right"),
+            Text(f"{per_token:,} bytes a token", justify="right"),
+            Text(f"{format_bytes(per_sequence)} a sequence", justify="right"),
+        )
     return table
 
 

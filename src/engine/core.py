@@ -107,6 +107,7 @@ class Engine:
             plan.limits,
             prefix_caching=plan.options.enable_prefix_caching,
             long_rope_after=plan.long_rope_after,
+            groups=plan.cache_groups,
         )
         self._transfer_blocks = TransferBlocks(self._scheduler)
         self._drafter = Drafter(plan, self._scheduler)

@@ -1,4 +1,7 @@
-"""The KV connector port: a prefill engine holds a prompt's blocks, and a decode one pulls them."""
+"""The KV connector port: a prefill engine holds a prompt's blocks, and a decode one pulls them.
+
+`blocks` has, for each block of the prompt, its number in each group of `Plan.cache_groups`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -67,7 +70,10 @@ class KVReceiver(KVConnector, Protocol):
     def pull(
         self, peer: str, name: TransferName, digest: str, tokens: range, blocks: Sequence[int]
     ) -> Future[None]:
-        """Fills those positions. The future always ends, and only once no rank is writing."""
+        """Fills those positions, or in a layer with a window those from `transfer_start` on.
+
+        The future always ends, and only once no rank is writing.
+        """
 
     def decline(self, peer: str, name: TransferName) -> None: ...
 

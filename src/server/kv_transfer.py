@@ -66,7 +66,7 @@ def _check_room(job: Job, plan: Plan) -> None:
         )
         for each in job.requests
     )
-    blocks = job.n * sum(-(-length // plan.block_size) for length in lengths)
+    blocks = job.n * sum(map(plan.cache_groups.blocks_for, lengths))
     if blocks > plan.memory.blocks:
         raise ApiError(
             400,

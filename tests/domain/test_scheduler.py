@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from hexinfer.domain import StepLimits
 from hexinfer.domain.cache.block_pool import ROOT, BlockPool
-from hexinfer.domain.scheduling.scheduler import Scheduler, TokenSequence
+from hexinfer.domain.scheduling.scheduler import Scheduler
+from hexinfer.domain.scheduling.sequence import TokenSequence
 from hexinfer.engine.requests.prompt_embeds import cache_keys
 
 

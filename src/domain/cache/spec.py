@@ -15,6 +15,10 @@ class CachePlane:
     width: int
     dtype: DType
 
+    @property
+    def bytes_per_token(self) -> int:
+        return self.heads * self.width * self.dtype.size
+
 
 @attrs.frozen
 class CacheSpec:
@@ -22,7 +26,7 @@ class CacheSpec:
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(plane.heads * plane.width * plane.dtype.size for plane in self.planes)
+        return sum(plane.bytes_per_token for plane in self.planes)
 
 
 ELEMENTS = {

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import attrs
 
+from ..cache.resume import transfer_start
 from ..cache.spec import CachePlane, CacheSpec
 from ..dtypes import Layout
 from ..errors import HexinferError
@@ -62,6 +63,12 @@ class Runs(NamedTuple):
     rows: list[int]
 
 
+def sent_tokens(tokens: range, windows: Sequence[int | None]) -> list[range]:
+    """For each layer, those of a transfer's positions that it sends."""
+    end = tokens.stop
+    return [range(max(tokens.start, transfer_start(end, window)), end) for window in windows]
+
+
 @attrs.frozen
 class TransferPlan:
     specs: Sequence[CacheSpec]
@@ -69,6 +76,8 @@ class TransferPlan:
     prefill: Side
     decode: Side
     message_bytes: int = MESSAGE_BYTES
+    windows: Sequence[int | None] = ()
+    """By layer, if any has one."""
 
     @property
     def page(self) -> int:
@@ -149,10 +158,13 @@ class TransferPlan:
     def _pieces(self, tokens: range, heads: dict[int, range]) -> Iterator[Piece]:
         """A piece is whole pages or part of one, so no slot outside `tokens` is ever sent."""
         page = self.page
-        start = min(tokens.stop, tokens.start + -tokens.start % page)
-        stop = max(start, tokens.stop - tokens.stop % page)
-        for first, end in itertools.pairwise((tokens.start, start, stop, tokens.stop)):
+        cuts = []
+        for sent in sent_tokens(tokens, self.windows or [None] * len(self.specs)):
+            start = min(sent.stop, sent.start + -sent.start % page)
+            cuts.append((sent.start, start, max(start, sent.stop - sent.stop % page), sent.stop))
+        for part in range(3):
             for layer, spec in enumerate(self.specs):
+                first, end = cuts[layer][part : part + 2]
                 for plane in spec.planes:
                     if plane.heads not in heads:
                         continue

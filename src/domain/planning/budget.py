@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from ..cache.groups import CacheGroups
 from ..decision import Decision
 from ..errors import HexinferError
 from ..platform.declaration import DeviceFacts
@@ -51,8 +52,7 @@ class Footprint:
 class CacheDemand:
     """What the cache must hold, and the user's settings for it."""
 
-    bytes_per_token: int
-    block_size: int
+    groups: CacheGroups
     max_num_seqs: int
     model_positions: int
     max_model_len: int | None = None
@@ -60,8 +60,12 @@ class CacheDemand:
     cache_bytes: int | None = None
 
     @property
+    def block_size(self) -> int:
+        return self.groups.block_size
+
+    @property
     def block_bytes(self) -> int:
-        return self.bytes_per_token * self.block_size
+        return self.groups.block_bytes
 
     @property
     def context(self) -> int:
@@ -69,7 +73,12 @@ class CacheDemand:
 
     @property
     def context_blocks(self) -> int:
-        return -(-self.context // self.block_size)
+        return self.groups.blocks_for(self.context)
+
+    @property
+    def useful_blocks(self) -> int:
+        """Those that a full batch can fill. What windows have passed serves the prefix cache."""
+        return self.max_num_seqs * len(self.groups.groups) * -(-self.context // self.block_size)
 
 
 @attrs.frozen(kw_only=True)
@@ -168,7 +177,7 @@ class _Share:
             return Decision(int(total * demand.utilization), f"{demand.utilization:g} as requested")
         default = _HOST_UTILIZATION if self.host_memory else _DEVICE_UTILIZATION
         request = Decision(int(total * default), f"{default:g} of the total, the default")
-        useful = -(-min(demand.context, _USEFUL_CONTEXT) // demand.block_size) * demand.block_bytes
+        useful = demand.groups.blocks_for(min(demand.context, _USEFUL_CONTEXT)) * demand.block_bytes
         if self.host_memory and rest + useful > request.value:
             grown = min(rest + self.one_context, int(total * _HOST_UTILIZATION_LIMIT))
             note = f"The model needs more than {default:g} of memory, so the budget has grown."
@@ -186,8 +195,7 @@ class _Share:
 
     @property
     def blocks(self) -> int:
-        useful = self.demand.max_num_seqs * self.demand.context_blocks
-        return min(self.available // self.demand.block_bytes, useful)
+        return min(self.available // self.demand.block_bytes, self.demand.useful_blocks)
 
     @property
     def used(self) -> int:

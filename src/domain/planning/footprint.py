@@ -4,6 +4,7 @@ import math
 
 import attrs
 
+from ..cache.groups import CacheGroups
 from ..dtypes import DType
 from ..model.experts import ExpertsSpec
 from ..model.latent import SPLIT_HEADS, LatentSpec, index_scores
@@ -77,7 +78,7 @@ def estimate_footprint(
     weights: int,
     activation_dtype: DType,
     context: int,
-    block_size: int,
+    cache: CacheGroups,
     count_graphs: bool,
 ) -> Footprint:
     between_ops = limits.tokens * model.activation_width * activation_dtype.size
@@ -86,7 +87,7 @@ def estimate_footprint(
     logit_edits = 3 * model.vocab_size * _FLOAT
     rope_rows = context + min(context, model.long_rope_after or 0)
     rope_table = rope_rows * model.position_width * _FLOAT
-    block_tables = limits.sequences * -(-context // block_size) * _FLOAT
+    block_tables = len(cache.groups) * limits.sequences * -(-context // cache.block_size) * _FLOAT
     # A linear op keeps a normalised or quantised copy of its input.
     scratch = limits.tokens * max(layer.inputs for layer in model.linears) * _FLOAT
     sizes = (platform, limits.tokens, activation_dtype.size)

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import attrs
 
+from ..cache.groups import CacheGroups, group_layers
 from ..cache.spec import CacheSpec
 from ..decision import Decision
 from ..dtypes import DType, KVDType, Layout
@@ -30,6 +32,18 @@ from .sharding import Sharding, choose_sharding, share_of_host
 MEMORY_TERMS = ("weights", "activations", "overhead", "graphs")
 
 _SMALLER = {"none": ("w8a8", "w4a8"), "w8a8": ("w4a8",)}
+# Beside its windows, a sequence is sure of room for a chunk of this many tokens.
+_ASSURED_CHUNK = 1024
+
+
+class KindShare(NamedTuple):
+    """What the layers with one window, or with none, take of the cache."""
+
+    window: int | None
+    layers: int
+    bytes_per_token: int
+    bytes_per_sequence: int
+    """At full length."""
 
 
 @attrs.frozen(kw_only=True)
@@ -54,6 +68,7 @@ class Plan:
     threads: int
     limits: StepLimits
     cache_specs: tuple[CacheSpec, ...] = attrs.field(repr=False)
+    cache_groups: CacheGroups = attrs.field(repr=False)
     memory: Budget
     decisions: Mapping[str, Decision[str]] = attrs.field(repr=False)
 
@@ -81,15 +96,29 @@ class Plan:
 
     @property
     def kv_bytes_per_token(self) -> int:
+        """Of a token that no window has passed."""
         return sum(spec.bytes_per_token for spec in self.cache_specs)
 
     @property
     def kv_tokens(self) -> int:
-        return self.memory.blocks * self.block_size
+        return self.cache_groups.tokens_in(self.memory.blocks, self.max_model_len)
 
     @property
     def full_sequences(self) -> int:
-        return self.memory.blocks // -(-self.max_model_len // self.block_size)
+        return self.memory.blocks // self.cache_groups.blocks_for(self.max_model_len)
+
+    @property
+    def kv_kinds(self) -> list[KindShare]:
+        cache, context = self.cache_groups, self.max_model_len
+        return [
+            KindShare(
+                kind.window,
+                kind.layers,
+                kind.bytes_per_token,
+                len(kind.groups) * cache.entries(kind, context) * cache.block_bytes,
+            )
+            for kind in cache.kinds
+        ]
 
     @property
     def counts_graph_memory(self) -> bool:
@@ -114,6 +143,7 @@ class Plan:
             "max_num_seqs": self.limits.sequences,
             "max_num_batched_tokens": self.limits.tokens,
             "kv_bytes_per_token": self.kv_bytes_per_token,
+            "kv_kinds": [kind._asdict() for kind in self.kv_kinds],
             "kv_tokens": self.kv_tokens,
             "full_sequences": self.full_sequences,
             "memory": {
@@ -189,6 +219,8 @@ def make_plan(
     extra = sum(sharding.value.exchange_bytes(whole_model, limits, activation_dtype))
     if options.enable_prompt_embeds:
         extra += limits.tokens * model.hidden_size * DType.FLOAT32.size
+    if demand.groups.has_windows:
+        extra += demand.groups.block_bytes  # the blank block
 
     def footprint_at(context: int) -> Footprint:
         footprint = measured or estimate_footprint(
@@ -198,7 +230,7 @@ def make_plan(
             weights=weights,
             activation_dtype=activation_dtype,
             context=context,
-            block_size=options.block_size,
+            cache=demand.groups,
             count_graphs=count_graphs,
         )
         if not measured:
@@ -230,6 +262,7 @@ def make_plan(
         threads=options.threads or device.cores,
         limits=limits,
         cache_specs=cache_specs,
+        cache_groups=demand.groups,
         memory=memory,
         decisions={
             "adapter": adapter or Decision(platform.name, "as requested"),
@@ -266,9 +299,17 @@ def _demand(
             f"max_model_len is {options.max_model_len}, and the model was made for "
             f"{model.max_positions} positions. Run with --max-model-len {model.max_positions}."
         )
-    return CacheDemand(
-        bytes_per_token=sum(spec.bytes_per_token for spec in specs),
+    # A bidirectional range runs in one step, and may fill it.
+    bidirectional = model.prefix_lm or options.enable_prompt_embeds
+    groups = group_layers(
+        specs,
+        [layer.window for layer in model.attention],
         block_size=options.block_size,
+        context=options.max_model_len or model.max_positions,
+        step=limits.tokens if bidirectional else min(limits.tokens, _ASSURED_CHUNK),
+    )
+    return CacheDemand(
+        groups=groups,
         max_num_seqs=limits.sequences,
         model_positions=model.max_positions,
         max_model_len=options.max_model_len,

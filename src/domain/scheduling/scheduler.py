@@ -1,60 +1,17 @@
 """Continuous batching: which tokens of which sequences run in the next step."""
 
-import bisect
 import itertools
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-import attrs
-
-from ..cache.block_pool import ROOT, BlockPool, CachedBlock, CacheKey
+from ..cache.groups import CacheGroups
 from ..planning.footprint import StepLimits
-
-
-@attrs.define(eq=False)
-class TokenSequence:
-    """A prompt and its answer so far, and how much of them the cache holds."""
-
-    tokens: list[int]
-    max_length: int
-    reusable: int | None = None
-    """The most tokens that may come from the prefix cache. Scoring a prompt has to run it."""
-    in_flight: int = 0
-    """Tokens that a launched step is still sampling."""
-    computed: int = 0
-    blocks: list[int] = attrs.Factory(list)
-    published: int = 0
-    prefix: int = ROOT
-    cache_hits: int | None = None
-    """Tokens that the prefix cache supplied when it was first admitted."""
-    keys: Sequence[CacheKey] = ()
-    """What the prefix cache knows the first tokens by, where their ids do not say it all."""
-    ranges: Sequence[tuple[int, int]] = ()
-    """Runs of tokens that attend to each other, in order. No step ends inside one."""
-    offered: int | None = None
-    """Tokens that another engine can supply, until it is admitted."""
-    paused: bool = False
-    """The host is still working on its last token, so it sits out."""
-    long_rope: bool = False
-    """Its keys in the cache are rotated for a sequence that is past `long_rope_after`."""
-    group: object = attrs.Factory(object)
-    """The same for all the sequences of one request."""
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens) + self.in_flight
-
-    @property
-    def remaining(self) -> int:
-        return self.length - self.computed
-
-    def range_around(self, cut: int) -> tuple[int, int]:
-        """The range that ending a step at `cut` would split, or else an empty one there."""
-        index = bisect.bisect_left(self.ranges, (cut,)) - 1
-        return self.ranges[index] if index >= 0 and cut < self.ranges[index][1] else (cut, cut)
-
+from .allocator import Allocator, Loan, Pool
+from .sequence import TokenSequence
+from .whole_history import WholeHistory
+from .windows import Windows
 
 S = TypeVar("S", bound=TokenSequence)
 
@@ -96,8 +53,13 @@ class Scheduler(Generic[S]):
         *,
         prefix_caching: bool = True,
         long_rope_after: int | None = None,
+        groups: CacheGroups | None = None,
     ) -> None:
-        self.pool = BlockPool(blocks)
+        self._allocator: Allocator = (
+            Windows(blocks, groups)
+            if groups and groups.has_windows
+            else WholeHistory(blocks, block_size)
+        )
         self.running: dict[S, None] = {}
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.parked: set[S] = set()
@@ -112,10 +74,14 @@ class Scheduler(Generic[S]):
         self._long_rope_after = long_rope_after or math.inf
         # It did not fit, and nothing has changed. Asking again would cost its length every step.
         self._stuck: S | None = None
+        self._free_when_stuck = 0
         self._last_admitted: object = None
         self._oversized: object = None  # the group that has over half of the batch
-        self._holds: dict[int, Sequence[int]] = {}
-        self._hold_numbers = itertools.count()
+        self._loan_numbers = itertools.count()
+
+    @property
+    def pool(self) -> Pool:
+        return self._allocator.pool
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
@@ -133,17 +99,16 @@ class Scheduler(Generic[S]):
             self.running[sequence] = None
             if computed is not None:
                 sequence.cache_hits = sequence.computed = computed
+            elif sequence.tables:  # its windows were placed for the prompt's end
+                self._requeue(sequence)
 
-    def hold(self, blocks: Sequence[int]) -> int:
-        """Keeps blocks from reuse, whatever becomes of their sequence, until `drop_hold`."""
-        for block in blocks:
-            self.pool.share(block)
-        self._holds[number := next(self._hold_numbers)] = blocks
-        return number
+    def hold(self, sequence: S, tokens: int) -> Loan:
+        """Keeps those tokens' blocks from reuse, whatever becomes of it, until `drop_hold`."""
+        number = next(self._loan_numbers)
+        return Loan(number, self._allocator.hold(number, sequence, tokens))
 
     def drop_hold(self, number: int) -> None:
-        for block in reversed(self._holds.pop(number, ())):
-            self.pool.release(block)
+        self._allocator.drop_hold(number)
         self._stuck = None
 
     def schedule(self) -> list[Chunk[S]]:
@@ -186,10 +151,7 @@ class Scheduler(Generic[S]):
 
     def with_draft(self, chunk: Chunk[S], draft: Sequence[int]) -> Chunk[S]:
         """As much of the draft as free blocks hold. It counts as computed only once it is right."""
-        blocks = chunk.sequence.blocks
-        while len(blocks) < self.blocks_for(chunk.end + len(draft)) and self.pool.free:
-            blocks.append(self.pool.allocate())
-        end = len(blocks) * self._block_size
+        end = self._allocator.stretch(chunk.sequence, chunk.end + len(draft))
         if not chunk.sequence.long_rope:
             end = int(min(end, self._long_rope_after))
         draft = draft[: end - chunk.end]
@@ -197,13 +159,10 @@ class Scheduler(Generic[S]):
 
     def reset(self) -> None:
         """Forgets every sequence and everything cached. Held blocks stay held."""
-        self.pool = BlockPool(self.pool.total, itertools.chain(*self._holds.values()))
+        self._allocator.reset()
         for group in (self.running, self.waiting, self.parked, self.arrivals):
             group.clear()
         self._stuck = None
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)
 
     def _share_batch(self) -> None:
         self._oversized, places = None, self._limits.sequences
@@ -223,28 +182,26 @@ class Scheduler(Generic[S]):
         if sequence.length > self._long_rope_after and not sequence.long_rope:
             self._preempt(sequence)  # every key changes, so it starts again
             return False
-        while len(sequence.blocks) < self.blocks_for(sequence.length):
-            if self.pool.free:
-                sequence.blocks.append(self.pool.allocate())
-            elif self._preempt(next(reversed(self.running))) is sequence:
+        while not self._allocator.grow(sequence):
+            if self._preempt(next(reversed(self.running))) is sequence:
                 return False
         return True
 
     def _preempt(self, victim: S) -> S:
-        del self.running[victim]
-        self._release(victim)
-        self.waiting[victim] = None
-        self.waiting.move_to_end(victim, last=False)
-        self._last_admitted = None  # it keeps its place at the head of the queue
+        self._requeue(victim)
         self.preemptions += 1
         return victim
 
+    def _requeue(self, sequence: S) -> None:
+        del self.running[sequence]
+        self._release(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self._last_admitted = None  # it keeps its place at the head of the queue
+
     def _release(self, sequence: S) -> None:
-        # Last block first, so that a prefix outlives what follows it.
-        for block in reversed(sequence.blocks):
-            self.pool.release(block)
-        sequence.blocks, self._stuck = [], None
-        sequence.computed, sequence.published, sequence.prefix = 0, 0, ROOT
+        self._allocator.release(sequence)
+        sequence.computed, sequence.published, self._stuck = 0, 0, None
 
     def _admit(self, lender: S | None = None) -> S | None:
         """The next sequence that can run, after parking any before it that fetch their prompt."""
@@ -267,25 +224,18 @@ class Scheduler(Generic[S]):
             or self._first_waiting(self._oversized)
             or self._first_waiting()
         )
-        if sequence is None or sequence is self._stuck:
+        free = self.pool.free  # it grows with no release where windows pass blocks
+        if sequence is None or (sequence is self._stuck and free <= self._free_when_stuck):
             return None
         sequence.long_rope = sequence.length > self._long_rope_after
-        hits = self._cached_prefix(sequence)
-        spared = max(len(hits) * self._block_size, sequence.offered or 0)
+        hits, admit = self._allocator.look_up(sequence)
+        spared = max(hits * self._block_size, sequence.offered or 0)
         if lender and sequence.length - spared > lender.remaining // 2:
             return None
-        # Room for the whole prompt is taken at once: half a prefill would only be thrown away.
-        needed = self.blocks_for(sequence.length)
-        if needed - sum(self.pool.references(hit.block) > 0 for hit in hits) > self.pool.free:
-            self._stuck = sequence
+        if not admit():
+            self._stuck, self._free_when_stuck = sequence, free
             return None
-        for hit in hits:
-            self.pool.share(hit.block)
-        sequence.blocks = [hit.block for hit in hits]
-        # In order, so that neighbours can be sent or read as one run.
-        sequence.blocks += sorted(self.pool.allocate() for _ in range(needed - len(hits)))
-        sequence.computed = len(hits) * self._block_size
-        sequence.published, sequence.prefix = len(hits), hits[-1].prefix if hits else ROOT
+        sequence.computed, sequence.published = hits * self._block_size, hits
         if sequence.cache_hits is None:
             sequence.cache_hits = sequence.computed
             self.prefix_queries += sequence.length
@@ -294,21 +244,11 @@ class Scheduler(Generic[S]):
         self._last_admitted = sequence.group
         return sequence
 
-    def _cached_prefix(self, sequence: S) -> list[CachedBlock]:
-        # The last token always runs: its logits are not in the cache.
-        limit = len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable
-        hits: list[CachedBlock] = []
-        for index in range(limit // self._block_size):
-            prefix = hits[-1].prefix if hits else ROOT
-            hit = self.pool.find(prefix, self._block_tokens(sequence, index))
-            if hit is None:
-                break
-            hits.append(hit)
-        return hits
-
     def _take(self, sequence: S, room: int) -> Chunk[S]:
         start = sequence.computed
         end = min(sequence.length, start + room)
+        if end - start > 1:
+            end = self._allocator.stretch(sequence, end)
         if sequence.ranges:
             end = max(start, sequence.range_around(end)[0])
         sequence.computed = end
@@ -319,14 +259,6 @@ class Scheduler(Generic[S]):
         # A layer stores the whole step before it attends, so this very step may share the blocks.
         full = min(end, len(sequence.tokens)) // self._block_size
         while self._prefix_caching and sequence.published < full:
-            index = sequence.published
-            tokens = self._block_tokens(sequence, index)
-            sequence.prefix = self.pool.publish(sequence.blocks[index], sequence.prefix, tokens)
+            self._allocator.publish(sequence, sequence.published)
             sequence.published += 1
         return Chunk(sequence, start, end, samples)
-
-    def _block_tokens(self, sequence: S, index: int) -> tuple[CacheKey, ...]:
-        start, end = index * self._block_size, (index + 1) * self._block_size
-        keys = sequence.keys[start:end]
-        mark = (b"long rope",) if sequence.long_rope and not index else ()
-        return (*mark, *keys, *sequence.tokens[start + len(keys) : end])

@@ -28,6 +28,8 @@ class TransferBlocks:
     def enqueue(self, completions: Sequence[Completion]) -> None:
         """While a request's first answer fetches, the others wait to share its blocks."""
         first, *others = completions
+        if first.export is not None:
+            first.exported = first.prompt_length - 1  # the other engine runs the last token
         self._scheduler.add(first)
         if first.fetch is None:
             self._add(others)
@@ -45,8 +47,7 @@ class TransferBlocks:
                 fetch.decline()
                 self._add(self._siblings.pop(completion, ()))
                 continue
-            blocks = tuple(completion.blocks)
-            hold = self._scheduler.hold(blocks)
+            hold, blocks = self._scheduler.hold(completion, completion.prompt_length)
             try:
                 done = fetch.start(blocks, first, end)
             except Exception:
@@ -57,13 +58,11 @@ class TransferBlocks:
     def export(self, completion: Completion) -> None:
         """Call it once the answer's prompt is in the cache."""
         export, completion.export = completion.export, None
-        if export is not None:
-            blocks = tuple(
-                completion.blocks[: self._scheduler.blocks_for(completion.prompt_length)]
-            )
-            if completion.computed >= completion.prompt_length:  # else it was preempted meanwhile
-                release = partial(self._scheduler.drop_hold, self._scheduler.hold(blocks))
-                export(blocks, partial(self._post, release))
+        completion.exported = None
+        # It has computed less if it was preempted meanwhile.
+        if export is not None and completion.computed >= completion.prompt_length:
+            hold, blocks = self._scheduler.hold(completion, completion.prompt_length)
+            export(blocks, partial(self._post, partial(self._scheduler.drop_hold, hold)))
 
     def forget(self, completion: Completion) -> None:
         self._siblings.pop(completion, None)

@@ -76,7 +76,7 @@ def with_smallest_cache(ranks: Ranks, plan: Plan) -> Plan:
     memory = attrs.evolve(
         plan.memory,
         blocks=blocks,
-        kv_cache=blocks * plan.block_size * plan.kv_bytes_per_token,
+        kv_cache=blocks * plan.cache_groups.block_bytes,
         max_model_len=context,
     )
     return attrs.evolve(plan, memory=memory)

@@ -3,7 +3,7 @@
 from ...domain.errors import RequestError
 from ...domain.requests.outputs import OutputDelta, TokenLogprobs
 from ...domain.requests.stop import StopScanner
-from ...domain.scheduling.scheduler import TokenSequence
+from ...domain.scheduling.sequence import TokenSequence
 from ...domain.scheduling.speculation import PromptLookup
 from ...ports import NO_TOKEN, Matcher, Tokenizer
 from .detokenizer import Detokenizer

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from ...domain.planning.plan import Plan
 from ...models.graph.binding import Step
 from ...models.graph.model import Model
-from ...ports import Command, Runtime, StepShape, Tokenizer, allocate_planes
+from ...ports import Command, Runtime, StepShape, Tokenizer
+from .cache import allocate_cache
 from .sampler import Sampler
 from .step_inputs import StepInputs
 
@@ -20,16 +21,13 @@ class BoundModel:
         self.graph_rows = max(plan.limits.graph_buckets) if plan.graphs else 0
         self.inputs = StepInputs(device, plan)
         self.sampler = sampler = Sampler(device, plan, tokenizer)
-        self.cache_planes = [
-            allocate_planes(device, spec, plan.kv_cache_layout, blocks, plan.block_size)
-            for spec in plan.cache_specs
-        ]
+        self.cache_planes = allocate_cache(device, plan, blocks)
         body, head = model.bind(
             Step(
                 plan=plan,
                 runtime=runtime,
                 tokens=self.inputs.tokens,
-                batch=self.inputs.batch,
+                batches=self.inputs.batches,
                 rope_rows=self.inputs.rope_rows,
                 cache_planes=self.cache_planes,
                 sample_rows=sampler.rows,

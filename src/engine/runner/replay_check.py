@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from array import array
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ...domain.cache.bundle_pool import Bundle
 from ...domain.planning.plan import Plan
-from ...domain.scheduling.scheduler import Chunk, TokenSequence
+from ...domain.scheduling.scheduler import Chunk
+from ...domain.scheduling.sequence import KindTables, TokenSequence
 from ...ports import Program, StepShape
 
 if TYPE_CHECKING:
@@ -31,12 +36,13 @@ def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: P
     bound.sampler.rows.copy_(torch.arange(len(bound.sampler.rows)))
     blocks, vocabulary = plan.memory.blocks, plan.model.vocab_size
     for turn, bucket in enumerate(plan.limits.graph_buckets * 2, start=1):
-        rows = min(bucket, blocks)
+        rows = min(bucket, blocks // len(plan.cache_groups.groups))
+        unused = (block % blocks for block in itertools.count(turn))
         length = 1 + turn % min(_LONGEST, plan.block_size, plan.max_model_len)
         chunks = []
         for row in range(rows):
             tokens = [(turn * 101 + row) % vocabulary] * length
-            sequence = TokenSequence(tokens, length, blocks=[(turn + row) % blocks])
+            sequence = _in_one_block(tokens, unused, plan)
             chunks.append(Chunk(sequence, length - 1, length, samples=True))
         bound.inputs.write(chunks, {}, bound.sampler.results.tokens)
         found, expected = (_outcome(bound, program, bucket, rows) for program in (replayed, eager))
@@ -44,6 +50,16 @@ def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: P
         if not found.allclose(expected, rtol=0, atol=allowed, equal_nan=True):
             return bucket
     return None
+
+
+def _in_one_block(tokens: list[int], unused: Iterator[int], plan: Plan) -> TokenSequence:
+    if not plan.cache_groups.has_windows:
+        return TokenSequence(tokens, len(tokens), blocks=[next(unused)])
+    tables = []
+    for number, kind in enumerate(plan.cache_groups.kinds):
+        blocks = [next(unused) for _ in kind.groups]
+        tables.append(KindTables(len(blocks), array("i", blocks), 0, [Bundle(number, blocks)]))
+    return TokenSequence(tokens, len(tokens), tables=tables)
 
 
 def _outcome(bound: BoundModel, program: Program, bucket: int, rows: int) -> Tensor:

@@ -13,12 +13,14 @@ from ...domain.scheduling.scheduler import Chunk, S
 from ...ports import AttentionBatch, Command, Device
 from ..requests.completion import Completion
 from ..requests.prompt_embeds import PutEmbeddings
+from .block_tables import GroupTables, OneTable
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _KNOWN = -1
 # A token, its position, its slot, and the row of the previous step that is sampling it.
+# With windows, the slots are those of `GroupTables`.
 _PADDING = (0, 0, -1, _KNOWN)
 
 
@@ -28,8 +30,8 @@ class StepInputs:
         self._block_size = plan.block_size
         self._tokens = device.mirror(len(_PADDING), limits.tokens, DType.INT32)
         self._sequences = device.mirror(3, limits.sequences, DType.INT32)
-        blocks = -(-plan.max_model_len // plan.block_size)
-        self._tables = device.mirror(limits.sequences, blocks, DType.INT32)
+        self._tables = (GroupTables if plan.cache_groups.has_windows else OneTable)(device, plan)
+        self._positions = self._tokens.host[1]
         self._by_token = self._tokens.host.T
         self._by_sequence = self._sequences.host.T
         self._by_token[:] = _PADDING
@@ -45,21 +47,23 @@ class StepInputs:
         self._rope_rows = (
             device.mirror(1, limits.tokens, DType.INT32) if plan.long_rope_after else None
         )
-        # What each row of the block tables holds, so that only changes are written.
-        self._rows: list[tuple[list[int], int]] = [([], 0)] * limits.sequences
 
         self.tokens, positions, slots, self._sources = self._tokens.tensor
         self.rope_rows = self._rope_rows.tensor[0] if self._rope_rows else positions
         starts, counts, lengths = self._sequences.tensor
-        self.batch = AttentionBatch(
-            positions=positions,
-            slots=slots,
-            query_starts=starts,
-            query_counts=counts,
-            lengths=lengths,
-            block_tables=self._tables.tensor,
-            horizons=self._extras.tensor[0] if self._extras else None,
-        )
+        batches = [
+            AttentionBatch(
+                positions=positions,
+                slots=group_slots,
+                query_starts=starts,
+                query_counts=counts,
+                lengths=lengths,
+                block_tables=tables,
+                horizons=self._extras.tensor[0] if self._extras else None,
+            )
+            for group_slots, tables in self._tables.by_group(slots)
+        ]
+        self.batches = [batches[group] for group in plan.cache_groups.group_of]
 
     def put_embeddings(self, out: Tensor) -> list[Command]:
         if self._embeds is None or self._extras is None:
@@ -75,8 +79,8 @@ class StepInputs:
             if end - start > 1:
                 self._write_run(row, chunk)
             else:
-                known = draft or completion.tokens[start:end]
-                slot = completion.blocks[start // size] * size + start % size
+                known, blocks = draft or completion.tokens[start:end], completion.blocks
+                slot = blocks[start // size] * size + start % size if blocks else -1
                 token, source = (known[0], _KNOWN) if known else (0, in_flight[completion])
                 self._by_token[row] = (token, start, slot, source)
             ranges.append((row, end - start, end))
@@ -89,7 +93,7 @@ class StepInputs:
         self._used = (row, len(ranges))
         self._tokens.upload()
         self._sequences.upload()
-        self._write_tables(chunks)
+        self._tables.write(chunks, self._positions[:row])
         self._write_extras(chunks)
         self._write_rope_rows(chunks)
         if in_flight:
@@ -101,13 +105,12 @@ class StepInputs:
     def _write_run(self, row: int, chunk: Chunk[S]) -> None:
         (completion, start, end, _, draft), size = chunk, self._block_size
         positions = np.arange(start, end)
-        blocks, offsets = np.divmod(positions - start // size * size, size)
         run = self._tokens.host[:, row : row + end - start]
         run[0] = [*completion.tokens[start:end], *draft]
         run[1] = positions
-        run[2] = (
-            np.array(completion.blocks[start // size : -(-end // size)])[blocks] * size + offsets
-        )
+        if blocks := completion.blocks[start // size : -(-end // size)]:
+            entries, offsets = np.divmod(positions - start // size * size, size)
+            run[2] = np.array(blocks)[entries] * size + offsets
         run[3] = _KNOWN
 
     def _write_extras(self, chunks: Sequence[Chunk[S]]) -> None:
@@ -140,16 +143,3 @@ class StepInputs:
             rope_rows[row : row + end - start] += self._long_rope_after * sequence.long_rope
             row += end - start
         self._rope_rows.upload()
-
-    def _write_tables(self, chunks: Sequence[Chunk[S]]) -> None:
-        widest = 0
-        for row, chunk in enumerate(chunks):
-            # The scheduler only appends to a list of blocks, or replaces the list.
-            blocks, (held, count) = chunk.sequence.blocks, self._rows[row]
-            written = count if held is blocks else 0
-            if written < len(blocks):
-                self._tables.host[row, written : len(blocks)] = blocks[written:]
-                self._rows[row] = (blocks, len(blocks))
-                widest = max(widest, len(blocks))
-        if widest:
-            self._tables.upload(len(chunks), widest)

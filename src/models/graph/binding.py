@@ -23,7 +23,8 @@ class Step:
     plan: Plan
     runtime: Runtime
     tokens: Tensor
-    batch: AttentionBatch
+    batches: Sequence[AttentionBatch]
+    """By layer. They differ in their slots and block tables, and only if some have a window."""
     rope_rows: Tensor
     """Each token's row of the rope tables: its position, unless it takes the long rope."""
     cache_planes: Sequence[Mapping[str, Tensor]]

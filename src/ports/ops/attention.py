@@ -33,7 +33,10 @@ class AttentionBatch:
     query_counts: Tensor
     lengths: Tensor
     block_tables: Tensor
-    """[sequences, blocks]. Entries past a sequence's length mean nothing."""
+    """[sequences, blocks]. Entries past a sequence's length mean nothing.
+
+    Those before the window of its first query may name a block of zeros.
+    """
     horizons: Tensor | None = None
     """[tokens]: the last position that each token sees, from its own to its sequence's last.
 
@@ -50,6 +53,7 @@ class LayerCache:
     """The planes of the backend's `CacheSpec`, each [blocks, block size, heads, width].
 
     The layout shows only in the strides, so one kernel serves both. Unused slots hold anything.
+    Where a model with windows has layers whose planes differ, other planes lie between the blocks.
 
     fp8 stores `value / scale`, saturating. `int8_per_token_head` stores `round(value / scale)`
     with the scale `max|value| / 127` of that token and head.

@@ -34,7 +34,7 @@ class PromptHistory:
     """The latest prompts, as many as the cache could hold. Any thread may call it."""
 
     def __init__(self, plan: Plan) -> None:
-        self._block_size, self._room = plan.block_size, plan.memory.blocks * plan.block_size
+        self._block_size, self._room = plan.block_size, plan.kv_tokens
         self._prompts: list[_Prompt] = []
         self._lock = threading.Lock()
 

@@ -8,7 +8,7 @@ import pytest
 
 from hexinfer import LLM, EngineOptions
 from hexinfer.adapters.shared.torch_device import TorchDevice
-from hexinfer.engine.runner import bound_model
+from hexinfer.engine.runner import cache
 from hexinfer.wiring import plan_model
 
 # SmolLM2-135M's widths, with fewer layers and words.
@@ -65,14 +65,14 @@ def saved(folder, **changes):
     ids=str,
 )
 def test_weights_and_kv_bytes_are_within_2_percent(tmp_path, monkeypatch, changes, options):
-    planes, allocate = [], bound_model.allocate_planes
+    planes, allocate = [], cache.allocate_planes
 
     def record(device, *arguments):
         assert isinstance(device, TorchDevice)
         planes.append(allocate(device, *arguments))
         return planes[-1]
 
-    monkeypatch.setattr(bound_model, "allocate_planes", record)
+    monkeypatch.setattr(cache, "allocate_planes", record)
     options = {"device": "cpu", "load_format": "dummy", **options}
     planned = plan_model(saved(tmp_path, **changes), EngineOptions(**options)).memory
     with LLM(tmp_path, **options) as llm:

@@ -54,6 +54,8 @@ def open_connector(
         side=Side(plan.ranks, plan.kv_cache_layout, plan.block_size),
         specs=specs,
         planes=as_bytes(planes, plan.kv_cache_layout),
+        windows=[layer.window for layer in plan.model.attention],
+        group_of=plan.cache_groups.group_of,
     )
     facts = {} if plan.rank else gather_facts(plan, specs, kv_scales, source)
     return connect(rank, facts, plan.options, ranks)

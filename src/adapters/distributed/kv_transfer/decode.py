@@ -42,7 +42,7 @@ _Job = _Pull | TransferName | None
 class DecodeConnector:
     def __init__(self, worker: TransferWorker, hello: Hello, options: EngineOptions) -> None:
         self._worker, self._hello = worker, hello
-        self._counter = StatsCounter(worker.rank.specs)
+        self._counter = StatsCounter(worker.rank)
         self._lock = threading.Lock()
         self._queues: dict[str, queue.SimpleQueue[_Job]] = {}
         self._unpaired: dict[str, Exception] = dict.fromkeys(

@@ -20,6 +20,8 @@ _DATA_TAG = 1
 _BUFFERS = 3
 # Each message costs a round trip before it starts, unless it was announced while others ran.
 _IN_FLIGHT = 16
+# Pieces that are equal in these lie in the same rows: the group, the plane's heads, and their own.
+_Shape = tuple[int, int, range, range]
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -31,6 +33,17 @@ class Rank:
     """The whole model's."""
     planes: Planes
     """This rank's, from `as_bytes`."""
+    windows: Sequence[int | None] = attrs.field()
+    group_of: Sequence[int] = attrs.field()
+    """Each layer's block table, among this server's."""
+
+    @windows.default
+    def _no_windows(self) -> Sequence[int | None]:
+        return [None] * len(self.specs)
+
+    @group_of.default
+    def _one_group(self) -> Sequence[int]:
+        return [0] * len(self.specs)
 
 
 @attrs.frozen
@@ -61,7 +74,7 @@ class _Flight(NamedTuple):
 class Link:
     def __init__(self, rank: Rank, meeting: Meeting) -> None:
         sides = (rank.side, meeting.peer) if rank.sends else (meeting.peer, rank.side)
-        self._rank, self._plan = rank, TransferPlan(rank.specs, *sides)
+        self._rank, self._plan = rank, TransferPlan(rank.specs, *sides, windows=rank.windows)
         self._device = next(iter(rank.planes[0].values())).device
         self._staging = open_staging(self._device)
         self._buffers = [self._staging.buffer(0) for _ in range(_BUFFERS)]
@@ -74,13 +87,15 @@ class Link:
     def move(self, tokens: range, blocks: Sequence[int]) -> None:
         """Sends or receives this rank's part. If it raises, the group is closed."""
         sends, number = self._rank.sends, self._rank.number
-        known: dict[tuple[int, range, range], Rows] = {}
+        groups = max(self._rank.group_of) + 1
+        tables = [blocks[group::groups] for group in range(groups)]
+        known: dict[_Shape, Rows] = {}
         flights: deque[_Flight] = deque()
         try:
             for message in self._plan.messages(
                 tokens, sender=number if sends else None, receiver=None if sends else number
             ):
-                spots = [self._spot(piece, blocks, known) for piece in message.pieces]
+                spots = [self._spot(piece, tables, known) for piece in message.pieces]
                 in_place = self._staging.in_place(spots)
                 while len(flights) == _IN_FLIGHT or (in_place is None and not self._buffers):
                     self._land(flights.popleft())
@@ -113,11 +128,12 @@ class Link:
             self._buffers.append(flight.buffer)
 
     def _spot(
-        self, piece: Piece, blocks: Sequence[int], known: dict[tuple[int, range, range], Rows]
+        self, piece: Piece, tables: Sequence[Sequence[int]], known: dict[_Shape, Rows]
     ) -> Spot:
-        rank, shape = self._rank, (piece.plane.heads, piece.heads, piece.tokens)
+        rank, group = self._rank, self._rank.group_of[piece.layer]
+        shape = (group, piece.plane.heads, piece.heads, piece.tokens)
         if shape not in known:
-            runs = self._plan.runs(rank.side, rank.number, piece, blocks)
+            runs = self._plan.runs(rank.side, rank.number, piece, tables[group])
             known[shape] = Rows(runs, self._device)
         plane, rows = rank.planes[piece.layer][piece.plane.name], known[shape]
-        return Spot(plane.view(-1, rows.cells * piece.cell_bytes), rows)
+        return Spot(plane.view(*plane.shape[:-1], -1, rows.cells * piece.cell_bytes), rows)

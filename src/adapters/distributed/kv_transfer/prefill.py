@@ -32,7 +32,7 @@ _NOT_HELD = "It is not held, or has expired, or was asked for with another API k
 class PrefillConnector:
     def __init__(self, worker: TransferWorker, hello: Hello, options: EngineOptions) -> None:
         self._worker, self._hello = worker, hello
-        self._leases, self._counter = Leases(options.kv_lease), StatsCounter(worker.rank.specs)
+        self._leases, self._counter = Leases(options.kv_lease), StatsCounter(worker.rank)
         self._places = threading.Semaphore(_MOST_PEERS)
         self._last_refusal = ""
         self._hosts = [Address.parse("kv_peers", peer).host for peer in options.kv_peers]

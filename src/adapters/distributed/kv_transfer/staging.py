@@ -29,8 +29,15 @@ class Spot(NamedTuple):
     """Where a piece lies."""
 
     plane: Tensor
-    """uint8, [rows, bytes in a row]."""
+    """uint8, [rows, bytes in a row]; or [blocks, rows, bytes] if others lie between its blocks."""
     rows: Rows
+
+    @property
+    def dense(self) -> bool:
+        return self.plane.dim() == 2
+
+    def by_block(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return rows // self.plane.shape[1], rows % self.plane.shape[1]
 
 
 class Staging(Protocol):
@@ -47,11 +54,12 @@ class Staging(Protocol):
 
 
 def as_bytes(planes: Planes, layout: Layout) -> Planes:
-    """Each plane's memory, flat."""
+    """Each plane's memory: flat, or block by block where it is interleaved with others."""
 
     def flat(plane: Tensor) -> Tensor:
         stored = plane.transpose(1, 2) if layout is Layout.HND else plane
-        return stored.view(-1).view(torch.uint8)
+        shape = (-1,) if stored.is_contiguous() else (len(stored), -1)
+        return stored.view(shape).view(torch.uint8)
 
     return [{name: flat(plane) for name, plane in layer.items()} for layer in planes]
 
@@ -68,18 +76,22 @@ class HostStaging:
 
     def in_place(self, spots: Sequence[Spot]) -> Tensor | None:
         plane, rows = spots[0]
-        if len(spots) > 1 or rows.first is None:
+        if len(spots) > 1 or rows.first is None or not spots[0].dense:
             return None
         return plane[rows.first : rows.first + rows.count].view(-1)
 
     def gather(self, spots: Sequence[Spot], message: Tensor) -> None:
-        for (plane, rows), part in _parts(spots, message):
-            # In its default mode, take copies twice.
-            plane.numpy().take(rows.on_host.numpy(), 0, part.numpy(), mode="clip")
+        for spot, part in _parts(spots, message):
+            plane, rows = spot.plane.numpy(), spot.rows.on_host.numpy()
+            if spot.dense:
+                plane.take(rows, 0, part.numpy(), mode="clip")  # its default mode copies twice
+            else:
+                part.numpy()[:] = plane[np.divmod(rows, plane.shape[1])]
 
     def scatter(self, spots: Sequence[Spot], message: Tensor) -> None:
-        for (plane, rows), part in _parts(spots, message):
-            plane.numpy()[rows.on_host.numpy()] = part.numpy()
+        for spot, part in _parts(spots, message):
+            plane, rows = spot.plane.numpy(), spot.rows.on_host.numpy()
+            plane[rows if spot.dense else np.divmod(rows, plane.shape[1])] = part.numpy()
 
 
 class DeviceStaging:
@@ -103,16 +115,22 @@ class DeviceStaging:
     def gather(self, spots: Sequence[Spot], message: Tensor) -> None:
         with self._module.stream(self._stream):
             packed = self._room(len(message))
-            for (plane, rows), part in _parts(spots, packed):
-                torch.index_select(plane, 0, self._index(rows), out=part)
+            for spot, part in _parts(spots, packed):
+                if spot.dense:
+                    torch.index_select(spot.plane, 0, self._index(spot.rows), out=part)
+                else:
+                    part.copy_(spot.plane[spot.by_block(self._index(spot.rows))])
             message.copy_(packed)  # waits for this stream alone
 
     def scatter(self, spots: Sequence[Spot], message: Tensor) -> None:
         with self._module.stream(self._stream):
             packed = self._room(len(message)).copy_(message, non_blocking=True)
             try:
-                for (plane, rows), part in _parts(spots, packed):
-                    plane.index_copy_(0, self._index(rows), part)
+                for spot, part in _parts(spots, packed):
+                    if spot.dense:
+                        spot.plane.index_copy_(0, self._index(spot.rows), part)
+                    else:
+                        spot.plane[spot.by_block(self._index(spot.rows))] = part
             finally:
                 if self._stream is not None:
                     self._stream.synchronize()
@@ -131,6 +149,6 @@ class DeviceStaging:
 def _parts(spots: Sequence[Spot], message: Tensor) -> Iterator[tuple[Spot, Tensor]]:
     start = 0
     for spot in spots:
-        end = start + spot.rows.count * spot.plane.shape[1]
+        end = start + spot.rows.count * spot.plane.shape[-1]
         yield spot, message[start:end].view(spot.rows.count, -1)
         start = end

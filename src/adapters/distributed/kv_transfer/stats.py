@@ -3,17 +3,18 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import attrs
 
-from ....domain.cache.spec import CacheSpec
+from ....domain.kv_transfer.plan import sent_tokens
 from ....ports.connector import TransferStats
+from .link import Rank
 
 
 class StatsCounter:
-    def __init__(self, specs: Sequence[CacheSpec]) -> None:
-        self._bytes_per_token = sum(spec.bytes_per_token for spec in specs)
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
         self._stats = TransferStats()
         self._lock = threading.Lock()
 
@@ -43,8 +44,10 @@ class StatsCounter:
         except BaseException:
             self.fail()
             raise
+        layers = zip(self._rank.specs, sent_tokens(tokens, self._rank.windows), strict=True)
+        nbytes = sum(spec.bytes_per_token * len(sent) for spec, sent in layers)
         with self._lock:
             self._stats.transfers += 1
             self._stats.tokens += len(tokens)
-            self._stats.bytes += len(tokens) * self._bytes_per_token
+            self._stats.bytes += nbytes
             self._stats.seconds += time.monotonic() - start

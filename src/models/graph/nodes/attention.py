@@ -73,14 +73,15 @@ class Attention(CachedLayer):
             backend = step.runtime.attention[plan.attention_backend]
             cache = LayerCache(plan.kv_cache_dtype, step.cache_planes[self.layer], *scales)
             spec, rope = plan.model.attention[self.layer], self.rope_table(binding)
-            storing = attrs.evolve(step.batch, positions=step.rope_rows)
+            batch = step.batches[self.layer]
+            storing = attrs.evolve(batch, positions=step.rope_rows)
             qkv, queries = binding.buffer_of(self.inputs[0]), binding[self.inputs[0]]
             return [
                 backend.store(
                     qkv, spec, storing, cache, rope=rope, query_norm=query_norm, key_norm=key_norm
                 ),
                 *self._scale_queries(binding, queries),
-                backend.attend(queries, spec, step.batch, cache, binding[self]),
+                backend.attend(queries, spec, batch, cache, binding[self]),
             ]
 
         return bind

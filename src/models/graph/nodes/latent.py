@@ -46,7 +46,7 @@ class LatentAttention(CachedLayer):
             backend = step.runtime.latent_attention[plan.attention_backend]
             cache = LayerCache(plan.kv_cache_dtype, step.cache_planes[self.layer], scale)
             queries, compressed, *index = (binding[each] for each in self.inputs)
-            where, out = (spec, step.batch, cache), binding[self]
+            where, out = (spec, step.batches[self.layer], cache), binding[self]
             store = backend.store(queries, compressed, *where, rope=rope, norm=norm)
             if not (spec.indexer and index_norm):
                 return [store, backend.attend(queries, *where, out, expansion=expansion)]

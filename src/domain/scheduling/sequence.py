@@ -1,0 +1,97 @@
+"""A sequence, as the scheduler sees it."""
+
+import bisect
+from array import array
+from collections.abc import Sequence
+
+import attrs
+
+from ..cache.block_pool import ROOT, CacheKey
+from ..cache.bundle_pool import Bundle, Prefix
+
+
+@attrs.define(eq=False)
+class KindTables:
+    """A sequence's block tables for the groups of one kind of layer."""
+
+    width: int
+    """The number of groups."""
+    blocks: "array[int]"
+    """Entry by entry, each group's block. Entries before `first` name the blank block."""
+    first: int
+    held: list[Bundle]
+    """From `first` on."""
+    whole_from: int = 0
+    """A fetch left the entries before this one partly unwritten."""
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.held)
+
+    def append(self, bundle: Bundle) -> None:
+        self.held.append(bundle)
+        self.blocks.extend(bundle.blocks)
+
+
+@attrs.define(eq=False)
+class TokenSequence:
+    """A prompt and its answer so far, and how much of them the cache holds."""
+
+    tokens: list[int]
+    max_length: int
+    reusable: int | None = None
+    """The most tokens that may come from the prefix cache. Scoring a prompt has to run it."""
+    in_flight: int = 0
+    """Tokens that a launched step is still sampling."""
+    computed: int = 0
+    blocks: list[int] = attrs.Factory(list)
+    """Its block table, if the model has no windows."""
+    tables: list[KindTables] = attrs.Factory(list)
+    """Or else those of each kind of layer."""
+    grown: tuple[int, int] | None = None
+    """The last block boundary and the length in blocks, as `tables` were last fitted to them."""
+    published: int = 0
+    prefix: int = ROOT
+    prefixes: list[Prefix] = attrs.Factory(list)
+    """With windows: what each published block ends."""
+    resume_points: Sequence[int] = ()
+    cache_hits: int | None = None
+    """Tokens that the prefix cache supplied when it was first admitted."""
+    keys: Sequence[CacheKey] = ()
+    """What the prefix cache knows the first tokens by, where their ids do not say it all."""
+    ranges: Sequence[tuple[int, int]] = ()
+    """Runs of tokens that attend to each other, in order. No step ends inside one."""
+    offered: int | None = None
+    """Tokens that another engine can supply, until it is admitted."""
+    exported: int | None = None
+    """Tokens that another engine will take, until they are lent to it."""
+    paused: bool = False
+    """The host is still working on its last token, so it sits out."""
+    long_rope: bool = False
+    """Its keys in the cache are rotated for a sequence that is past `long_rope_after`."""
+    group: object = attrs.Factory(object)
+    """The same for all the sequences of one request."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.in_flight
+
+    @property
+    def remaining(self) -> int:
+        return self.length - self.computed
+
+    def range_around(self, cut: int) -> tuple[int, int]:
+        """The range that ending a step at `cut` would split, or else an empty one there."""
+        index = bisect.bisect_left(self.ranges, (cut,)) - 1
+        return self.ranges[index] if index >= 0 and cut < self.ranges[index][1] else (cut, cut)
+
+    def block_tokens(self, index: int, block_size: int) -> tuple[CacheKey, ...]:
+        """What the prefix cache knows a full block by."""
+        start, end = index * block_size, (index + 1) * block_size
+        keys = self.keys[start:end]
+        mark = (b"long rope",) if self.long_rope and not index else ()
+        return (*mark, *keys, *self.tokens[start + len(keys) : end])
+
+    def reusable_blocks(self, block_size: int) -> int:
+        # The last token always runs: its logits are not in the cache.
+        return (len(self.tokens) - 1 if self.reusable is None else self.reusable) // block_size

@@ -1,0 +1,56 @@
+"""Allocates the KV cache, so that a block's number means the same memory in every group."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ...domain.cache.groups import plane_bytes
+from ...domain.dtypes import DType, Layout
+from ...domain.planning.plan import Plan
+from ...ports import Device, allocate_planes
+from ...ports.tensors import torch_dtype
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def allocate_cache(device: Device, plan: Plan, blocks: int) -> Sequence[dict[str, Tensor]]:
+    """Each layer's planes."""
+    cache = plan.cache_groups
+    blocks += cache.has_windows  # the blank block
+    planes = (_interleaved if cache.interleaved else _dense)(device, plan, blocks)
+    return [planes[layer] for layer in range(len(planes))]
+
+
+def _dense(device: Device, plan: Plan, blocks: int) -> dict[int, dict[str, Tensor]]:
+    """The first layers of all groups have the same tensors, and so do the second, and so on."""
+    groups = plan.cache_groups.groups
+    shared = [
+        allocate_planes(
+            device, plan.cache_specs[layer], plan.kv_cache_layout, blocks, plan.block_size
+        )
+        for layer in max(groups, key=len)
+    ]
+    return {layer: shared[place] for group in groups for place, layer in enumerate(group)}
+
+
+def _interleaved(device: Device, plan: Plan, blocks: int) -> dict[int, dict[str, Tensor]]:
+    """A block is one run of bytes, which each group divides among its planes in its own way."""
+    cache, size = plan.cache_groups, plan.block_size
+    memory = device.zeros((blocks, cache.block_bytes), DType.UINT8)
+    planes: dict[int, dict[str, Tensor]] = {}
+    for group in cache.groups:
+        start = 0
+        for layer in group:
+            planes[layer] = {}
+            for plane in plan.cache_specs[layer].planes:
+                stored = memory[:, start : start + size * plane.bytes_per_token]
+                stored = stored.view(torch_dtype(plane.dtype))
+                if plan.kv_cache_layout is Layout.NHD:
+                    stored = stored.unflatten(1, (size, plane.heads, plane.width))
+                else:
+                    stored = stored.unflatten(1, (plane.heads, size, plane.width)).transpose(1, 2)
+                planes[layer][plane.name] = stored
+                start += plane_bytes(plane, size, interleaved=True)
+    return planes
