@@ -15,7 +15,9 @@ from hexinfer.domain import Platform
 from hexinfer.ports import Kernels, StepShape
 from hexinfer.wiring import build_engine
 from support.adapters import FakeAdapter
+from support.kv_transfer import run
 from support.models import oracle_logprobs, random_prompt
+from support.windows import assert_scores_follow_transformers, one_context, save_windowed_model
 
 
 @attrs.define
@@ -128,6 +130,19 @@ def test_drafts_replay_as_decode_rows_on_a_device_that_runs_ahead(tiny_model):
     accepted = engine.stats().accepted_tokens
     assert answers[0] == answers[1]
     assert accepted and device.replays == 49 - accepted
+
+
+def test_graphs_and_drafts_run_while_windows_free_their_blocks(tmp_path):
+    model = save_windowed_model(tmp_path)
+    options = {"block_size": 4, "max_model_len": 80, "max_num_batched_tokens": 8}
+    options |= {"kv_cache_memory_bytes": one_context(model, dtype="float32", **options)}
+    engine, device = start(model, None, speculative_config={"num_speculative_tokens": 3}, **options)
+    ids = random_prompt(50)["prompt_token_ids"]
+    params = SamplingParams(temperature=0, max_tokens=30, allowed_token_ids=[5, 6], logprobs=0)
+    [answer] = run(engine, engine.prepare({"prompt_token_ids": ids}, params)).outputs
+    assert engine.plan.graphs and device.replays and engine.stats().accepted_tokens
+    assert_scores_follow_transformers(model, ids, answer)
+    assert not start(model, "block_tables", **options)[0].plan.graphs
 
 
 @pytest.mark.parametrize("stale", ["block_tables", "slots", "positions", "query_counts"])

@@ -87,6 +87,12 @@ class BundlePool:
             else:
                 self._empty += bundle.blocks
 
+    def want(self, bundle: Bundle | None) -> None:
+        """Keeps a cached bundle as long as if it had been released just now."""
+        if bundle:
+            self.share(bundle)
+            self.release(bundle, wanted=True)
+
     def find(self, before: Prefix | None, tokens: tuple[CacheKey, ...]) -> Prefix | None:
         return self._prefixes.get((before, tokens))
 

@@ -100,6 +100,7 @@ class Scheduler(Generic[S]):
             if computed is not None:
                 sequence.cache_hits = sequence.computed = computed
             elif sequence.tables:  # its windows were placed for the prompt's end
+                sequence.cache_hits = None
                 self._requeue(sequence)
 
     def hold(self, sequence: S, tokens: int) -> Loan:

@@ -40,7 +40,7 @@ class Windows:
                 if bundle is None:
                     unbroken_from[kind] = len(path)
             if all(
-                start <= self._first(kind, len(path), sequence.exported)
+                not start or start <= self._first_held(sequence, kind, len(path))
                 for kind, start in enumerate(unbroken_from)
             ):
                 hits = len(path)
@@ -89,9 +89,7 @@ class Windows:
                 if tables.first <= index < tables.end:
                     self._give_back(sequence, tables, index, index in wanted[kind])
                 elif index < len(path) and index in wanted[kind]:
-                    if passed := path[index].bundles[kind]:  # it counts as used just now
-                        self.pool.share(passed)
-                        self.pool.release(passed, wanted=True)
+                    self.pool.want(path[index].bundles[kind])
         self.pool.leave(path[-1] if path else None)
         sequence.tables, sequence.prefixes, sequence.grown = [], [], None
 
@@ -128,6 +126,15 @@ class Windows:
             start = min(start, transfer_start(exported, window))
         return start // self._block_size
 
+    def _first_held(self, sequence: TokenSequence, kind: int, hits: int) -> int:
+        """On admission. A fetch brings a window of its own, and takes it past all the rest."""
+        first = self._first(kind, hits, sequence.exported)
+        return max(first, self._fetched_from(sequence, kind, hits) // self._block_size)
+
+    def _fetched_from(self, sequence: TokenSequence, kind: int, hits: int) -> int:
+        end = sequence.offered or 0
+        return transfer_start(end, self._windows[kind]) if end > hits * self._block_size else 0
+
     def _needed(self, kind: int, points: Sequence[int]) -> list[range]:
         """The entries from which a kind resumes at the last boundary before each point."""
         boundaries = (point // self._block_size for point in points)
@@ -135,16 +142,15 @@ class Windows:
 
     def _admit(self, sequence: TokenSequence, path: list[Prefix], shared: int) -> bool:
         size, hits = self._block_size, len(path)
-        # A fetch fills only the end of a window's table.
-        fetched = sequence.offered if (sequence.offered or 0) > hits * size else None
         needed, layouts = 0, []
-        for kind, window in enumerate(self._windows):
-            sent = transfer_start(fetched, window) if fetched else 0
-            first = max(self._first(kind, hits, sequence.exported), sent // size)
-            end = min(-(-sequence.length // size), first + self._spans[kind])
+        for kind, span in enumerate(self._spans):
+            first = self._first_held(sequence, kind, hits)
+            end = min(-(-sequence.length // size), first + span)
             cached = [bundle for prefix in path[first:] if (bundle := prefix.bundles[kind])]
             needed += self._widths[kind] * (end - first - sum(b.references > 0 for b in cached))
-            layouts.append((first, end, cached, -(-sent // size)))
+            layouts.append(
+                (first, end, cached, -(-self._fetched_from(sequence, kind, hits) // size))
+            )
         if needed > self.pool.free:
             return False
         if path:

@@ -1,5 +1,7 @@
 """The kernels in Triton's interpreter, which gets bfloat16 sums and casts to fp8 wrong."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from support.families import contract
 from support.models import oracle_logprobs, random_prompt
 from support.prefix_lm import assert_follows_oracle
 from support.triton_ops import Workload, host_adapter
+from support.windows import keeping_every_block, save_windowed_model
 
 
 class OurMatmuls(Tuning):
@@ -123,6 +126,19 @@ def test_embeddings_with_ranges_follow_transformers_given_that_mask(tiny_model):
     prompt = {"prompt_embeds": rows, "bidirectional_ranges": [(1, 6), (9, 20)]}
     [result] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, logprobs=3))
     assert_follows_oracle(tiny_model, prompt, result.outputs[0])
+
+
+@pytest.mark.parametrize("kv_dtype", ["float32", "turboquant_k3v4_nc"])
+def test_windows_that_free_their_blocks_change_nothing(tmp_path, kv_dtype):
+    model, answers = save_windowed_model(tmp_path), []
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 64}
+    options |= {"block_size": 4, "kv_cache_dtype": kv_dtype, "enable_prefix_caching": False}
+    for context in (keeping_every_block(), contextlib.nullcontext()):
+        with context:
+            llm = LLM(model, adapters=[host_adapter(TUNING)], **options)
+        params = SamplingParams(temperature=0, max_tokens=2, logprobs=3)
+        answers.append(llm.generate(random_prompt(45), params)[0].outputs)
+    assert llm.plan.cache_groups.has_windows and answers[0] == answers[1]
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "ministral3"])
