@@ -253,7 +253,7 @@ def test_a_turn_that_drops_a_long_answer_goes_on_from_the_prompts_end():
 
 
 def test_a_question_longer_than_the_window_goes_on_from_an_earlier_resume_point():
-    world, document = roomy(10), text(440, 0)
+    world, document = roomy(25), text(440, 0)
     world.ask(document + text(60, 1))
     assert world.ask(document + text(60, 2)).cache_hits == (499 - 4 * 16) // 4 * 4
 

@@ -112,6 +112,12 @@ def test_two_ranks_keep_the_bits(model):
         assert answers(llm, PROMPTS[1]) == answers(unfreed(model, **PACKED), PROMPTS[1])
 
 
+class Snapshots(_CopiedMirror):
+    def download(self):
+        snapshot = self.tensor.numpy().copy()
+        return lambda: snapshot
+
+
 class Watchful(TorchDevice, ReferenceAttention):
     """Runs ahead on copies of the host's buffers, and checks what lies before each window."""
 
@@ -119,7 +125,7 @@ class Watchful(TorchDevice, ReferenceAttention):
     passed = 0
 
     def mirror(self, rows, columns, dtype):
-        return _CopiedMirror(self.zeros((rows, columns), dtype))
+        return Snapshots(self.zeros((rows, columns), dtype))
 
     def attend(self, queries, spec, batch, cache, out):
         command = super().attend(queries, spec, batch, cache, out)

@@ -43,6 +43,16 @@ def model_spec(config=LLAMA_1B, **changes):
 SMALL = model_spec()
 
 
+def windowed(layers, window=1024, period=6, **global_shape):
+    """Every `period`th layer has no window."""
+    model = model_spec(num_hidden_layers=layers)
+    attention = (
+        attrs.evolve(each, **{"window": window} if number % period else global_shape)
+        for number, each in enumerate(model.attention, 1)
+    )
+    return attrs.evolve(model, attention=tuple(attention))
+
+
 def plan_on(target, model=SMALL, *, facts=None, environment=None, measured=None, **options):
     """`target` is a profile's name or a (platform, device) pair. `facts` changes the device."""
     platform, device = PROFILES[target] if isinstance(target, str) else target

@@ -36,4 +36,5 @@ def one_context(model, **options):
 def assert_scores_follow_transformers(model, prompt_ids, answer):
     expected = oracle_logprobs(model, [*prompt_ids, *answer.token_ids])[len(prompt_ids) - 1 : -1]
     for step, row in zip(answer.logprobs, expected, strict=True):
-        assert [each.logprob for each in step.values()] == pytest.approx(row[list(step)], abs=1e-4)
+        found, wanted = [each.logprob for each in step.values()], row[list(step)].tolist()
+        assert found == pytest.approx(wanted, abs=1e-4), (found, wanted)

@@ -25,6 +25,7 @@ class Workload(NamedTuple):
     spec: AttentionSpec
     spans: Sequence[Span] = _SHORT
     block_size: int = 16
+    interleaved: bool = False
 
 
 _HEADS = {
@@ -37,6 +38,7 @@ _HEADS = {
     "size128": Workload(AttentionSpec(8, 2, 128)),
     "size256": Workload(AttentionSpec(2, 1, 256)),
     "group20": Workload(AttentionSpec(20, 1, 16)),
+    "interleaved": Workload(AttentionSpec(4, 2, 16), interleaved=True),
 }
 _CONTEXTS = {
     "long_decode": Workload(AttentionSpec(4, 2, 32), (Span(701, 1), Span(256, 1), Span(2, 1))),
@@ -83,6 +85,7 @@ def _paged(
         [span.length for span in workload.spans],
         workload.block_size,
         scales,
+        interleaved=workload.interleaved,
     )
 
 

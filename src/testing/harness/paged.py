@@ -33,8 +33,13 @@ class Paged:
         block_size: int = 16,
         scales: tuple[float, float] = (0.37, 2.5),
         layer: int = MIDDLE_LAYER,
+        *,
+        interleaved: bool = False,
     ) -> None:
-        """Room for sequences of up to these lengths. `scales` apply to fp8 alone."""
+        """Room for sequences of up to these lengths. `scales` apply to fp8 alone.
+
+        With `interleaved`, other memory lies between a plane's blocks.
+        """
         self.harness, self.spec, self.block_size = harness, spec, block_size
         self._backend_name = harness.variant.backend.name
         self._needs = [-(-length // block_size) for length in lengths]
@@ -42,7 +47,7 @@ class Paged:
         self.rows, sequences = sum(lengths) + _PADDING, len(lengths) + _PADDING
         dtype = harness.variant.kv_dtype
         key_scale, value_scale = scales if dtype.uses_fp8 else (1.0, 1.0)
-        self.cache = LayerCache(dtype, self._planes(layer), key_scale, value_scale)
+        self.cache = LayerCache(dtype, self._planes(layer, 1 + interleaved), key_scale, value_scale)
         self.batch = AttentionBatch(
             positions=harness.ints([0] * self.rows),
             slots=harness.ints([-1] * self.rows),
@@ -111,17 +116,18 @@ class Paged:
         slots = slots.to(plane.device)
         plane[slots // self.block_size, slots % self.block_size] = bits(values).to(plane.device)
 
-    def _planes(self, layer: int) -> dict[str, Tensor]:
+    def _planes(self, layer: int, apart: int) -> dict[str, Tensor]:
         variant, planes = self.harness.variant, {}
         spec = variant.backend.cache_spec(_model(self.spec, variant.dtype), layer, variant.kv_dtype)
         for plane in spec.planes:
             dtype = torch_dtype(plane.dtype)
             if variant.layout is Layout.NHD:
-                shape = (self.blocks, self.block_size, plane.heads, plane.width)
-                planes[plane.name] = self.harness.empty(*shape, dtype=dtype)
+                shape = (self.blocks * apart, self.block_size, plane.heads, plane.width)
+                planes[plane.name] = self.harness.empty(*shape, dtype=dtype)[::apart]
             else:
-                shape = (self.blocks, plane.heads, self.block_size, plane.width)
-                planes[plane.name] = self.harness.empty(*shape, dtype=dtype).transpose(1, 2)
+                shape = (self.blocks * apart, plane.heads, self.block_size, plane.width)
+                stored = self.harness.empty(*shape, dtype=dtype)[::apart]
+                planes[plane.name] = stored.transpose(1, 2)
         return planes
 
 

@@ -13,6 +13,7 @@ from support.planning import (
     model_spec,
     plan_on,
     suggestions,
+    windowed,
 )
 
 TERMS = ("weights", "activations", "overhead", "graphs", "kv_cache")
@@ -25,6 +26,7 @@ def optional(strategy):
 # A few layers keep planning quick, and the devices below are smaller to match.
 MODELS = st.sampled_from(
     [model_spec(config, num_hidden_layers=6) for config in (LLAMA_1B, LLAMA_3B, LLAMA_8B)]
+    + [windowed(6)]
 )
 SIZES = st.integers(1, 12 << 10).map(lambda mebibytes: mebibytes << 20)
 FACTS = st.fixed_dictionaries({"total_memory": SIZES, "free_memory": optional(st.just(0) | SIZES)})
