@@ -246,14 +246,14 @@ class Scheduler(Generic[S]):
         return sequence
 
     def _take(self, sequence: S, room: int) -> Chunk[S]:
-        start = sequence.computed
-        end = min(sequence.length, start + room)
-        if end - start > 1:
+        start, length = sequence.computed, sequence.length
+        end = min(length, start + room)
+        if end - start > 1:  # a window has room for only so much of a prompt
             end = self._allocator.stretch(sequence, end)
         if sequence.ranges:
             end = max(start, sequence.range_around(end)[0])
         sequence.computed = end
-        samples = end == sequence.length
+        samples = end == length
         sequence.in_flight += samples
         if end - start > 1:  # it may offer blocks to share
             self._stuck = None

@@ -26,9 +26,9 @@ class WholeHistory:
         return Hit(len(hits), functools.partial(self._admit, sequence, hits))
 
     def grow(self, sequence: TokenSequence) -> bool:
-        length = sequence.length
-        held = len(sequence.blocks) * self._block_size
-        return length <= held or self.stretch(sequence, length) == length
+        if sequence.length <= len(sequence.blocks) * self._block_size:
+            return True
+        return self.stretch(sequence, sequence.length) == sequence.length
 
     def stretch(self, sequence: TokenSequence, end: int) -> int:
         blocks = sequence.blocks
