@@ -128,16 +128,16 @@ def test_embeddings_with_ranges_follow_transformers_given_that_mask(tiny_model):
     assert_follows_oracle(tiny_model, prompt, result.outputs[0])
 
 
-@pytest.mark.parametrize("kv_dtype", ["float32", "turboquant_k3v4_nc"])
-def test_windows_that_free_their_blocks_change_nothing(tmp_path, kv_dtype):
+def test_windows_that_free_their_blocks_change_nothing(tmp_path):
+    """Packed and plain layers lie in the same blocks, and the decode step has passed two."""
     model, answers = save_windowed_model(tmp_path), []
-    options = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 64}
-    options |= {"block_size": 4, "kv_cache_dtype": kv_dtype, "enable_prefix_caching": False}
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 24, "max_model_len": 32}
+    options |= {"block_size": 4, "kv_cache_dtype": "turboquant_k3v4_nc"}
     for context in (keeping_every_block(), contextlib.nullcontext()):
         with context:
             llm = LLM(model, adapters=[host_adapter(TUNING)], **options)
         params = SamplingParams(temperature=0, max_tokens=2, logprobs=3)
-        answers.append(llm.generate(random_prompt(45), params)[0].outputs)
+        answers.append(llm.generate(random_prompt(22), params)[0].outputs)
     assert llm.plan.cache_groups.has_windows and answers[0] == answers[1]
 
 

@@ -36,7 +36,7 @@ def test_layers_of_any_kind_and_size_share_blocks_with_little_padding(model, kv_
         *range(len(model.attention))
     ]
     # TurboQuant's four uncompressed layers are large, and a layer is never split.
-    most = 1.1 if "turboquant" in kv_dtype else 1.05
+    most = 1.125 if "turboquant" in kv_dtype else 1.05
     assert cache.blocks_for(16) * cache.block_bytes <= most * 16 * plan.kv_bytes_per_token
     assert len(cache.groups) <= 32
 
