@@ -97,10 +97,11 @@ def test_a_cache_hit_changes_no_bit(model, alone):
 def test_preemption_changes_no_bit(model, alone, prefix_caching):
     options, expected = alone
     per_token = Run(model, options).engine.plan.kv_bytes_per_token
-    tight = {"kv_cache_memory_bytes": 20 * 16 * per_token, "enable_prefix_caching": prefix_caching}
+    tight = {"kv_cache_memory_bytes": 23 * 16 * per_token, "enable_prefix_caching": prefix_caching}
     run = Run(model, options | tight)
-    older = (random_prompt(30, 1), SamplingParams(max_tokens=60, ignore_eos=True))
-    assert run.answer([older]) == expected
+    # Together they grow by more than the window gives back.
+    params = SamplingParams(max_tokens=60, ignore_eos=True)
+    assert run.answer([(random_prompt(30, seed), params) for seed in (1, 2, 3)]) == expected
     assert run.engine.stats().preemptions > 0
 
 
