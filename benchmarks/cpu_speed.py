@@ -5,7 +5,8 @@
 
 DIR holds build/bin/llama-bench, build/bin/llama-batched-bench, and NAME-Q8_0.gguf and
 NAME-F16.gguf for each model. With --files, both sides run those instead, and decoding is also set
-beside the rate at which read_bandwidth.cpp reads as many bytes as the file has.
+beside the rate at which read_bandwidth.cpp reads as many bytes as the file has, unless it has
+experts, of which a token reads only some.
 """
 
 import argparse
@@ -177,7 +178,7 @@ def main() -> None:
                 f"| {Path(model).name} | {label} | {in_turns(*sides, arguments.rounds)} |",
                 flush=True,
             )
-        if arguments.files:
+        if arguments.files and not ours.llm.plan.model.experts:
             limit = partial(reads_a_second, file, arguments.threads)
             share = in_turns(ours.decode, limit, arguments.rounds)
             print(f"| {file.name} | decode, beside the memory limit | {share} |", flush=True)
