@@ -144,7 +144,8 @@ class ValueRules:
         if "$ref" in schema:
             return self.value(self._tool.resolve(schema["$ref"]))
         if (branches := self._tool.branches(schema)) and branches[0] is not schema:
-            union = schema.get("anyOf") or schema.get("oneOf") or schema["allOf"]
+            listings = map(schema.get, ("anyOf", "oneOf", "allOf"))
+            union = next(each for each in listings if each and isinstance(each, list))
             return " | ".join(self.value(each) for each in union if each is not False)
         if listed := constants(schema):
             return self._rules.terminal(" | ".join(map(self._constant, listed)))

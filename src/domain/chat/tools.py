@@ -4,7 +4,6 @@ import functools
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 from urllib.parse import unquote
 
 import attrs
@@ -15,7 +14,7 @@ from ..requests.structured import MAX_STRUCTURE_LENGTH, StructuredOutputsParams
 from .markers import NAME_PATTERN
 from .messages import as_text
 
-Schema = dict[str, Any]
+Schema = dict[str, object]
 INPUT = "input"
 """The one argument of a custom tool."""
 ALL_TYPES = frozenset(("string", "number", "integer", "boolean", "null", "array", "object"))

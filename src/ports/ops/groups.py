@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -47,8 +47,14 @@ class Groups:
         return {name: each for name in names if (each := getattr(self, name)) is not None}
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> Groups:
-        changed: dict[str, Any] = {name: change(each) for name, each in self.tensors.items()}
-        return attrs.evolve(self, **changed)
+        changed = {name: change(each) for name, each in self.tensors.items()}.get
+        return attrs.evolve(
+            self,
+            scales=changed("scales"),
+            minimums=changed("minimums"),
+            subscales=changed("subscales"),
+            subminimums=changed("subminimums"),
+        )
 
     def dequantize(self, codes: Tensor) -> Tensor:
         """The float32 weights of uint8 [outputs, inputs], still in the codes' order and basis."""

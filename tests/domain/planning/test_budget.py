@@ -177,9 +177,11 @@ def test_only_a_gpu_is_told_to_raise_its_utilisation():
     assert "--gpu-memory-utilization" not in refusal("spacemit-k1", **options)
 
 
-def test_a_model_that_fits_only_as_int8_is_told_so():
+def test_a_model_that_fits_only_quantised_is_told_so():
     assert suggestions(refusal("t4", LARGE)) == [{"quantization": "w8a8"}]
-    assert "use a smaller" in refusal("spacemit-k1", LARGE)
+    assert suggestions(refusal("spacemit-k1", LARGE)) == [{"quantization": "w4a8"}]
+    twice = attrs.evolve(LARGE, linears=LARGE.linears * 2)
+    assert "use a smaller" in refusal("spacemit-k1", twice)
 
 
 def test_a_length_past_the_models_positions_is_refused():
