@@ -93,6 +93,26 @@ def test_quantised_experts_and_latent_attention_equal_their_floats(tmp_path):
     torch.testing.assert_close(found, floats, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize(("name", "groups"), [("glm4_moe", 1), ("deepseek_v2", 8)])
+def test_a_file_with_160_experts_and_no_groups_routes_as_its_own_family(tmp_path, name, groups):
+    metadata, tensors = read_gguf(FIXTURES / f"{name}.gguf")
+    metadata = {key: value for key, value in metadata.items() if ".expert_group" not in key}
+    metadata[f"{metadata['general.architecture']}.expert_count"] = 160
+    for key, floats in decoded(tensors).items():
+        if "_exps" in key or "gate_inp" in key or "exp_probs" in key:
+            tensors[key] = np.resize(floats, (160, *floats.shape[1:]))
+    plan = plan_model(write_gguf(tmp_path / "m.gguf", metadata, tensors), profile="h100")
+    assert {(each.count, each.groups) for each in plan.model.experts} == {(160, groups)}
+
+
+def test_an_early_qwen_file_needs_no_width_for_its_experts(tmp_path):
+    metadata, tensors = read_gguf(FIXTURES / "qwen2_moe.gguf")
+    inner = metadata.pop("qwen2moe.expert_feed_forward_length")
+    metadata["qwen2moe.feed_forward_length"] = inner * metadata["qwen2moe.expert_used_count"]
+    found = logprobs(write_gguf(tmp_path / "m.gguf", metadata, tensors))
+    assert found.equal(logprobs(FIXTURES / "qwen2_moe.gguf"))
+
+
 def test_the_plan_names_the_types_and_what_widening_costs(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", *llama(["IQ2_XXS"], tied=True))
     plan = plan_model(path, EngineOptions(device="reference"))

@@ -16,7 +16,10 @@ def _experts(file: Settings) -> Config:
 
 
 def _qwen(file: Settings) -> Config:
-    return _experts(file) | {"moe_intermediate_size": file.count("expert_feed_forward_length")}
+    """The first files have no width for the experts. Those chosen then add up to the dense one."""
+    share = file.count("feed_forward_length") // file.count("expert_used_count")
+    inner = file.count("expert_feed_forward_length", share)
+    return _experts(file) | {"moe_intermediate_size": inner}
 
 
 def _qwen2(file: Settings) -> Config:
@@ -37,7 +40,7 @@ def _minimax(file: Settings) -> Config:
 def _glm(file: Settings) -> Config:
     if file.has("rope.dimension_sections"):
         raise file.refusal("rope.dimension_sections", "must be absent: only text models run")
-    return _deepseek_experts(file) | {
+    return _grouped_experts(file) | {
         "partial_rotary_factor": file.size("rope.dimension_count") / file.head_size,
         "attention_bias": "blk.0.attn_q.bias" in file.tensors,
         "use_qk_norm": "blk.0.attn_q_norm.weight" in file.tensors,
@@ -63,13 +66,16 @@ def _deepseek(file: Settings) -> Config:
 
 
 def _deepseek_experts(file: Settings) -> Config:
-    count = file.size("expert_count")
-    # Older files leave the groups out. These are V2's and V3's.
-    groups, chosen = {160: (8, 3), 256: (8, 4)}.get(count, (1, 1))
+    """Older files leave the groups out. These are V2's and V3's."""
+    groups = {160: (8, 3), 256: (8, 4)}.get(file.size("expert_count"), (1, 1))
+    return _grouped_experts(file, *groups)
+
+
+def _grouped_experts(file: Settings, groups: int = 1, chosen: int = 1) -> Config:
     return {
         "first_k_dense_replace": file.count("leading_dense_block_count", 0, low=0),
         "num_nextn_predict_layers": 0,
-        "n_routed_experts": count,
+        "n_routed_experts": file.size("expert_count"),
         "num_experts_per_tok": file.count("expert_used_count"),
         "moe_intermediate_size": file.count("expert_feed_forward_length"),
         "n_shared_experts": file.count("expert_shared_count", 0, low=0),
