@@ -26,10 +26,12 @@ class Architecture:
         self.graph = trace(lambda model: forward(model, settings))
         quantization = config.section("quantization_config") or config.section("compression_config")
         dtype_key = "dtype" if config.has("dtype") else "torch_dtype"
+        # MiniMax-M2 names none, and float32 would double its cache for nothing.
+        unnamed = DType.BFLOAT16 if quantization else DType.FLOAT32
         self.spec = describe(
             self.graph,
             architecture=(config.texts("architectures") or (config.text("model_type"),))[0],
-            dtype=DType(config.choice(dtype_key, MODEL_DTYPES, "float32")),
+            dtype=DType(config.choice(dtype_key, MODEL_DTYPES, unnamed)),
             tied_embeddings=settings.flag("tie_word_embeddings", False),
             quantization=read_quantization(quantization),
             fp8_cache=declares_fp8_cache(quantization),

@@ -187,6 +187,13 @@ def test_the_plan_foretells_the_weights_size(settings, method, tmp_path):
     assert planned.memory.footprint.weights == pytest.approx(loaded, rel=0.03)
 
 
+def test_minimaxs_spelling_of_fp8_with_no_dtype_plans_in_bfloat16(tmp_path):
+    settings = {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]}
+    edit_json(shaped(tmp_path, settings) / "config.json", drop=["dtype"])
+    plan = plan_model(tmp_path, profile="h100")
+    assert (plan.quantization.name, plan.dtype, plan.kv_cache_dtype) == ("fp8", *["bfloat16"] * 2)
+
+
 def test_planning_imports_no_torch():
     code = (
         "import sys; from hexinfer import EngineOptions; from hexinfer.wiring import plan_model\n"

@@ -26,7 +26,7 @@ class StoredFP8(Tiled):
 
 
 def read_fp8(config: Fields) -> Quantization:
-    config.choice("fmt", ("e4m3",), "e4m3")
+    config.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     config.choice("expert_dtype", ("fp8",), "fp8")
     config.choice("activation_scheme", ("dynamic", "static"), "dynamic")
     blocked = config.has("weight_block_size")
