@@ -22,15 +22,15 @@ def bench(
     options: dict[str, Any],
 ) -> None:
     """Time prefill, decode and batched decode, beside this machine's limits."""
-    from .measure import Workload, decode_bytes, measure_limits, measure_rates
+    from . import measure
 
     with LLM(model, **options) as llm:
         plan = llm.plan
-        rates = measure_rates(llm, Workload(prompt_tokens, new_tokens, batch), repeats)
-    limits = measure_limits(plan)
-    multiply_adds = sum(layer.inputs * layer.outputs for layer in plan.model.linears)
-    prefill_limit = limits.multiply_adds / multiply_adds
-    decode_limit = limits.read_bytes / decode_bytes(plan)
+        work = measure.Workload(prompt_tokens, new_tokens, batch)
+        rates = measure.measure_rates(llm, work, repeats)
+    limits = measure.measure_limits(plan)
+    prefill_limit = limits.multiply_adds / measure.prefill_multiply_adds(plan)
+    decode_limit = limits.read_bytes / measure.decode_bytes(plan)
     if as_json:
         bounds = attrs.asdict(limits) | {"prefill": prefill_limit, "decode": decode_limit}
         print(json.dumps({"version": 1, **attrs.asdict(rates), "limits": bounds}))
@@ -48,6 +48,6 @@ def bench(
         print(f"{label:24}{rate:10.1f} tokens/s   {rate / limit:.0%} of {limit:.0f}, {bound}")
     print(f"{f'decode, {batch} sequences':24}{rates.batch_decode:10.1f} tokens/s")
     print(
-        f"\nMemory reads {limits.read_bytes / 1e9:.1f} GB/s. "
-        f"One large {weights} product does {limits.multiply_adds / 1e9:.0f} G multiply-adds/s."
+        f"\nMemory reads {limits.read_bytes / 1e9:.1f} GB/s. One large {measure.limit_dtype(plan)} "
+        f"product does {limits.multiply_adds / 1e9:.0f} G multiply-adds/s."
     )

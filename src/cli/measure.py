@@ -10,6 +10,7 @@ import torch
 
 from ..adapters.io.progress import terminal_progress
 from ..domain import DType, HexinferError, Plan, SamplingParams
+from ..domain.model.spec import LinearSpec
 from ..domain.planning.footprint import linear_bytes
 from ..domain.units import GIB
 from ..llm import LLM
@@ -86,8 +87,23 @@ def measure_rates(llm: LLM, work: Workload, repeats: int) -> Rates:
 
 def decode_bytes(plan: Plan) -> int:
     """The weights that one token reads."""
-    layers = (*plan.model.linears, plan.model.head)
+    layers = (*_active_linears(plan), plan.model.head)
     return sum(linear_bytes(layer, plan.dtype, plan.quantization) for layer in layers)
+
+
+def prefill_multiply_adds(plan: Plan) -> int:
+    """Of one token of a prompt."""
+    return sum(layer.inputs * layer.outputs for layer in _active_linears(plan))
+
+
+def _active_linears(plan: Plan) -> list[LinearSpec]:
+    return [layer for layer in plan.model.linears if layer.name not in plan.model.idle_linears]
+
+
+def limit_dtype(plan: Plan) -> DType:
+    """The limit of every quantised format is taken to be int8's."""
+    quantized = any(plan.quantization.scheme(layer.name) for layer in plan.model.linears)
+    return DType.INT8 if quantized else plan.dtype
 
 
 def measure_limits(plan: Plan) -> Limits:
@@ -99,8 +115,7 @@ def measure_limits(plan: Plan) -> Limits:
     )
     runtime = open_runtime(plan.decisions["adapter"].value, settings)
     device, inputs = runtime.device, 4096
-    # The limit of every quantised format is taken to be int8's.
-    int8 = plan.quantization.scheme(plan.model.linears[0].name) is not None
+    int8 = limit_dtype(plan) is DType.INT8
 
     def seconds(outputs: int, rows: int, *, int8: bool) -> tuple[float, int]:
         row = torch.randn(inputs)
@@ -117,7 +132,7 @@ def measure_limits(plan: Plan) -> Limits:
 
         return _fastest(once) / 4, weight.nbytes
 
-    size = min(GIB, plan.memory.total // 8) // (DType.INT8 if int8 else plan.dtype).size
+    size = min(GIB, plan.memory.total // 8) // limit_dtype(plan).size
     read_time, read = seconds(size // inputs, 1, int8=int8)
     rows = min(plan.limits.tokens, 8192)
     matmul_time, _ = seconds(inputs, rows, int8=int8)

@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 
 from hexinfer import LLM, SamplingParams, __version__
 from hexinfer.cli import app
+from hexinfer.cli.measure import decode_bytes, prefill_multiply_adds
+from hexinfer.wiring import plan_model
 from support.models import SMOLLM_135M
 
 HEXINFER = [sys.executable, "-m", "hexinfer"]
@@ -122,6 +124,15 @@ def test_bench_reports_each_rate_beside_the_machines_limits(tiny_model):
     report = json.loads(run("bench", tiny_model, *flags.split()).stdout)
     assert min(report[name] for name in ("prefill", "decode", "batch_decode")) > 0
     assert set(report["limits"]) == {"read_bytes", "multiply_adds", "prefill", "decode"}
+
+
+def test_benchs_limits_count_only_the_experts_that_a_token_chooses(tmp_path):
+    shape = {"hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+    shape |= {"intermediate_size": 96, "num_local_experts": 8, "num_experts_per_tok": 2}
+    shape |= {"model_type": "mixtral", "num_hidden_layers": 1, "vocab_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    plan, weights = plan_model(tmp_path), 4 * 64 * 64 + 2 * 3 * 64 * 96
+    assert (prefill_multiply_adds(plan), decode_bytes(plan)) == (weights, 4 * (weights + 32 * 64))
 
 
 def test_text_that_the_output_cannot_encode_is_escaped(tiny_model):

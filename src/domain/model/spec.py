@@ -89,6 +89,8 @@ class ModelSpec:
     kind: AttentionKind = AttentionKind.DENSE
     experts: frozenset[ExpertsSpec] = frozenset()
     """Of the layers that route. `linears` lists each expert's three layers too."""
+    idle_linears: frozenset[str] = frozenset()
+    """The names of as many of those as a token does not choose."""
     prefix_lm: bool = False
     quantization: Quantization = UNQUANTIZED
     fp8_cache: bool = False
