@@ -1,6 +1,7 @@
 """The `compare` command."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +12,14 @@ from ..domain.units import MIB
 from .options import JsonFlag, ModelArgument, with_engine_options
 from .text import decoded
 
+_SHARED = ("threads", "download_dir", "tokenizer")
+
 
 @with_engine_options
 def compare(
     model: ModelArgument,
     *,
-    against: Annotated[str, typer.Option(help="The reference. Engine options do not apply to it.")],
+    against: Annotated[str, typer.Option(help="The reference. Most engine options skip it.")],
     against_device: Annotated[str, typer.Option(help="Where the reference runs.")] = "auto",
     text: Annotated[
         Path | None,
@@ -31,8 +34,8 @@ def compare(
     """Measure how far a model's predictions are from a reference's, and its size and speed."""
     from .divergence import compare_models
 
-    prose = decoded(text.read_bytes(), str(text)).replace("\r\n", "\n") if text else None
-    shared = {"threads": options["threads"], "device": against_device}
+    prose = re.sub(r"\r\n?", "\n", decoded(text.read_bytes(), str(text))) if text else None
+    shared = {name: options[name] for name in _SHARED} | {"device": against_device}
     found = compare_models(model, options, against, shared, prose, max_tokens)
     if as_json:
         print(json.dumps({"version": 1, **attrs.asdict(found)}))

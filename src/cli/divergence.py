@@ -151,7 +151,7 @@ def _figures(llm: LLM, loss: float, window: int) -> Figures:
 
 def _tokenizer(llm: LLM) -> Tokenizer:
     if llm.engine.tokenizer is None:
-        raise HexinferError("Both models need a tokenizer. Add tokenizer.json to the folder.")
+        raise HexinferError("Both models need a tokenizer. Name one with --tokenizer.")
     return llm.engine.tokenizer
 
 

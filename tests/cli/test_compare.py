@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from hexinfer import LLM, HexinferError
 from hexinfer.cli import app
 from support.accuracy import divergence, perplexity
+from support.gguf_files import llama, write_gguf
 from support.models import oracle_logprobs, save_byte_tokenizer, save_tiny_model
 
 TEXT = "Première ligne,\nand a second line of text."
@@ -25,9 +26,10 @@ def saved(folder, **config):
     return folder
 
 
-def test_the_figures_are_those_of_transformers(tiny_model, tmp_path):
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_the_figures_are_those_of_transformers(tiny_model, tmp_path, newline):
     other = saved(tmp_path / "other", rms_norm_eps=0.05)
-    (text := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    (text := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8-sig", newline=newline)
     found = json.loads(run(other, tiny_model, "--text", text, "--json"))
     ids = AutoTokenizer.from_pretrained(tiny_model).encode(TEXT)
     ours, theirs = (oracle_logprobs(model, ids) for model in (other, tiny_model))
@@ -49,6 +51,13 @@ def test_engine_options_apply_to_the_model_alone(tiny_model):
     assert int8["kl"] > 0
     assert int8["model"]["weight_bytes"] < int8["reference"]["weight_bytes"]
     assert f"{int8['kl']:.3g}" in run(tiny_model, tiny_model, *flags)
+
+
+def test_the_reference_takes_the_named_tokenizer_too(tmp_path):
+    metadata, tensors = llama(width=32)
+    known = write_gguf(tmp_path / "known.gguf", metadata, tensors)
+    odd = write_gguf(tmp_path / "odd.gguf", metadata | {"tokenizer.ggml.pre": "odd"}, tensors)
+    assert json.loads(run(odd, odd, "--tokenizer", known, "--max-tokens", 8, "--json"))["kl"] == 0
 
 
 def test_another_vocabulary_and_an_empty_text_are_refused(tiny_model, tmp_path):
