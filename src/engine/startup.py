@@ -6,12 +6,15 @@ from collections.abc import Callable
 
 import attrs
 
+from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
+from ..domain.planning.plan import Plan
 from ..domain.requests.generation_config import read_rules, suggested_params
 from ..ports import (
     Command,
     GrammarCompiler,
     OpenTokenizer,
+    Tokenizer,
 )
 from ..ports.collective import Ranks
 from ..ports.ops.sample import SAMPLE
@@ -22,12 +25,16 @@ from .runner.loading import Startup, load_rank
 from .runner.model_runner import Runner
 
 _log = logging.getLogger("hexinfer")
+# For each row of the table, which may be padded, or lack a few tokens for images.
+_FEWEST_TOKENS, _MOST_TOKENS = 0.9, 1.01
 
 
 def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCompiler]) -> Engine:
     """Loads the weights, plans again with what they really took, and allocates the cache."""
     source, ranks = startup.source, startup.ranks
     tokenizer = source.tokenizer()
+    if tokenizer is not None and startup.plan.options.tokenizer:
+        _check_fit(tokenizer, startup.plan)
     config = Fields.of(source.config(), "config.json")
     generation = Fields.of(source.generation_config(), "generation_config.json")
     end_ids = generation.counts("eos_token_id") or config.counts("eos_token_id")
@@ -61,6 +68,16 @@ def start_follower(startup: Startup, ranks: Ranks) -> Callable[[], None]:
     runtime = startup.runtime.replacing(SAMPLE, _NoSampling())
     programs = load_rank(attrs.evolve(startup, runtime=runtime), None, broadcast).programs
     return lambda: broadcast.follow(programs)
+
+
+def _check_fit(tokenizer: Tokenizer, plan: Plan) -> None:
+    """Another model's tokenizer gives nonsense, and no error."""
+    own, rows = tokenizer.vocabulary, plan.whole_model.vocab_size
+    sizes = f"{plan.options.tokenizer} has {own:,} tokens, and the model {rows:,}."
+    if own > rows * _MOST_TOKENS:
+        raise HexinferError(f"{sizes} Give the model's own --tokenizer.")
+    if own < rows * _FEWEST_TOKENS and plan.options.load_format != "dummy":
+        _log.warning(f"{sizes} Check that --tokenizer is the model's own.")
 
 
 class _NoSampling:

@@ -108,8 +108,9 @@ def choose_linear_backend(
 def check_weight_formats(linear: LinearBackendSpec, quantization: Quantization) -> None:
     if lacking := set(map(weight_format, quantization.schemes)) - set(linear.weight_formats):
         raise HexinferError(
-            f"The {linear.name} linear backend lacks {min(lacking).name} weights. Run a float "
-            "checkpoint with no --quantization, or choose another --linear-backend or --device."
+            f"The {linear.name} linear backend lacks {min(lacking).name} weights, which "
+            f"{quantization.name} needs. Choose another --linear-backend or --device, or run a "
+            "float checkpoint with no --quantization."
         )
 
 

@@ -208,8 +208,8 @@ class RequestReader:
     def need_tokenizer(self, feature: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(
-                f"{feature} needs a tokenizer, and the model has no tokenizer.json. Save one "
-                "beside its config.json, or use token ids."
+                f"{feature} needs a tokenizer, and the model has no tokenizer.json. Name one "
+                "with --tokenizer, or use token ids."
             )
         return self.tokenizer
 

@@ -115,3 +115,18 @@ def test_another_tokenizer_comes_from_a_folder_or_the_hub(hub, published, tmp_pa
     for name in (published, "us/tiny"):
         with LLM(path, tokenizer=name, **options) as llm:
             assert llm.generate("ab")[0].prompt_token_ids == [256, 64, 65]
+
+
+def test_a_tokenizer_of_another_size_is_refused_or_noted(tmp_path, caplog):
+    metadata, tensors = llama(width=32)
+    path = write_gguf(tmp_path / "m.gguf", metadata, tensors)
+    plain = metadata | {"tokenizer.ggml.token_type": None, "tokenizer.ggml.merges": None}
+    plain |= {"tokenizer.ggml.bos_token_id": None, "tokenizer.ggml.eos_token_id": None}
+    few, many = (
+        write_gguf(tmp_path / f"{n}.gguf", plain | {"tokenizer.ggml.tokens": [*map(str, range(n))]})
+        for n in (200, 300)
+    )
+    with pytest.raises(HexinferError, match="has 300 tokens, and the model 260"):
+        LLM(path, device="reference", tokenizer=many)
+    LLM(path, device="reference", tokenizer=few).close()
+    assert "has 200 tokens, and the model 260" in caplog.text

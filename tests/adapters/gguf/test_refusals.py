@@ -54,6 +54,7 @@ def test_a_setting_that_cannot_run_is_named(tmp_path, changes, cause):
         ("blk.0.ffn_up_exps.weight", NORM, "has the tensor 'blk.0.ffn_up_exps.weight'"),
         ("blk.0.ffn_up.scale", NORM, "has the tensor 'blk.0.ffn_up.scale'"),
         ("blk.0.ffn_norm.weight", None, "no tensor for model.layers.0.post_attention_layernorm"),
+        ("blk.0.attn_norm.weight", 0 * NORM, "damaged: blk.0.attn_norm.weight is all zeros"),
     ],
 )
 def test_a_tensor_that_cannot_run_is_named(tmp_path, name, tensor, cause):
@@ -80,6 +81,10 @@ def test_a_damaged_file_is_refused(tmp_path, damage, cause):
     path = write_gguf(tmp_path / "m.gguf", METADATA, TENSORS)
     path.write_bytes(damage(path.read_bytes()))
     refused(path, cause)
+
+
+def test_a_vocabulary_alone_is_no_model(tmp_path):
+    refused(write_gguf(tmp_path / "m.gguf", METADATA), "has no weights.*--tokenizer")
 
 
 def mutated(data, header, rng):

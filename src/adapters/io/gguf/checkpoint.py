@@ -31,6 +31,9 @@ class GGUFCheckpoint:
         if shape and shape != mapped.shape:
             raise damaged(file, f"its settings do not fit {stored.name}, of {list(stored.shape)}")
         tensor = self._floats(stored) if mapped.floats else self._bytes(stored)
+        # A download that sets aside the whole size first leaves zeros where it stopped.
+        if stored.name.endswith(".attn_norm.weight") and not tensor.any():
+            raise damaged(str(self._paths[stored.part]), f"{stored.name} is all zeros")
         if mapped.latent_values:
             halves = (tensor.transpose(1, 2).float(), self._floats(mapped.latent_values).float())
             tensor = torch.cat(halves, 1).flatten(0, 1)

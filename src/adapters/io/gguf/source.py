@@ -76,6 +76,11 @@ class GGUFModel:
                 f"{contents.name}: the architecture {brief(name)} is not supported. "
                 f"These are: {', '.join(sorted([*CONVERSIONS, *self._installed]))}."
             )
+        if not contents.tensors:
+            raise HexinferError(
+                f"{contents.name} has no weights. Give the model's own file; this one can only be "
+                "a --tokenizer."
+            )
         conversion, file = (
             CONVERSIONS.get(name) or self._installed[name](),
             Settings(contents, name),

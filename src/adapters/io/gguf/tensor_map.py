@@ -111,7 +111,8 @@ def _unfused(
 
 
 def _experts(file: Settings, name: str, stem: str, stack: Stored) -> Iterator[tuple[str, Stored]]:
-    count = file.count("expert_count")
+    if not (count := file.count("expert_count", 0, low=0)):
+        raise _foreign(file, stack)
     if len(stack.shape) != 3 or stack.shape[0] != count or count > _MOST_EXPERTS:
         raise _misshapen(file, stack)
     for index in range(count):
