@@ -178,6 +178,18 @@ def test_the_plan_has_the_bytes_of_the_weights_and_the_cache(saved, variant, dty
     assert planned.kv_bytes_per_token == 2 * values * (4 if dtype == "float32" else 2)
 
 
+def test_a_quantised_router_is_decoded(copy_of):
+    model, name = copy_of("v3"), "model.layers.1.mlp.gate.weight"
+    tensors = {key: each.clone() for key, each in load_file(model / "model.safetensors").items()}
+    codes = (tensors[name] * 64).to(torch.float8_e4m3fn)
+    save_file(tensors | {name: codes.float() / 64}, model / "model.safetensors")
+    expected = prompt_logprobs(model)
+    quantized = {name: codes, f"{name}_scale": torch.tensor([1 / 64])}
+    save_file(tensors | quantized, model / "model.safetensors")
+    edit_json(model / "config.json", quantization_config={"quant_method": "fp8"})
+    assert prompt_logprobs(model).equal(expected)
+
+
 def test_the_plan_counts_int8_experts_and_a_float_expansion(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
     few = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_attention_heads": 4}

@@ -9,7 +9,7 @@ from ...domain.model.quantization.schemes import Scheme
 from ...domain.model.spec import LinearSpec
 from ...ports import Router, Weight
 from .encodings.stored import StoredLayer
-from .layers import read_layer
+from .layers import as_floats, read_layer
 from .tensors import TensorReader
 
 
@@ -43,12 +43,15 @@ class StoredExperts:
             for name, shape in zip(self.names.layers, (wide, wide, narrow), strict=True)
         ]
 
-    def router(self, tensors: TensorReader) -> Router:
+    def router(self, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]) -> Router:
+        """Some checkpoints quantise it too, and it is then decoded."""
         module, count = self._module_in(tensors), self.spec.count
-        weight = tensors.read(f"{module}.{self.names.router}.weight", (count, self.spec.width))
+        name = f"{module}.{self.names.router}"
+        stored = StoredLayer(tensors, name, count, self.spec.width, slice(0, count))
+        weight = as_floats(read_layer(stored, scheme_of(name))).float()
         if not self.has_bias:
-            return Router(weight.float())
-        return Router(weight.float(), tensors.read(f"{module}.{self.names.bias}", (count,)).float())
+            return Router(weight)
+        return Router(weight, tensors.read(f"{module}.{self.names.bias}", (count,)).float())
 
     def experts(
         self, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]

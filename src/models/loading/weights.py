@@ -145,7 +145,7 @@ class WeightLoader:
                 stored = tuple(map(Gains.applied, gains, stored))
             return Expert(*map(layer, stored, schemes))
 
-        router = mixture.router(self.tensors)
+        router = mixture.router(self.tensors, self._scheme)
         experts = map(expert, mixture.experts(self.tensors, self._scheme))
         return self._counted(self._runtime.experts.pack(spec, router, experts, quantize=quantize))
 
