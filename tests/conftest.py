@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,8 @@ settings.load_profile("seeded")
 
 for variable in ("HEXINFER_KV_CACHE_LAYOUT", "VLLM_KV_CACHE_LAYOUT", "HEXINFER_CPU_ISA"):
     os.environ.pop(variable, None)
+# A shell's background jobs ignore Ctrl-C, and so would the processes that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

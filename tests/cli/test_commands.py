@@ -103,14 +103,7 @@ def test_chat_remembers_the_conversation_and_outlives_a_bad_turn():
 
 def test_ctrl_c_stops_an_answer_with_no_traceback():
     command = [*HEXINFER, "generate", SMOLLM_135M, "1, 2, 3,", "--max-tokens", "8000"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # a background shell ignores it
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         process.send_signal(signal.SIGINT)
         text, errors = process.communicate(timeout=60)

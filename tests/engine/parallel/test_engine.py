@@ -183,15 +183,7 @@ class Interrupter(LogitHook):
             signal.raise_signal(signal.SIGINT)
 
 
-@pytest.fixture
-def ctrl_c():
-    """A shell's background jobs ignore it."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-def test_ctrl_c_waits_for_the_step_and_a_second_ends_the_ranks(tiny_model, ctrl_c):
+def test_ctrl_c_waits_for_the_step_and_a_second_ends_the_ranks(tiny_model):
     adapter = Interrupter()
     with threaded_llm(tiny_model, 2, adapters=[adapter]) as llm:
         expected, adapter.presses = answers(llm), 1

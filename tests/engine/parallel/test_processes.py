@@ -141,7 +141,6 @@ def test_workers_ignore_ctrl_c_and_end_with_a_killed_parent(tiny_model, tmp_path
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as parent:
         try:
             assert parent.stdout.readline() == "ready\n"
