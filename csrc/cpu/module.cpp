@@ -135,6 +135,11 @@ RoutingRule routing_from(py::handle spec) {
   };
 }
 
+std::optional<ClampedGate> clamp_from(const py::object& clamp) {
+  if (clamp.is_none()) return std::nullopt;
+  return ClampedGate{clamp.attr("limit").cast<float>(), clamp.attr("alpha").cast<float>()};
+}
+
 using ExecutorPointer = std::shared_ptr<Executor>;
 
 // One bound op or several. An op keeps state during a run, so it stays with its executor.
@@ -220,7 +225,8 @@ void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
     const ExpertsTensors tensors = {tensor_from(x), tensor_from(logits), tensor_from(out),
                                     norm_from(norm), optional_tensor(bias)};
     return Program{self,
-                   {bind_experts(self->kernels, routing_from(spec), std::move(layers), tensors)}};
+                   {bind_experts(self->kernels, routing_from(spec), clamp_from(spec.attr("clamp")),
+                                 std::move(layers), tensors)}};
   });
   executor.def("store", [](const ExecutorPointer& self, py::handle spec, py::handle cache,
                            const py::dict& batch, py::handle qkv, py::handle rope,

@@ -5,7 +5,7 @@ from .decision import Decision
 from .dtypes import DType, KVDType, Layout
 from .errors import HexinferError, RequestError, UnavailableError
 from .json_fields import Fields
-from .model.experts import ExpertsSpec
+from .model.experts import ClampedGate, ExpertsSpec
 from .model.groups import GroupFormat, Offsets, Subscales
 from .model.latent import IndexerSpec, LatentSpec, latent_cache
 from .model.quantization.schemes import Quantization, rotation_block
@@ -44,6 +44,7 @@ __all__ = [
     "Budget",
     "CachePlane",
     "CacheSpec",
+    "ClampedGate",
     "CompletionOutput",
     "DType",
     "Decision",

@@ -4,7 +4,7 @@ from .adapter import PORTS_VERSION, Adapter, Kernels, KernelSettings, Runtime, h
 from .device import Device, GraphMeter, HostArray, Mirror
 from .files import Checkpoint, Message, ModelSource, OpenTokenizer, Progress, Tokenizer
 from .grammar import GrammarCompiler, Matcher
-from .ops.attention import AttentionBackend, AttentionBatch, LayerCache
+from .ops.attention import AttentionBackend, AttentionBatch, LayerCache, SinkAttentionBackend
 from .ops.checks import (
     check_attend,
     check_declared,
@@ -14,7 +14,7 @@ from .ops.checks import (
     check_store,
     check_weights,
 )
-from .ops.experts import Expert, ExpertsOp, Router
+from .ops.experts import CLAMPED_EXPERTS, Expert, ExpertsOp, Router
 from .ops.groups import Groups
 from .ops.int8_sums import Int8SumsOp
 from .ops.latent import LatentBackend, LayerNorm, SparseLatentBackend
@@ -37,6 +37,7 @@ from .program import Command, Program, StepShape
 from .tensors import allocate_planes
 
 __all__ = [
+    "CLAMPED_EXPERTS",
     "GEGLU",
     "NO_TOKEN",
     "PORTS_VERSION",
@@ -84,6 +85,7 @@ __all__ = [
     "SampleSettings",
     "ScaleOp",
     "Scaling",
+    "SinkAttentionBackend",
     "SparseLatentBackend",
     "StepShape",
     "Tokenizer",

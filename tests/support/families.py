@@ -42,6 +42,13 @@ MIXTURES = {
         "use_qk_norm": True,
     },
     "minimax_m2": {"num_local_experts": 6, "num_experts_per_tok": 3, "rotary_dim": 8},
+    "gpt_oss": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+        "swiglu_alpha": 1.3,
+        "rope_parameters": YARN | {"rope_theta": 500.0, "truncate": False},
+    },
 }
 
 SETTINGS = {

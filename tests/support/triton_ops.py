@@ -67,8 +67,10 @@ class Workload:
         self.queries = torch.randn(size, device=where).to(dtype)
         self.out = torch.full_like(self.queries, torch.nan)
 
-    def bind_attend(self):
-        return self.backend.attend(self.queries, self.spec, self.batch, self.cache, self.out)
+    def bind_attend(self, **sinks):
+        return self.backend.attend(
+            self.queries, self.spec, self.batch, self.cache, self.out, **sinks
+        )
 
     def bind_store(self, qkv, **norms):
         """With a rotation that turns nothing."""

@@ -97,6 +97,11 @@ struct LinearArgs {
   Index out_stride, residual_stride;
 };
 
+// ClampedGate of src/domain/model/experts.py.
+struct ClampedGate {
+  float limit, alpha;
+};
+
 struct Plane {
   std::byte* data;
   Index block, token, head;  // strides, in bytes
@@ -121,6 +126,7 @@ struct Attention {
   const float* rotation;  // of keys that are codes, as panels of [size][kPanel]
   // With latent attention, `key` has this much of each head and `value` the rest. Otherwise 0.
   Index latent_size;
+  const float* sinks;  // [heads], or null
 };
 
 struct StoreArgs {
@@ -214,6 +220,7 @@ struct Kernels {
                 float* out);
   void (*softmax)(const float* x, Index count, float* out);
   void (*sigmoid)(const float* x, Index count, float* out);
+  void (*clamped_gate)(const float* gate, const float* up, Index count, ClampedGate, float* out);
 
   void (*store)(const Attention&, const StoreArgs&);
   Index (*attend_work)(const Attention&, Index tokens);

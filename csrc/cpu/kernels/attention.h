@@ -14,9 +14,11 @@ namespace {
 // A partial result is the weighted sum of values, then the largest score, then the sum of weights.
 Index partial_size(const Attention& layer) { return padded(layer.size, kPanel) + kLanes; }
 
-inline void clear_partial(float* partial, Index width) {
-  for (Index i = 0; i < width + kLanes; i += kLanes) all(0).store(partial + i);
-  partial[width] = -kInfinity;
+// A sink is a score with no value, so a head's total starts as if it had seen that one key.
+inline void start_total(const Attention& layer, Index head, float* total, Index width) {
+  for (Index i = 0; i < width + kLanes; i += kLanes) all(0).store(total + i);
+  total[width] = -kInfinity;
+  if (layer.sinks) total[width] = layer.sinks[head], total[width + 1] = 1;
 }
 
 inline void merge_partial(float* total, const float* partial, Index width) {
@@ -249,13 +251,13 @@ inline void rotate_queries(const Attention& layer, Index rows, const AttendWork&
 bool attend(const Attention& layer, const AttendTile& tile, float* work) {
   const Index group = layer.heads / layer.kv_heads, rows = tile.tokens * group, size = layer.size;
   const AttendWork places(layer, rows);
-  const auto column = [&](Index row) { return (tile.kv_head * group + row % group) * size; };
+  const auto head = [&](Index row) { return tile.kv_head * group + row % group; };
   for (Index row = 0; row < rows; ++row) {
-    const float* query = tile.queries + row / group * tile.query_stride + column(row);
+    const float* query = tile.queries + row / group * tile.query_stride + head(row) * size;
     for (Index d = 0; d < size; d += kLanes)
       (load(query + d, size - d) * all(layer.scale))
           .store(work + places.queries + row * places.width + d);
-    clear_partial(work + places.totals + row * places.record, places.width);
+    start_total(layer, head(row), work + places.totals + row * places.record, places.width);
   }
   if (layer.key.bits) rotate_queries(layer, rows, places, work);
   for (Index segment = tile.first_segment; segment < tile.end_segment; ++segment) {
@@ -272,7 +274,7 @@ bool attend(const Attention& layer, const AttendTile& tile, float* work) {
   }
   for (Index row = 0; row < rows && !tile.partials; ++row)
     finish_partial(work + places.totals + row * places.record, size,
-                   tile.out + row / group * tile.out_stride + column(row));
+                   tile.out + row / group * tile.out_stride + head(row) * size);
   return true;
 }
 
@@ -280,7 +282,7 @@ bool attend(const Attention& layer, const AttendTile& tile, float* work) {
 void merge(const Attention& layer, const AttendTile& tile, float* total) {
   const Index group = layer.heads / layer.kv_heads, width = padded(layer.size, kPanel);
   for (Index head = 0; head < group; ++head) {
-    clear_partial(total, width);
+    start_total(layer, tile.kv_head * group + head, total, width);
     for (Index segment = 0; segment < tile.end_segment - tile.first_segment; ++segment)
       merge_partial(total, tile.partials + (segment * group + head) * partial_size(layer), width);
     finish_partial(total, layer.size, tile.out + (tile.kv_head * group + head) * layer.size);

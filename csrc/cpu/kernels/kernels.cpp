@@ -34,6 +34,7 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
     .scale = scale,
     .softmax = softmax,
     .sigmoid = sigmoid,
+    .clamped_gate = clamped_gate,
     .store = store_token,
     .attend_work = attend_work,
     .partial_size = partial_size,

@@ -38,5 +38,16 @@ void sigmoid(const float* x, Index count, float* out) {
     store(all(1) / (all(1) + exp(all(0) - load(x + i, count - i))), out + i, count - i);
 }
 
+// It compares, where `min` would drop a NaN on some ISAs.
+void clamped_gate(const float* gate, const float* up, Index count, ClampedGate clamp, float* out) {
+  const FP32Vec16 high = all(clamp.limit), low = all(-clamp.limit);
+  for (Index i = 0; i < count; i += kLanes) {
+    FP32Vec16 g = load(gate + i, count - i), u = load(up + i, count - i);
+    g = if_less(high, g, high, g);
+    u = if_less(high, u, high, if_less(u, low, low, u));
+    store(g / (all(1) + exp(g * all(-clamp.alpha))) * (u + all(1)), out + i, count - i);
+  }
+}
+
 }  // namespace
 }  // namespace hexinfer

@@ -7,7 +7,8 @@
 
 namespace hexinfer {
 
-// Keeps the planes alive. TurboQuant's `key_rotation` and `key_levels` come among them.
+// Keeps the planes alive. Any `sinks` come among them, as do TurboQuant's `key_rotation` and
+// `key_levels`.
 struct CheckedAttention : Attention {
   NamedTensors planes;
 
@@ -18,6 +19,8 @@ struct CheckedAttention : Attention {
     require(std::min({heads, kv_heads, size, window}) > 0 && std::max(heads, size) <= kMostHeads &&
                 heads % kv_heads == 0 && (size % 2 == 0 || planes.contains("latent")),
             "KV heads must divide the heads, the head size be even, and a window positive.");
+    if (planes.contains("sinks"))
+      sinks = Vector<float>("sinks", named(planes, "sinks"), heads).data;
     if (planes.contains("latent")) {
       check_latents(layer.key_scale);
       return;

@@ -1,6 +1,7 @@
 // A routed mixture of experts. A *pair* is one token's j-th choice. The pairs are sorted by expert,
 // so each chosen expert is one matmul over its own rows, and the threads share the panels of all of
 // them, even for one token. A token's results are added in the order of its choices.
+// A clamped gate is applied as the inner row is prepared, from gate and up side by side.
 #include "ops/experts.h"
 
 #include <numeric>
@@ -71,10 +72,11 @@ class ExpertMatmuls {
 
 class Experts final : public Op {
  public:
-  Experts(const Kernels& isa, const RoutingRule& rule, std::vector<ExpertLayers> experts,
-          const ExpertsTensors& tensors)
+  Experts(const Kernels& isa, const RoutingRule& rule, std::optional<ClampedGate> clamp,
+          std::vector<ExpertLayers> experts, const ExpertsTensors& tensors)
       : Op(isa),
         router_(isa, rule, tensors.bias),
+        clamp_(clamp),
         x_("x", tensors.x),
         logits_("logits", tensors.logits, rule.count),
         out_("out", tensors.out, x_.columns),
@@ -83,8 +85,12 @@ class Experts final : public Op {
     require(Index(experts.size()) == rule.count, "The router has ", rule.count, " experts, and ",
             experts.size(), " were given.");
     inner_ = experts[0].gate.outputs;
+    inner_stride_ = clamp ? 2 * inner_ : inner_;
+    std::optional<Activation> fused;
+    if (!clamp) fused = Activation::silu;
     for (ExpertLayers& each : experts) {
-      gate_up_.add(Matmul(isa, {each.gate, each.up}, Activation::silu), x_.columns, inner_);
+      require(each.gate.outputs == inner_, "A layer's experts must have one shape.");
+      gate_up_.add(Matmul(isa, {each.gate, each.up}, fused), x_.columns, inner_stride_);
       down_.add(Matmul(isa, {each.down}, std::nullopt), inner_, x_.columns);
     }
   }
@@ -100,7 +106,7 @@ class Experts final : public Op {
     // The results take the place of the prepared tokens.
     const auto floats = [&](Index width) { return round_up(pairs_ * width * kFloat, kCacheLine); };
     inner_at_ = std::max(gate_up_.most_scratch_bytes(pairs_), floats(x_.columns));
-    down_at_ = inner_at_ + floats(inner_);
+    down_at_ = inner_at_ + floats(inner_stride_);
     schedule.need_shared(down_at_ + down_.most_scratch_bytes(pairs_));
     schedule.need_private(
         std::max({router_.work_bytes(), gate_up_.work_bytes(tokens_), down_.work_bytes(tokens_)}));
@@ -138,8 +144,9 @@ class Experts final : public Op {
         return gate_up_.multiply(task, active_ * gate_up_.panels(), inner, work);
       case kPrepareInner:
         return for_each(pairs_, task_pairs_, [&](Index pair) {
-          down_.prepare(inner + sorted_row(pair) * inner_, {}, expert_of(pair), own_row(pair),
-                        work);
+          float* row = inner + sorted_row(pair) * inner_stride_;
+          if (clamp_) kernels.clamped_gate(row, row + inner_, inner_, *clamp_, row);
+          down_.prepare(row, {}, expert_of(pair), own_row(pair), work);
         });
       case kDown:
         return down_.multiply(task, active_ * down_.panels(), results, work);
@@ -171,9 +178,10 @@ class Experts final : public Op {
   }
 
   const Router router_;
+  const std::optional<ClampedGate> clamp_;
   const Matrix<float> x_, logits_, out_;
   const CheckedNorm norm_;
-  Index inner_ = 0;
+  Index inner_ = 0, inner_stride_ = 0;
   ExpertMatmuls gate_up_, down_;
 
   // Of the current run.
@@ -186,8 +194,9 @@ class Experts final : public Op {
 }  // namespace
 
 std::shared_ptr<Op> bind_experts(const Kernels& isa, const RoutingRule& rule,
+                                 std::optional<ClampedGate> clamp,
                                  std::vector<ExpertLayers> experts, const ExpertsTensors& tensors) {
-  return std::make_shared<Experts>(isa, rule, std::move(experts), tensors);
+  return std::make_shared<Experts>(isa, rule, clamp, std::move(experts), tensors);
 }
 
 }  // namespace hexinfer

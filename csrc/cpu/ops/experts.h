@@ -17,7 +17,7 @@ struct ExpertsTensors {
 };
 
 // out += experts(norm(x)), routed by `logits`.
-std::shared_ptr<Op> bind_experts(const Kernels&, const RoutingRule&, std::vector<ExpertLayers>,
-                                 const ExpertsTensors&);
+std::shared_ptr<Op> bind_experts(const Kernels&, const RoutingRule&, std::optional<ClampedGate>,
+                                 std::vector<ExpertLayers>, const ExpertsTensors&);
 
 }  // namespace hexinfer

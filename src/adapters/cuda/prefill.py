@@ -42,6 +42,7 @@ def _covers(heads: Heads, shared: Mapping[str, Any]) -> bool:
         heads.window is None
         and heads.softcap is None
         and shared["horizons"] is None
+        and shared["sinks"] is None
         and heads.size in (64, 128)
         and {tensor.dtype for tensor in tensors} in ({torch.float16}, {torch.bfloat16})
         and all(each % _ALIGNMENT == 0 for each in (heads.block_size, *offsets))

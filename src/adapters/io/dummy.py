@@ -19,6 +19,7 @@ _CONSTANTS = {
     "norm.weight": 1.0,
     "weight_scale": _SPREAD / _CODE_SPREAD,
     ".scales": _SPREAD / _CODE_SPREAD,
+    "proj_scales": _SPREAD / _CODE_SPREAD,
     "weight_global_scale": 128.0,
     "input_scale": 0.05,
 }

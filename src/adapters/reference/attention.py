@@ -48,9 +48,11 @@ class ReferenceAttention:
         batch: AttentionBatch,
         cache: LayerCache,
         out: Tensor,
+        *,
+        sinks: Tensor | None = None,
     ) -> Command:
-        check_attend(queries, spec, batch, cache, out, prefix_lm=True)
-        return bind_attend(queries, spec, batch, cache, out, read_dense)
+        check_attend(queries, spec, batch, cache, out, prefix_lm=True, sinks=sinks)
+        return bind_attend(queries, spec, batch, cache, out, read_dense, sinks)
 
 
 def bind_store(
@@ -87,6 +89,7 @@ def bind_attend(
     cache: LayerCache,
     out: Tensor,
     read: Callable[[LayerCache, str, float, Places], Tensor],
+    sinks: Tensor | None = None,
 ) -> Command:
     blocks, block_size = next(iter(cache.planes.values())).shape[:2]
 
@@ -107,7 +110,7 @@ def bind_attend(
             for q, positions, horizons, result in zip(*pieces, strict=True):
                 hidden = seen > horizons[:, None]
                 hidden |= positions[:, None] - seen >= (spec.window or length)
-                result.copy_(_attend(q.float(), keys, values, hidden, spec))
+                result.copy_(_attend(q.float(), keys, values, hidden, spec, sinks))
 
     return HostCommand(run)
 
@@ -118,10 +121,22 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin), -1)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, spec: AttentionSpec) -> Tensor:
+def _attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    hidden: Tensor,
+    spec: AttentionSpec,
+    sinks: Tensor | None,
+) -> Tensor:
     grouped = q.unflatten(1, (spec.kv_heads, -1, spec.head_size))
     scores = softcap(torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale, spec.softcap)
-    weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
+    scores = scores.masked_fill(hidden, -math.inf)
+    if sinks is not None:
+        scores = torch.cat(
+            (scores, sinks.view(spec.kv_heads, -1, 1, 1).expand_as(scores[..., :1])), -1
+        )
+    weights = scores.softmax(-1)[..., : len(keys)]
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
 
 

@@ -35,9 +35,11 @@ class ReferencePackedAttention:
         batch: AttentionBatch,
         cache: LayerCache,
         out: Tensor,
+        *,
+        sinks: Tensor | None = None,
     ) -> Command:
-        check_packed_attend(queries, spec, batch, cache, out)
-        return bind_attend(queries, spec, batch, cache, out, _read)
+        check_packed_attend(queries, spec, batch, cache, out, sinks)
+        return bind_attend(queries, spec, batch, cache, out, _read, sinks)
 
 
 def _write(cache: LayerCache, name: str, scale: float, places: Places, heads: Tensor) -> None:

@@ -63,6 +63,7 @@ def packed_planes(attention: AttentionSpec, dtype: KVDType) -> tuple[CachePlane,
 TURBOQUANT_BACKEND = AttentionBackendSpec(
     name="turboquant",
     softcap=True,
+    sinks=True,
     kv_dtypes=tuple(PRESETS),
     layouts=(Layout.NHD, Layout.HND),
     max_head_size=256,

@@ -2,7 +2,20 @@
 
 import attrs
 
+from ..checks import real_number
 from ..errors import HexinferError
+
+
+@attrs.frozen(kw_only=True)
+class ClampedGate:
+    """`g * sigmoid(alpha * g) * (u + 1)`: gate is cut off above `limit`, and up on both sides."""
+
+    limit: float
+    alpha: float
+
+    def __attrs_post_init__(self) -> None:
+        real_number("A gate's limit", self.limit, 0, above=True)
+        real_number("A gate's alpha", self.alpha, 0, above=True)
 
 
 @attrs.frozen(kw_only=True)
@@ -25,6 +38,8 @@ class ExpertsSpec:
     group_leaders: int = 1
     normalized: bool = False
     scale: float = 1.0
+    clamp: ClampedGate | None = None
+    """In place of SiLU, as in gpt-oss. The router's logits and all layers then have biases too."""
 
     def __attrs_post_init__(self) -> None:
         if min(self.width, self.inner, self.groups) < 1 or self.count % self.groups:
@@ -46,3 +61,8 @@ class ExpertsSpec:
     @property
     def group_size(self) -> int:
         return self.count // self.groups
+
+    @property
+    def op(self) -> str:
+        """The name of the op that runs it."""
+        return "clamped_experts" if self.clamp else "experts"

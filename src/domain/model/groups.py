@@ -99,6 +99,10 @@ class GroupFormat:
         return padded * self.bits // 8 + blocks * floats + groups * small
 
 
+DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+MXFP4 = GroupFormat(bits=4, levels=DOUBLED_E2M1, scales=None, subscales=Subscales.E8M0)
+
+
 def span_for(inputs_per_scale: int) -> int:
     """The group that holds a file's scale for each so many inputs. 0 if none does."""
     return max((span for span in _SPANS if inputs_per_scale % span == 0), default=0)

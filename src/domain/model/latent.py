@@ -44,6 +44,7 @@ class LatentSpec(AttentionSpec):
     kv_heads: int = attrs.field(default=1, init=False)
     window: None = attrs.field(default=None, init=False)
     softcap: None = attrs.field(default=None, init=False)
+    sinks: bool = attrs.field(default=False, init=False)
     head_size: int = attrs.field(init=False)
     scale: float = attrs.field()
 

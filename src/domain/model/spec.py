@@ -27,6 +27,8 @@ class AttentionSpec:
     scale: float = attrs.field()
     softcap: float | None = None
     """Each scaled score becomes `softcap * tanh(score / softcap)`."""
+    sinks: bool = False
+    """Each head has a learnt score that joins every softmax, and has no value."""
 
     @scale.default
     def _inverse_root(self) -> float:
@@ -73,7 +75,7 @@ class ModelSpec:
     head: LinearSpec
     tied_embeddings: bool
     norm_parameters: int
-    """Those kept in float32: of the norms, and of any routers."""
+    """Those kept in float32: of the norms, and of any routers and sinks."""
     activation_width: int
     """Values that one token takes in the buffers between ops."""
     ops: frozenset[str] = frozenset()

@@ -87,6 +87,7 @@ def choose_attention(
         kind=model.kind,
         prefix_lm=model.prefix_lm or options.enable_prompt_embeds,
         softcap=any(layer.softcap for layer in model.attention),
+        sinks=any(layer.sinks for layer in model.attention),
     )
     chosen = options.attention_backend or "auto"
     named = None if chosen.lower() == "auto" else chosen

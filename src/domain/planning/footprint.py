@@ -123,12 +123,16 @@ def _latent_scratch(
 
 
 def _experts_scratch(spec: ExpertsSpec, platform: Platform, tokens: int, value_bytes: int) -> int:
-    if "experts" not in platform.own_ops:
+    # On the host, a clamped gate is applied after the matmul, to gate and up side by side.
+    unfused = spec.inner if spec.clamp else 0
+    if spec.op not in platform.own_ops:
         # One expert at a time: its three buffers, and float32 copies of the input and the sum.
-        return tokens * (6 * spec.width + spec.inner + 4 * spec.count) * _FLOAT
+        return tokens * (6 * spec.width + spec.inner + 6 * unfused + 4 * spec.count) * _FLOAT
     if platform.host_memory:
         # Each of a token's experts has a result, an inner row and a prepared copy of that.
-        return tokens * (spec.chosen * (spec.width + 2 * spec.inner) + spec.count) * _FLOAT
+        return (
+            tokens * (spec.chosen * (spec.width + 2 * spec.inner + unfused) + spec.count) * _FLOAT
+        )
     # Each of a token's experts has a result, an inner row, its int8 copy and five numbers.
     pair = (spec.width + spec.inner) * value_bytes + spec.inner + 5 * _FLOAT
     return tokens * (spec.chosen * pair + spec.width * value_bytes + (spec.count + 2) * _FLOAT)

@@ -20,6 +20,7 @@ class AttentionRequest:
     kind: AttentionKind = AttentionKind.DENSE
     prefix_lm: bool = False
     softcap: bool = False
+    sinks: bool = False
 
 
 def backend_lacks(backend: AttentionBackendSpec, request: AttentionRequest) -> str | None:
@@ -30,6 +31,8 @@ def backend_lacks(backend: AttentionBackendSpec, request: AttentionRequest) -> s
         return "the prefix-LM mask"
     if request.softcap and not backend.softcap:
         return "soft-capped scores"
+    if request.sinks and not backend.sinks:
+        return "attention sinks"
     if request.dtype not in backend.dtypes:
         return str(request.dtype)
     if request.kv_dtype not in backend.kv_dtypes:

@@ -45,6 +45,8 @@ class AttentionBackendSpec:
     """It honours `AttentionBatch.horizons`."""
     softcap: bool = False
     """It honours `AttentionSpec.softcap`."""
+    sinks: bool = False
+    """It honours `AttentionSpec.sinks`, as a `SinkAttentionBackend`."""
     max_head_size: int | None = None
     cache_spec: Callable[[ModelSpec, int, KVDType], CacheSpec] = dense_cache
     """A layer's planes. The model that it is given has the dtype that it will run in."""
@@ -57,6 +59,7 @@ REFERENCE_BACKEND = AttentionBackendSpec(
     layouts=(Layout.NHD, Layout.HND),
     prefix_lm=True,
     softcap=True,
+    sinks=True,
 )
 REFERENCE_MLA = AttentionBackendSpec(
     name="reference_mla",

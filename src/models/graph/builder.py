@@ -16,6 +16,7 @@ from ...domain.model.latent import LatentSpec
 from ...domain.model.spec import AttentionSpec, LinearSpec
 from ...ports.ops.linear import GATED_LINEAR, GEGLU, GatedLinearOp
 from ...ports.ops.name import OpName
+from ..loading.interleaved_experts import InterleavedExperts
 from ..loading.stored_experts import ExpertNames, StoredExperts
 from ..rope.tables import QueryScale, Rope
 from .node import Node
@@ -173,10 +174,12 @@ class Scope:
         scale: float | None = None,
         softcap: float | None = None,
         query_scale: QueryScale | None = None,
+        sinks: bool = False,
     ) -> Value:
         """Rotates q and k, caches k and v, and attends causally. Heads have the rope's size.
 
         The three come from linear layers of one input, in this order, and may have been normed.
+        With `sinks`, the scope's tensor of that name has a score for each head.
         """
         size = rope.head_size
         if k.width != v.width or k.width % size or q.width % k.width:
@@ -188,7 +191,9 @@ class Scope:
             whole_number(f"The window of {self.path}", window, 1)
         if softcap is not None:
             real_number("A soft cap", softcap, 0, above=True)
-        spec = AttentionSpec(q.width // size, k.width // size, size, window, softcap=softcap)
+        spec = AttentionSpec(
+            q.width // size, k.width // size, size, window, softcap=softcap, sinks=sinks
+        )
         for node in (*lineage(q.node), *lineage(k.node)) if rope.head_order else ():
             if isinstance(node, Linear):
                 node.spec = attrs.evolve(node.spec, head_order=rope.head_order)
@@ -230,7 +235,8 @@ class Scope:
 
     def experts(self, x: Value, spec: ExpertsSpec, names: ExpertNames | None = None) -> Value:
         """By default it routes by the scope's `gate`, to its `experts`."""
-        stored = StoredExperts(self.path, spec, names or ExpertNames())
+        storage = InterleavedExperts if spec.clamp else StoredExperts
+        stored = storage(self.path, spec, names or ExpertNames())
         return self._trace.add(Experts(inputs=[x.node], width=x.width, stored=stored))
 
     def head(self, x: Value, vocabulary: int) -> Value:

@@ -6,6 +6,7 @@ from typing import TypeVar
 from ...domain.dtypes import DType
 from ...domain.errors import HexinferError
 from ...domain.model.latent import LatentSpec
+from ...domain.model.quantization.mxfp4 import StackedMXFP4
 from ...domain.model.quantization.schemes import W8A8, Quantization, Scheme
 from ...domain.model.spec import AttentionKind, AttentionSpec, ModelSpec
 from .graph import Graph
@@ -36,6 +37,12 @@ def describe(
         raise HexinferError(
             f"{architecture} has latent attention or experts, which load neither stored W8A8 nor "
             "a cache's scales. Use another conversion; --quantization w8a8 makes floats int8."
+        )
+    stacked = any(isinstance(scheme, StackedMXFP4) for scheme in quantization.schemes)
+    if stacked and not (experts and all(spec.clamp for spec in experts)):
+        raise HexinferError(
+            f"The quant_method mxfp4 is only for gpt-oss's experts, and not for {architecture}. "
+            "Use another conversion, such as compressed-tensors' MXFP4."
         )
     for node in nodes:
         if isinstance(node, Experts):

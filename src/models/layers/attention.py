@@ -33,13 +33,16 @@ def attention(
     window: int | None = None,
     scale: float | None = None,
     query_scale: QueryScale | None = None,
+    sinks: bool = False,
 ) -> Value:
     """With `qkv_bias`, q, k and v alone have biases."""
     q, k, v = qkv(scope, x, config, bias=bias or qkv_bias)
     if qk_norm:
         q = scope.rms_norm("q_norm", q, config.eps, head_size=config.head_size)
         k = scope.rms_norm("k_norm", k, config.eps, head_size=config.head_size)
-    mixed = scope.attend(q, k, v, rope, window=window, scale=scale, query_scale=query_scale)
+    mixed = scope.attend(
+        q, k, v, rope, window=window, scale=scale, query_scale=query_scale, sinks=sinks
+    )
     return scope.linear("o_proj", mixed, x.width, bias=bias and not qkv_bias)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from ...domain.checks import whole_number
-from ...domain.model.experts import ExpertsSpec
+from ...domain.model.experts import ClampedGate, ExpertsSpec
 from ..config import Config
 from ..graph.builder import Scope, Value, silu
 from .mlp import gated_mlp
@@ -21,9 +21,11 @@ def read_experts(
     *,
     sigmoid: bool = False,
     normalized: bool,
+    clamp: ClampedGate | None = None,
 ) -> ExpertsSpec:
     """The first of `count_keys` that the config has overrules the others, as in transformers."""
-    config.choice("hidden_act", ("silu", "swish"), "silu")
+    if clamp is None:
+        config.choice("hidden_act", ("silu", "swish"), "silu")
     key = next((key for key in count_keys if config.has(key)), count_keys[-1])
     most = _MOST_EXPERTS // config.depth
     return ExpertsSpec(
@@ -33,6 +35,7 @@ def read_experts(
         inner=config.count(inner_key),
         sigmoid=sigmoid,
         normalized=normalized,
+        clamp=clamp,
     )
 
 

@@ -7,7 +7,7 @@ import attrs
 from ...domain.model.experts import ExpertsSpec
 from ...domain.model.quantization.schemes import Scheme
 from ...domain.model.spec import LinearSpec
-from ...ports import Router, Weight
+from ...ports import ExpertsOp, OpName, Router, Weight
 from .encodings.stored import StoredLayer
 from .layers import as_floats, read_layer
 from .tensors import TensorReader
@@ -34,12 +34,16 @@ class StoredExperts:
     def has_bias(self) -> bool:
         return self.spec.sigmoid and self.names.bias is not None
 
+    @property
+    def op(self) -> OpName[ExpertsOp]:
+        return OpName[ExpertsOp](self.spec.op)
+
     def layers(self, index: int) -> list[LinearSpec]:
         """One expert's gate, up and down."""
         expert = f"{self.module}.{self.names.expert.format(index)}"
         wide, narrow = (self.spec.inner, self.spec.width), (self.spec.width, self.spec.inner)
         return [
-            LinearSpec(f"{expert}.{name}", *shape)
+            LinearSpec(f"{expert}.{name}", *shape, bias=bool(self.spec.clamp))
             for name, shape in zip(self.names.layers, (wide, wide, narrow), strict=True)
         ]
 
@@ -57,7 +61,7 @@ class StoredExperts:
         self, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]
     ) -> Iterator[list[tuple[Weight, Scheme | None]]]:
         """Each one's layers. transformers can also save floats stacked, as it holds them."""
-        stack = f"{self._module_in(tensors)}.{self.names.expert.removesuffix('.{}')}"
+        stack = self._stack_in(tensors)
         count, width, inner, stacks = self.spec.count, self.spec.width, self.spec.inner, []
         if f"{stack}.gate_up_proj" in tensors.names:
             pairs = tensors.read(f"{stack}.gate_up_proj", (count, 2 * inner, width))
@@ -69,10 +73,17 @@ class StoredExperts:
                 return Weight(values=stacks[part][index]), scheme
             rows = slice(0, layer.outputs)
             stored = StoredLayer(tensors, layer.name, layer.outputs, layer.inputs, rows)
-            return read_layer(stored, scheme), scheme
+            weight = read_layer(stored, scheme)
+            if layer.bias:
+                bias = tensors.read(f"{layer.name}.bias", (layer.outputs,))
+                weight = attrs.evolve(weight, bias=bias.float())
+            return weight, scheme
 
         for index in range(count):
             yield [read(index, *each) for each in enumerate(self.layers(index))]
+
+    def _stack_in(self, tensors: TensorReader) -> str:
+        return f"{self._module_in(tensors)}.{self.names.expert.removesuffix('.{}')}"
 
     def _module_in(self, tensors: TensorReader) -> str:
         """transformers holds every family's mixture as `mlp`, and can save it so."""

@@ -140,14 +140,17 @@ class WeightLoader:
 
         def expert(layers: Sequence[tuple[Weight, Scheme | None]]) -> Expert:
             stored, schemes = zip(*layers, strict=True)
-            if all(map(is_balanced, schemes)):
+            # A clamp does not let up's rows be rescaled.
+            if all(map(is_balanced, schemes)) and not spec.clamp:
                 gains = mlp_gains(stored[0].values, stored[1].values)
                 stored = tuple(map(Gains.applied, gains, stored))
-            return Expert(*map(layer, stored, schemes))
+            gate, up, down = map(layer, stored, schemes)
+            return Expert(gate, up, down, tuple(w.bias for w in stored if w.bias is not None))
 
         router = mixture.router(self.tensors, self._scheme)
         experts = map(expert, mixture.experts(self.tensors, self._scheme))
-        return self._counted(self._runtime.experts.pack(spec, router, experts, quantize=quantize))
+        op = self._runtime[mixture.op]
+        return self._counted(op.pack(spec, router, experts, quantize=quantize))
 
     def embedding(self, name: str) -> Tensor | PackedWeight:
         """It loads the head too: the largest tensors go first, while memory is still empty."""

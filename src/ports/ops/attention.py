@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeGuard
 
 import attrs
 
 from ...domain.dtypes import KVDType
+from ...domain.errors import HexinferError
 from ...domain.model.spec import AttentionSpec
 from ..program import Command
 from .linear import Norm
@@ -93,3 +95,47 @@ class AttentionBackend(Protocol):
         out: Tensor,
     ) -> Command:
         """Causal attention over the cache as stored. Both tensors are [tokens, heads * size]."""
+
+
+class SinkAttentionBackend(AttentionBackend, Protocol):
+    """A backend that declares `sinks`."""
+
+    def attend(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        out: Tensor,
+        *,
+        sinks: Tensor | None = None,
+    ) -> Command:
+        """`sinks` is float32 [heads] on the device, and is given just when `spec.sinks`.
+
+        Each is one more score in its head's softmax, neither scaled nor capped, with a value of 0.
+        """
+
+
+def takes_sinks(backend: AttentionBackend) -> TypeGuard[SinkAttentionBackend]:
+    """A declaration that was copied from the reference's has `sinks`, whatever its backend does."""
+    return "sinks" in inspect.signature(backend.attend).parameters
+
+
+def bind_attention(
+    backend: AttentionBackend,
+    queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    out: Tensor,
+    sinks: Tensor | None,
+) -> Command:
+    """Calls `attend`, of either kind of backend."""
+    if sinks is None:
+        return backend.attend(queries, spec, batch, cache, out)
+    if not takes_sinks(backend):
+        raise HexinferError(
+            f"{type(backend).__name__} declares attention sinks, and its attend() takes none. "
+            "Declare sinks=False, or choose another --attention-backend."
+        )
+    return backend.attend(queries, spec, batch, cache, out, sinks=sinks)

@@ -160,10 +160,11 @@ def check_attend(
     out: Tensor,
     *,
     prefix_lm: bool = False,
+    sinks: Tensor | None = None,
 ) -> None:
     """For a backend with the dense cache format. Only one with `prefix_lm` takes horizons."""
     _check_attention(spec, batch, cache, _dense_planes(spec, cache))
-    _check_queries(queries, spec, batch, out, prefix_lm)
+    _check_queries(queries, spec, batch, out, prefix_lm, sinks)
 
 
 def check_packed_store(
@@ -182,11 +183,16 @@ def check_packed_store(
 
 
 def check_packed_attend(
-    queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache, out: Tensor
+    queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    out: Tensor,
+    sinks: Tensor | None = None,
 ) -> None:
     """For a layer that TurboQuant packs."""
     _check_attention(spec, batch, cache, _packed_planes(spec, cache))
-    _check_queries(queries, spec, batch, out, prefix_lm=False)
+    _check_queries(queries, spec, batch, out, prefix_lm=False, sinks=sinks)
     check_declared(TURBOQUANT_BACKEND, queries, spec, cache)
 
 
@@ -201,6 +207,7 @@ def check_declared(
         head_size=spec.head_size,
         kind=backend.kind,
         softcap=spec.softcap is not None,
+        sinks=spec.sinks,
     )
     if lacks := backend_lacks(backend, request):
         raise HexinferError(f"The {backend.name} backend lacks {lacks}.")
@@ -265,8 +272,17 @@ def _check_qkv(
 
 
 def _check_queries(
-    queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, out: Tensor, prefix_lm: bool
+    queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    out: Tensor,
+    prefix_lm: bool,
+    sinks: Tensor | None,
 ) -> None:
+    if spec.sinks != (sinks is not None):
+        raise HexinferError(f"Pass attention sinks just when the spec has them: {spec}.")
+    if sinks is not None:
+        check_tensor("sinks", sinks, (spec.heads,), _FLOAT)
     if batch.horizons is not None and not prefix_lm:
         raise HexinferError("This backend lacks the prefix-LM mask. Pass no horizons.")
     check_tensor("queries", queries, (None, spec.heads * spec.head_size), MODEL_DTYPES)

@@ -24,6 +24,8 @@ class Router:
     """[experts, width]"""
     bias: Tensor | None = None
     """[experts]. It changes which experts are chosen, and not their weights."""
+    logit_bias: Tensor | None = None
+    """[experts]. The router has one just when the spec has a `clamp`."""
 
 
 @attrs.frozen(eq=False)
@@ -37,13 +39,17 @@ class Expert:
     gate: Tensor | Weight
     up: Tensor | Weight
     down: Tensor | Weight
+    biases: tuple[Tensor, ...] = ()
+    """Of the three, as float32 [outputs]. It has them just when the spec has a `clamp`."""
 
     def weights(self, *, quantize: bool) -> tuple[Weight, ...]:
         """Gate, up and down, as a linear op would be given them."""
-        return tuple(
+        layers = tuple(
             layer if isinstance(layer, Weight) else Weight(values=layer, quantize=quantize)
             for layer in (self.gate, self.up, self.down)
         )
+        biased = (attrs.evolve(layers[i], bias=bias) for i, bias in enumerate(self.biases))
+        return tuple(biased) or layers
 
 
 class ExpertsOp(Protocol):
@@ -70,3 +76,6 @@ class ExpertsOp(Protocol):
 
 
 EXPERTS = OpName[ExpertsOp]("experts")
+"""It is never given a spec with a `clamp`."""
+CLAMPED_EXPERTS = OpName[ExpertsOp]("clamped_experts")
+"""For the specs with a `clamp`, and so with biases."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ...domain.dtypes import MODEL_DTYPES, DType
@@ -98,6 +98,8 @@ def checked_experts(
     check_tensor("The router's weight", router.weight, (spec.count, spec.width), _FLOAT)
     if router.bias is not None:
         check_tensor("The router's bias", router.bias, (spec.count,), _FLOAT)
+    given = () if router.logit_bias is None else (router.logit_bias,)
+    _check_biases("The router", spec, given, (spec.count,))
     dtypes: tuple[DType, ...] = MODEL_DTYPES
     count, wide = 0, (spec.inner, spec.width)
     for count, expert in enumerate(experts, start=1):
@@ -111,10 +113,11 @@ def checked_experts(
             else:
                 check_tensor(f"An expert's {name}", layer, shape, dtypes)
                 dtypes = (DType(dtype_name(layer)),)
+        _check_biases("An expert", spec, expert.biases, (spec.inner, spec.inner, spec.width))
         yield expert
     if count != spec.count:
-        given = count if count < spec.count else "more"
-        raise HexinferError(f"The spec has {spec.count} experts, and {given} were given.")
+        found = count if count < spec.count else "more"
+        raise HexinferError(f"The spec has {spec.count} experts, and {found} were given.")
 
 
 def check_experts(x: Tensor, spec: ExpertsSpec, out: Tensor, norm: Norm | None) -> None:
@@ -122,6 +125,17 @@ def check_experts(x: Tensor, spec: ExpertsSpec, out: Tensor, norm: Norm | None) 
     check_tensor("out", out, (None, spec.width), MODEL_DTYPES)
     if norm is not None:
         check_tensor("norm's weight", norm.weight, (spec.width,), _FLOAT)
+
+
+def _check_biases(
+    owner: str, spec: ExpertsSpec, biases: Sequence[Tensor], sizes: Sequence[int]
+) -> None:
+    if len(biases) != (len(sizes) if spec.clamp else 0):
+        raise HexinferError(
+            f"{owner} must have a bias for each layer just when the gate is clamped."
+        )
+    for bias, size in zip(biases, sizes, strict=False):
+        check_tensor(f"{owner}'s bias", bias, (size,), _FLOAT)
 
 
 def _indexer(spec: LatentSpec) -> IndexerSpec:

@@ -24,7 +24,7 @@ from ...domain.errors import HexinferError
 from ...domain.model.spec import AttentionSpec
 from ..program import Command
 from ..tensors import dtype_name
-from .attention import AttentionBackend, AttentionBatch, LayerCache
+from .attention import AttentionBackend, AttentionBatch, LayerCache, bind_attention
 from .linear import Norm
 
 if TYPE_CHECKING:
@@ -103,9 +103,11 @@ class TurboQuant:
         batch: AttentionBatch,
         cache: LayerCache,
         out: Tensor,
+        *,
+        sinks: Tensor | None = None,
     ) -> Command:
         backend, cache = self._choose(cache)
-        return backend.attend(queries, spec, batch, cache, out)
+        return bind_attention(backend, queries, spec, batch, cache, out, sinks)
 
     def _choose(self, cache: LayerCache) -> tuple[AttentionBackend, LayerCache]:
         if not cache.dtype.is_turboquant:

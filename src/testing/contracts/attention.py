@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...domain import AttentionSpec, HexinferError, KVDType
 from ...ports import Norm, StepShape
+from ...ports.ops.attention import bind_attention, takes_sinks
 from ..harness.harness import EPS32, Harness, assert_close, bits
 from ..harness.paged import Paged, Span, has_dense_planes
 from ..harness.variants import Axis, over
@@ -28,6 +29,8 @@ class Workload(NamedTuple):
     interleaved: bool = False
 
 
+# A decode that is long enough to be split, a chunk, and a first token.
+SINKS = Workload(AttentionSpec(6, 2, 32, sinks=True), (Span(400, 1), Span(30, 9), Span(1, 1)))
 _HEADS = {
     "size2": Workload(AttentionSpec(3, 3, 2)),
     "size6": Workload(AttentionSpec(6, 2, 6), block_size=1),
@@ -52,6 +55,7 @@ _CONTEXTS = {
     "window1": Workload(AttentionSpec(2, 2, 16, window=1)),
     "window7": Workload(AttentionSpec(4, 2, 16, window=7), _MIXED),
     "window100": Workload(AttentionSpec(2, 1, 32, window=100), (Span(400, 1), Span(130, 40))),
+    "sinks": SINKS,
 }
 _BIDIRECTIONAL = {
     "mixed": Workload(AttentionSpec(4, 2, 32), _MIXED),
@@ -66,9 +70,23 @@ def rope_table(harness: Harness, positions: int, head_size: int) -> Tensor:
     return torch.cat((angles.cos(), angles.sin()), 1)
 
 
-def skip_without_softcap(harness: Harness, workload: Workload) -> None:
-    if workload.spec.softcap and not harness.variant.backend.softcap:
+def skip_undeclared_scores(harness: Harness, workload: Workload) -> None:
+    backend = harness.variant.backend
+    if workload.spec.softcap and not backend.softcap:
         pytest.skip("the backend does not declare softcap")
+    if workload.spec.sinks and not (
+        backend.sinks and takes_sinks(harness.runtime.attention[backend.name])
+    ):
+        pytest.skip("the backend has no sinks")
+
+
+def random_sinks(harness: Harness, spec: AttentionSpec) -> Tensor | None:
+    """Most take a share of the softmax. Two are too far from any score to exponentiate."""
+    if not spec.sinks:
+        return None
+    sinks = harness.between(2, 8, spec.heads)
+    sinks[0], sinks[-1] = -150, 150
+    return harness.put(sinks)
 
 
 def _paged(
@@ -78,7 +96,7 @@ def _paged(
         pytest.skip("the backend has a cache format of its own")
     if workload.spec.head_size > (harness.variant.backend.max_head_size or workload.spec.head_size):
         pytest.skip("the backend declares a smaller head size")
-    skip_without_softcap(harness, workload)
+    skip_undeclared_scores(harness, workload)
     return Paged(
         harness,
         workload.spec,
@@ -152,8 +170,8 @@ def _hold_attend(
     """Binds once, then attends in two steps with different tables, and in an empty one."""
     harness, spec, cache = paged.harness, paged.spec, paged.cache
     q, out = (harness.empty(paged.rows, paged.query_width, strided=True) for _ in range(2))
-    batch = attrs.evolve(paged.batch, horizons=horizons)
-    command = paged.backend.attend(q, spec, batch, cache, out)
+    batch, sinks = attrs.evolve(paged.batch, horizons=horizons), random_sinks(harness, spec)
+    command = bind_attention(paged.backend, q, spec, batch, cache, out, sinks)
     for step in (spans, [Span(max(1, spans[0].length - 2), 1)]):
         paged.shuffle()
         shape = paged.step(step)
@@ -163,7 +181,7 @@ def _hold_attend(
             horizons[: shape.tokens] = torch.cat([_horizons(span) for span in step])
         # One sequence more than there are is padding, as when a program rounds a shape up.
         harness.run(command, StepShape(shape.tokens, shape.sequences + 1), [out[: shape.tokens]])
-        _hold_outputs(paged, step, q, held, out, horizons)
+        _hold_outputs(paged, step, q, held, out, horizons, sinks)
     harness.run(command, StepShape(0))
 
 
@@ -195,6 +213,7 @@ def _hold_outputs(
     held: Sequence[tuple[Tensor, Tensor]],
     out: Tensor,
     horizons: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     start, eps = 0, _attention_eps(paged.harness)
     for sequence, ((length, queries), (keys, values)) in enumerate(zip(spans, held, strict=True)):
@@ -202,7 +221,7 @@ def _hold_outputs(
         if queries:
             reach = None if horizons is None else horizons[rows].cpu()
             seen = (keys[:length], values[:length])
-            expected = oracle.attended(q[rows], *seen, paged.spec, eps, reach)
+            expected = oracle.attended(q[rows], *seen, paged.spec, eps, reach, sinks)
             assert_close(f"Sequence {sequence}'s output", out[rows], *expected)
 
 

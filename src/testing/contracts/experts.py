@@ -6,8 +6,8 @@ import attrs
 import pytest
 import torch
 
-from ...domain import ExpertsSpec, HexinferError, WeightFormat
-from ...ports import Expert, PackedWeight, Router, StepShape
+from ...domain import ClampedGate, ExpertsSpec, HexinferError, WeightFormat
+from ...ports import Expert, ExpertsOp, OpName, PackedWeight, Router, StepShape
 from ..harness.harness import Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import experts as oracle
@@ -20,21 +20,25 @@ class Mixture(NamedTuple):
     quantize: bool = False
 
 
+# Low enough that a good share of gate and up is cut off.
+CLAMP = ClampedGate(limit=0.8, alpha=1.702)
 _PLAIN = ExpertsSpec(count=5, chosen=2, width=33, inner=19)
 _GROUPED = ExpertsSpec(count=15, chosen=3, width=32, inner=16, groups=5, chosen_groups=2, scale=3.0)
 _BIASED = attrs.evolve(_GROUPED, sigmoid=True, group_leaders=2, normalized=True)
+_CLAMPED = ExpertsSpec(count=8, chosen=2, width=40, inner=19, normalized=True, clamp=CLAMP)
 _MIXTURES = {
     "softmax": Mixture(_PLAIN),
     "best_of_group": Mixture(_GROUPED),
     "sigmoid_biased": Mixture(_BIASED),
     "crowded": Mixture(ExpertsSpec(count=1, chosen=1, width=48, inner=80), rows=66),
     "int8": Mixture(ExpertsSpec(count=2, chosen=2, width=24, inner=12), rows=3, quantize=True),
+    "clamped": Mixture(_CLAMPED, rows=3),
 }
 
 
 def float_experts(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Expert]]:
-    if "experts" not in harness.platform.own_ops:
-        pytest.skip("the adapter does not declare the experts op")
+    if spec.op not in harness.platform.own_ops:
+        pytest.skip(f"the adapter does not declare the {spec.op} op")
 
     def layer(outputs: int, inputs: int, dtype: torch.dtype = harness.weights) -> torch.Tensor:
         return harness.normal(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
@@ -42,14 +46,21 @@ def float_experts(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Exp
     wide, narrow = (spec.inner, spec.width), (spec.width, spec.inner)
     bias = harness.between(-0.9, -0.5, spec.count) if spec.sigmoid else None
     experts = [Expert(layer(*wide), layer(*wide), layer(*narrow)) for _ in range(spec.count)]
-    return Router(layer(spec.count, spec.width, torch.float32), bias), experts
+    router = Router(layer(spec.count, spec.width, torch.float32), bias)
+    if spec.clamp is None:
+        return router, experts
+    sizes = (spec.inner, spec.inner, spec.width)
+    return attrs.evolve(router, logit_bias=harness.between(-1, 1, spec.count)), [
+        attrs.evolve(expert, biases=tuple(harness.between(-1, 1, size) for size in sizes))
+        for expert in experts
+    ]
 
 
 def hold_experts(
     harness: Harness, case: Mixture, router: Router, experts: list[Expert]
 ) -> PackedWeight:
     """Binds once, then runs a full step, a single token and an empty step."""
-    spec, op = case.spec, harness.runtime.experts
+    spec, op = case.spec, harness.runtime[OpName[ExpertsOp](case.spec.op)]
     weight = op.pack(spec, router, iter(experts), quantize=case.quantize)
     x, norm = harness.empty(case.rows + 1, spec.width, strided=True), harness.norm(spec.width)
     command = op.bind(x, weight, x, norm=norm)
@@ -61,7 +72,14 @@ def hold_experts(
         harness.run(command, StepShape(rows), [x[:rows]])
         clear = [route for route in routes if route][:rows]
         expected = oracle.added(
-            given, given, clear, experts, norm, quantize=case.quantize, eps=harness.eps
+            given,
+            given,
+            clear,
+            experts,
+            norm,
+            quantize=case.quantize,
+            eps=harness.eps,
+            clamp=spec.clamp,
         )
         assert_close("out", x[:rows], *expected)
     harness.run(command, StepShape(0))

@@ -21,7 +21,7 @@ from ...ports.tensors import torch_dtype
 from ..harness.harness import EPS32, Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import linear as oracle
-from .experts import Mixture, float_experts, hold_experts
+from .experts import CLAMP, Mixture, float_experts, hold_experts
 from .linear import RAGGED, Sizes, expect_layers, float_weight, hold_gated, hold_linear
 
 _LEVELS = (-128, -97, -70, -51, -36, -20, -9, 0, 3, 12, 27, 40, 58, 77, 101, 127)
@@ -52,6 +52,8 @@ _EXPERTS = {
     "unlike": ("mxfp4", "fp8_block", None),
     "ordered": ("awq",) * 3,
     "rotated": ("q4_0",) * 3,
+    "clamped": ("mxfp4",) * 3,
+    "clamped_unlike": ("mxfp4", None, "q8_0"),
 }
 
 
@@ -161,7 +163,8 @@ class GroupsContract:
 
     @over(Axis.INT8, {name: name for name in _EXPERTS}, spread=True)
     def test_experts_read_grouped_layers(self, harness: Harness, case: str) -> None:
-        spec = ExpertsSpec(count=3, chosen=2, width=160, inner=40)
+        clamp = CLAMP if case.startswith("clamped") else None
+        spec = ExpertsSpec(count=3, chosen=2, width=160, inner=40, clamp=clamp)
         router, floats = float_experts(harness, spec)
 
         def layer(name: str | None, like: Weight, index: int) -> Tensor | Weight:
@@ -173,10 +176,10 @@ class GroupsContract:
             order = harness.shuffled(inputs).int() if case == "ordered" and index else None
             return _with(made, order=order, rotated=case == "rotated")
 
-        experts = [
-            Expert(*map(layer, _EXPERTS[case], each.weights(quantize=False), [index] * 3))
-            for index, each in enumerate(floats)
-        ]
+        experts = []
+        for index, each in enumerate(floats):
+            gate, up, down = map(layer, _EXPERTS[case], each.weights(quantize=False), [index] * 3)
+            experts.append(Expert(gate, up, down, each.biases))
         hold_experts(harness, Mixture(spec), router, experts)
 
     @over(Axis.ONCE, {"w4": W4, "w6": W6, "fp8": FP8})

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ...domain import AttentionSpec, HexinferError, KVDType
 from ...ports import Command, Norm, StepShape
+from ...ports.ops.attention import bind_attention
 from ..harness.harness import EPS32, Harness, assert_close, bits
 from ..harness.paged import MIDDLE_LAYER, Paged, Span, has_packed_planes
 from ..harness.variants import Axis, over
 from ..oracles import attention as attention_oracle
 from ..oracles import turboquant as oracle
 from ..oracles.linear import Expected, normed
-from .attention import Workload, rope_table, skip_without_softcap
+from .attention import SINKS, Workload, random_sinks, rope_table, skip_undeclared_scores
 
 _MIXED = (Span(19, 19), Span(33, 1), Span(37, 6), Span(5, 0), Span(1, 1))
 _HEADS = {
@@ -33,13 +34,14 @@ _CONTEXTS = {
     "group20": Workload(AttentionSpec(20, 1, 16)),
     "long": Workload(AttentionSpec(2, 1, 32), (Span(270, 1), Span(140, 20)), 48),
     "window": Workload(AttentionSpec(2, 1, 16, window=50), (Span(200, 1), Span(70, 30))),
+    "sinks": SINKS,
 }
 # The spread and the offset of three channels.
 _KEYS = {"both": (10, 10), "plain": (0, 0), "loud": (20, 0), "offset": (0, 30)}
 
 
 def _paged(harness: Harness, workload: Workload, layer: int = MIDDLE_LAYER) -> Paged:
-    skip_without_softcap(harness, workload)
+    skip_undeclared_scores(harness, workload)
     if not has_packed_planes(harness, harness.variant.kv_dtype):
         pytest.skip("the backend has a cache format of its own")
     if workload.spec.head_size > (harness.variant.backend.max_head_size or workload.spec.head_size):
@@ -140,7 +142,9 @@ def _fill(paged: Paged, sequence: int, length: int, magnitude: float) -> dict[st
     return planes
 
 
-def _attended(paged: Paged, q: Tensor, planes: oracle.Planes) -> Expected:
+def _attended(
+    paged: Paged, q: Tensor, planes: oracle.Planes, sinks: Tensor | None = None
+) -> Expected:
     harness, spec, (key_bits, value_bits) = paged.harness, paged.spec, _bits(paged.harness)
     if key_bits == 8:
         keys = attention_oracle.decoded(paged.cache, "key", planes)
@@ -148,10 +152,10 @@ def _attended(paged: Paged, q: Tensor, planes: oracle.Planes) -> Expected:
         q = oracle.turned(q.unflatten(1, (spec.heads, -1))).flatten(1)
         keys = oracle.turned_keys(planes, key_bits)
     values = oracle.values(planes, value_bits)
-    exact, tolerance = attention_oracle.attended(q, keys, values, spec, harness.eps)
+    exact, tolerance = attention_oracle.attended(q, keys, values, spec, harness.eps, sinks=sinks)
     # A kernel may sum the values' offsets apart, so what it rounds is as large as their range.
     peaks = values.abs().amax(-1, keepdim=True).expand_as(values)
-    peak = attention_oracle.attended(q, keys, peaks, spec, harness.eps).value
+    peak = attention_oracle.attended(q, keys, peaks, spec, harness.eps, sinks=sinks).value
     return Expected(exact, tolerance + (_matmul_eps(harness) + 2 * EPS32) * peak)
 
 
@@ -161,7 +165,8 @@ def hold_attend(
     """Binds once, then attends in two steps with different tables, and in an empty one."""
     paged = _paged(harness, workload)
     q, out = (harness.empty(paged.rows, paged.query_width, strided=True) for _ in range(2))
-    command = paged.backend.attend(q, paged.spec, paged.batch, paged.cache, out)
+    sinks = random_sinks(harness, paged.spec)
+    command = bind_attention(paged.backend, q, paged.spec, paged.batch, paged.cache, out, sinks)
     for step in (workload.spans, [Span(workload.spans[0].length - 2, 1)]):
         paged.shuffle()
         shape, start = paged.step(step), 0
@@ -172,7 +177,7 @@ def hold_attend(
         for sequence, (span, planes) in enumerate(zip(step, held, strict=True)):
             rows = slice(start, start := start + span.queries)
             if span.queries:
-                expected = _attended(paged, q[rows], planes)
+                expected = _attended(paged, q[rows], planes, sinks)
                 assert_close(f"Sequence {sequence}'s output", out[rows], *expected)
     harness.run(command, StepShape(0))
 

@@ -57,6 +57,7 @@ def attended(
     spec: AttentionSpec,
     eps: float,
     horizons: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Expected:
     """One sequence. `q` is [queries, heads * size], for the last of its [length, heads, size]."""
     q = q.cpu().double().unflatten(1, (spec.heads, -1)).transpose(0, 1) * spec.scale
@@ -66,7 +67,10 @@ def attended(
     reached = distance >= 0 if horizons is None else torch.arange(len(keys)) <= horizons[:, None]
     visible = reached & (distance < (spec.window or len(keys)))
     scores = q @ k.mT if spec.softcap is None else (q @ k.mT / spec.softcap).tanh() * spec.softcap
-    weights = scores.where(visible, -math.inf).softmax(-1)
+    scores = scores.where(visible, -math.inf)
+    weights = scores.softmax(-1)
+    if sinks is not None:  # the keys share what the sink leaves
+        weights *= (scores.logsumexp(-1, True) - sinks.cpu().double()[:, None, None]).sigmoid()
     out = weights @ v
     # An error in a score is a relative error in its weight. 16-bit ones add up as a random walk.
     walk = 1 + (q**2 @ k.mT**2).amax(-1, keepdim=True).sqrt()

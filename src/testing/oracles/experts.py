@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import attrs
 import torch
 from torch import Tensor
 
-from ...domain import ExpertsSpec
+from ...domain import ClampedGate, ExpertsSpec
 from ...ports import Expert, Norm, Router
 from ..harness.harness import EPS32
 from . import linear as linear_oracle
@@ -17,7 +18,8 @@ _MARGIN = 1e-4
 
 def routed(x: Tensor, router: Router, spec: ExpertsSpec) -> dict[int, float] | None:
     """One normed row's experts and their weights, or None if the choice is too close to call."""
-    powers = (router.weight.double() @ x).exp()
+    shift = 0 if router.logit_bias is None else router.logit_bias
+    powers = (router.weight.double() @ x + shift).exp()
     scores = powers / (1 + powers if spec.sigmoid else powers.sum())
     ranks = (scores if router.bias is None else scores + router.bias).tolist()
     groups = [range(at, at + spec.group_size) for at in range(0, spec.count, spec.group_size)]
@@ -37,13 +39,14 @@ def added(
     *,
     quantize: bool,
     eps: float,
+    clamp: ClampedGate | None = None,
 ) -> Expected:
     value = residual.cpu().double().clone()
     tolerance = torch.zeros_like(value)
     for index, expert in enumerate(experts):
         shares = torch.tensor([[route.get(index, 0.0)] for route in routes], dtype=torch.float64)
         if shares.any():
-            result = _expert(x, expert, norm, quantize, eps)
+            result = _expert(x, expert, norm, quantize, eps, clamp)
             value += shares * result.value
             tolerance += shares * (result.tolerance + (eps + 64 * EPS32) * result.value.abs())
     return Expected(value, tolerance + 2 * eps * (value.abs() + residual.cpu().abs()))
@@ -55,13 +58,25 @@ def _best(ranks: dict[int, float], count: int) -> list[int]:
     return [] if close else order[:count]
 
 
-def _expert(x: Tensor, expert: Expert, norm: Norm | None, quantize: bool, eps: float) -> Expected:
+def _expert(
+    x: Tensor,
+    expert: Expert,
+    norm: Norm | None,
+    quantize: bool,
+    eps: float,
+    clamp: ClampedGate | None,
+) -> Expected:
     *first, last = expert.weights(quantize=quantize)
     gate, up = (linear_oracle.layer(x, each, norm, eps) for each in first)
+    if clamp:  # g * sigmoid(alpha * g) is silu(alpha * g) / alpha
+        limit, alpha = clamp.limit, clamp.alpha
+        gate = Expected(gate.value.clamp(max=limit) * alpha, gate.tolerance * alpha)
+        up = Expected((up.value.clamp(-limit, limit) + 1) / alpha, up.tolerance / alpha)
     inner = linear_oracle.gated(gate, up, eps)
     result, down = linear_oracle.layer(inner.value, last, None, eps), last.values.double()
     if last.groups:
-        down = linear_oracle.layer(torch.eye(down.shape[1]), last, None, eps).value.T
+        unbiased = attrs.evolve(last, bias=None)
+        down = linear_oracle.layer(torch.eye(down.shape[1]), unbiased, None, eps).value.T
     inherited = (inner.tolerance**2 @ down.T**2).sqrt()
     if quantize:
         # An error in the inner row tips a share of its values over to the next int8.

@@ -70,7 +70,9 @@ def test_types_mix_freely_within_fused_layers_and_over_parts(tmp_path, tied):
 
 @pytest.mark.parametrize("name", EXPECTED["logprobs"])
 def test_llama_cpps_conversion_of_each_family_gives_transformers_logprobs(name, caplog):
-    found = logprobs(FIXTURES / f"{name}.gguf", "cpu")[range(len(PROMPT) - 1), PROMPT[1:]]
+    # The CPU kernels round a quantised layer's inputs.
+    device = "reference" if name.endswith("mxfp4") else "cpu"
+    found = logprobs(FIXTURES / f"{name}.gguf", device)[range(len(PROMPT) - 1), PROMPT[1:]]
     assert found.tolist() == pytest.approx(EXPECTED["logprobs"][name], abs=1e-3)
     assert "does not use" not in caplog.text
 

@@ -11,14 +11,24 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from hexinfer.adapters.cuda.tuning import choose_tuning
-from hexinfer.domain import AttentionSpec, DType, KVDType, kv_dtype_refusal
+from hexinfer.domain import (
+    AttentionSpec,
+    ClampedGate,
+    DType,
+    ExpertsSpec,
+    KVDType,
+    kv_dtype_refusal,
+)
 from hexinfer.domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES
 from hexinfer.ports import (
+    CLAMPED_EXPERTS,
     GEGLU,
     RMS_NORM,
     SCALE,
+    Expert,
     InputQuantization,
     Norm,
+    Router,
     SampleResults,
     SampleSettings,
     Scaling,
@@ -26,7 +36,7 @@ from hexinfer.ports import (
 )
 from hexinfer.ports.tensors import torch_dtype
 from hexinfer.wiring import open_runtime
-from support.triton_ops import Workload, host_adapter
+from support.triton_ops import Workload, grouped_weight, host_adapter
 
 # The most shared memory that one program may use, in KiB.
 GPUS = {
@@ -153,6 +163,20 @@ def test_what_gemma_adds_fits(gpu, runtime):
     runtime[GEGLU].bind(x, runtime[GEGLU].pack(weight, weight), out)
     runtime[RMS_NORM].bind(x, Norm(torch.ones(2304), 1e-6), out, residual=out)
     runtime[SCALE].bind(x, Scaling(softcap=30.0), x)
+
+
+@pytest.mark.parametrize("gpu", ["sm_90"])
+def test_what_gpt_oss_adds_fits(runtime, compiled):
+    spec = AttentionSpec(64, 8, 64, sinks=True)
+    Workload(runtime, spec, [(40, 2)], torch.bfloat16, "bfloat16").bind_attend(sinks=torch.ones(64))
+    # Hopper's own prefill kernel has no sinks.
+    assert all("sinks" in kernel.src.fn.arg_names for kernel in compiled)
+    clamp, bias = ClampedGate(limit=7.0, alpha=1.702), torch.zeros(320)
+    experts = ExpertsSpec(count=4, chosen=2, width=320, inner=320, normalized=True, clamp=clamp)
+    layer, x = grouped_weight("mxfp4", 320, 320), torch.zeros(4, 320, dtype=torch.bfloat16)
+    expert = Expert(layer, layer, torch.zeros(320, 320, dtype=x.dtype), (bias,) * 3)
+    op, router = runtime[CLAMPED_EXPERTS], Router(torch.zeros(4, 320), logit_bias=bias[:4])
+    op.bind(x, op.pack(experts, router, [expert] * 4), x)
 
 
 @pytest.mark.parametrize("gpu", GPUS)

@@ -37,6 +37,18 @@ def _minimax(file: Settings) -> Config:
     return _experts(file) | {"rotary_dim": file.size("rope.dimension_count")}
 
 
+def _gpt_oss(file: Settings) -> Config:
+    """Older files do not say whether YaRN's range is rounded. In the published models it is not."""
+    rope = {"truncate": False} | file.rope()
+    if file.number("rope.freq_base_swa", 0, zero=True) not in (0, rope["rope_theta"]):
+        raise file.refusal("rope.freq_base_swa", "must be rope.freq_base: all layers have one rope")
+    return _experts(file) | {
+        "intermediate_size": file.count("expert_feed_forward_length"),
+        "layer_types": file.layer_types(2),
+        "rope_parameters": rope,
+    }
+
+
 def _glm(file: Settings) -> Config:
     if file.has("rope.dimension_sections"):
         raise file.refusal("rope.dimension_sections", "must be absent: only text models run")
@@ -122,6 +134,10 @@ _QWEN_NAMES = EXPERT_NAMES | {
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
 }
+_GPT_OSS_NAMES = EXPERT_NAMES | {
+    "ffn_gate_inp": "mlp.router",
+    "attn_sinks.weight": "self_attn.sinks",
+}
 _DEEPSEEK_NAMES = EXPERT_NAMES | {
     "attn_q_a": "self_attn.q_a_proj",
     "attn_q_a_norm": "self_attn.q_a_layernorm",
@@ -143,6 +159,7 @@ MIXTURES = {
         "deepseek_v32", "DeepseekV32ForCausalLM", _deepseek32, _DEEPSEEK_NAMES, permuted=False
     ),
     "glm4moe": Conversion("glm4_moe", "Glm4MoeForCausalLM", _glm, EXPERT_NAMES, permuted=False),
+    "gpt-oss": Conversion("gpt_oss", "GptOssForCausalLM", _gpt_oss, _GPT_OSS_NAMES, permuted=False),
     "minimax-m2": Conversion(
         "minimax_m2", "MiniMaxM2ForCausalLM", _minimax, MIXTRAL_NAMES, permuted=False
     ),

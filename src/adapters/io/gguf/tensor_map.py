@@ -17,7 +17,8 @@ _TABLE, _HEAD = "model.embed_tokens", "lm_head"
 _OUTER_NAMES = {"token_embd": _TABLE, "output_norm": "model.norm", "output": _HEAD}
 _NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.+)\.(weight|bias)")
 # They are floats whatever the rest is, so they say nothing of the model's dtype.
-_ROUTERS, _INDEXER_WEIGHTS = (".gate.weight", ".shared_expert_gate.weight"), ".weights_proj.weight"
+_ROUTERS = (".gate.weight", ".router.weight", ".shared_expert_gate.weight")
+_INDEXER_WEIGHTS = ".weights_proj.weight"
 _GATE_UP = "ffn_gate_up_exps"
 _MOST_EXPERTS = 4096
 
@@ -113,7 +114,8 @@ def _unfused(
 def _experts(file: Settings, name: str, stem: str, stack: Stored) -> Iterator[tuple[str, Stored]]:
     if not (count := file.count("expert_count", 0, low=0)):
         raise _foreign(file, stack)
-    if len(stack.shape) != 3 or stack.shape[0] != count or count > _MOST_EXPERTS:
+    rank = 2 if name.endswith(".bias") else 3
+    if len(stack.shape) != rank or stack.shape[0] != count or count > _MOST_EXPERTS:
         raise _misshapen(file, stack)
     for index in range(count):
         expert = stack.item(index)

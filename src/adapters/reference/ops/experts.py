@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ....domain.dtypes import DType
 from ....domain.errors import HexinferError
-from ....domain.model.experts import ExpertsSpec
+from ....domain.model.experts import ClampedGate, ExpertsSpec
 from ....ports import Runtime
 from ....ports.ops.checks import FOREIGN_WEIGHT
 from ....ports.ops.experts import Expert, Router
 from ....ports.ops.latent_checks import check_experts, checked_experts
-from ....ports.ops.linear import Norm, PackedWeight, Weight
+from ....ports.ops.linear import Norm, PackedWeight
 from ....ports.program import Command, StepShape
 from ....ports.tensors import dtype_name
 from ..command import HostCommand, leading, rms_norm
@@ -36,16 +36,15 @@ class _Packed:
 
     @property
     def nbytes(self) -> int:
-        held = (self.router.weight, self.router.bias, *(w for pair in self.experts for w in pair))
+        router = (self.router.weight, self.router.bias, self.router.logit_bias)
+        held = (*router, *(w for pair in self.experts for w in pair))
         return sum(each.nbytes for each in held if each is not None)
 
 
 @attrs.frozen(eq=False)
 class ReferenceExperts:
     _runtime: Runtime
-    _buffers: dict[tuple[int, int, int, DType], list[Tensor]] = attrs.field(
-        factory=dict, init=False
-    )
+    _buffers: dict[tuple[object, ...], list[Tensor]] = attrs.field(factory=dict, init=False)
 
     def pack(
         self,
@@ -55,21 +54,19 @@ class ReferenceExperts:
         *,
         quantize: bool = False,
     ) -> PackedWeight:
-        def layer(given: Tensor | Weight) -> Weight:
-            return given if isinstance(given, Weight) else Weight(values=given, quantize=quantize)
+        linear, gated = self._runtime.linear, self._runtime.gated_linear
+
+        def layers(expert: Expert) -> tuple[PackedWeight, PackedWeight]:
+            gate, up, down = expert.weights(quantize=quantize)
+            first = linear.pack([gate, up]) if spec.clamp else gated.pack(gate, up)
+            return first, linear.pack([down])
 
         def own(tensor: Tensor) -> Tensor:
             return self._runtime.device.zeros(tensor.shape, DType.FLOAT32).copy_(tensor)
 
-        packed = tuple(
-            (
-                self._runtime.gated_linear.pack(layer(e.gate), layer(e.up)),
-                self._runtime.linear.pack([layer(e.down)]),
-            )
-            for e in checked_experts(spec, router, experts)
-        )
-        bias = None if router.bias is None else own(router.bias)
-        return _Packed(spec, Router(own(router.weight), bias), packed)
+        packed = tuple(map(layers, checked_experts(spec, router, experts)))
+        biases = (None if each is None else own(each) for each in (router.bias, router.logit_bias))
+        return _Packed(spec, Router(own(router.weight), *biases), packed)
 
     def bind(
         self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
@@ -78,13 +75,17 @@ class ReferenceExperts:
             raise HexinferError(FOREIGN_WEIGHT)
         spec = weight.spec
         check_experts(x, spec, out, norm)
-        given, inner, result = self._shared_buffers(x, spec)
+        given, inner, result, *unfused = self._shared_buffers(x, spec)
+        linear = self._runtime.linear
+
+        def gating(gate_up: PackedWeight) -> list[Command]:
+            if spec.clamp is None:
+                return [self._runtime.gated_linear.bind(given, gate_up, inner)]
+            (both,) = unfused
+            return [linear.bind(given, gate_up, both), _bind_clamped(both, spec.clamp, inner)]
+
         commands = [
-            (
-                self._runtime.gated_linear.bind(given, gate_up, inner),
-                self._runtime.linear.bind(inner, down, result),
-            )
-            for gate_up, down in weight.experts
+            (*gating(gate_up), linear.bind(inner, down, result)) for gate_up, down in weight.experts
         ]
 
         def run(shape: StepShape) -> None:
@@ -104,18 +105,27 @@ class ReferenceExperts:
     def _shared_buffers(self, x: Tensor, spec: ExpertsSpec) -> list[Tensor]:
         """Commands run one at a time, so all layers of one shape use the same."""
         rows, dtype = len(x), DType(dtype_name(x))
-        key = (rows, spec.width, spec.inner, dtype)
+        widths = (spec.width, spec.inner, spec.width, *([2 * spec.inner] if spec.clamp else []))
+        key = (rows, widths, dtype)
         if key not in self._buffers:
-            widths = (spec.width, spec.inner, spec.width)
             self._buffers[key] = [
                 self._runtime.device.zeros((rows, width), dtype) for width in widths
             ]
         return self._buffers[key]
 
 
+def _bind_clamped(gate_and_up: Tensor, clamp: ClampedGate, out: Tensor) -> Command:
+    def run(shape: StepShape) -> None:
+        gate, up = gate_and_up[: shape.tokens].float().chunk(2, 1)
+        gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit)
+        out[: shape.tokens] = gate * (clamp.alpha * gate).sigmoid() * (up + 1)
+
+    return HostCommand(run)
+
+
 def _route(x: Tensor, router: Router, spec: ExpertsSpec) -> tuple[Tensor, Tensor]:
     """Each row's experts and their weights."""
-    logits = x @ router.weight.T
+    logits = torch.nn.functional.linear(x, router.weight, router.logit_bias)
     scores = logits.sigmoid() if spec.sigmoid else logits.softmax(1)
     ranks = scores if router.bias is None else scores + router.bias
     grouped = ranks.unflatten(1, (spec.groups, spec.group_size))

@@ -30,7 +30,12 @@ ISA_VARIABLE = "HEXINFER_CPU_ISA"
 # HND is the faster: a task reads one head, and finds its tokens side by side.
 _LAYOUTS = (Layout.HND, Layout.NHD)
 _BACKEND = AttentionBackendSpec(
-    name="cpu_attn", kv_dtypes=DENSE_KV_DTYPES, layouts=_LAYOUTS, prefix_lm=True, softcap=True
+    name="cpu_attn",
+    kv_dtypes=DENSE_KV_DTYPES,
+    layouts=_LAYOUTS,
+    prefix_lm=True,
+    softcap=True,
+    sinks=True,
 )
 _TURBOQUANT = attrs.evolve(TURBOQUANT_BACKEND, layouts=_LAYOUTS)
 CPU_MLA = attrs.evolve(REFERENCE_MLA, name="cpu_mla")

@@ -1,5 +1,6 @@
 """The attention backends, over the C++ module."""
 
+import attrs
 from torch import Tensor
 
 from ....domain.model.spec import AttentionSpec
@@ -42,9 +43,12 @@ class NativeAttention(NativeOp):
         batch: AttentionBatch,
         cache: LayerCache,
         out: Tensor,
+        *,
+        sinks: Tensor | None = None,
     ) -> Command:
-        check_attend(queries, spec, batch, cache, out, prefix_lm=True)
-        return self._command(self.executor.attend(spec, cache, batch.tensors(), queries, out))
+        check_attend(queries, spec, batch, cache, out, prefix_lm=True, sinks=sinks)
+        layer = (spec, _with_sinks(cache, sinks), batch.tensors())
+        return self._command(self.executor.attend(*layer, queries, out))
 
 
 class NativePackedAttention(NativeOp):
@@ -70,7 +74,14 @@ class NativePackedAttention(NativeOp):
         batch: AttentionBatch,
         cache: LayerCache,
         out: Tensor,
+        *,
+        sinks: Tensor | None = None,
     ) -> Command:
-        check_packed_attend(queries, spec, batch, cache, out)
-        layer = (spec, with_tables(cache, spec), batch.tensors())
+        check_packed_attend(queries, spec, batch, cache, out, sinks)
+        layer = (spec, _with_sinks(with_tables(cache, spec), sinks), batch.tensors())
         return self._command(self.executor.attend(*layer, queries, out))
+
+
+def _with_sinks(cache: LayerCache, sinks: Tensor | None) -> LayerCache:
+    """The C++ takes all of a layer's own tensors by name."""
+    return cache if sinks is None else attrs.evolve(cache, planes={**cache.planes, "sinks": sinks})

@@ -141,8 +141,10 @@ class TritonAttention:
         batch: AttentionBatch,
         cache: LayerCache,
         out: Tensor,
+        *,
+        sinks: Tensor | None = None,
     ) -> Command:
-        check_attend(queries, spec, batch, cache, out, prefix_lm=True)
+        check_attend(queries, spec, batch, cache, out, prefix_lm=True, sinks=sinks)
         check_declared(TRITON_ATTENTION, queries, spec, cache)
         stored = cache.planes["key"]
         operand = _operand(queries.dtype, stored.dtype)
@@ -157,7 +159,7 @@ class TritonAttention:
         keys = _plane(cache, "key", cache.key_scale)
         values = _plane(cache, "value", cache.value_scale)
         target, own = self._target, self._own_prefill
-        return bind_attend(target, queries, spec, batch, out, heads, job, keys, values, own)
+        return bind_attend(target, queries, spec, batch, out, heads, job, keys, values, sinks, own)
 
     def _heads(self, spec: AttentionSpec, cache: LayerCache) -> Heads:
         if refusal := kv_dtype_refusal(cache.dtype, self._target.facts):
@@ -187,6 +189,7 @@ def bind_attend(
     job: AttentionJob,
     keys: CacheSide,
     values: CacheSide,
+    sinks: Tensor | None,
     own: OwnPrefill | None = None,
 ) -> Command:
     narrow = target.tuning.decode(job)
@@ -200,6 +203,7 @@ def bind_attend(
         "out": matrix(out),
         **ranges,
         "horizons": batch.horizons,
+        "sinks": sinks,
         "keys": keys,
         "values": values,
         "blocks": len(keys.data),

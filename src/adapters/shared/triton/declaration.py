@@ -26,6 +26,7 @@ TRITON_ATTENTION = AttentionBackendSpec(
     layouts=(Layout.NHD, Layout.HND),
     prefix_lm=True,
     softcap=True,
+    sinks=True,
     max_head_size=256,
 )
 TRITON_MLA = attrs.evolve(REFERENCE_MLA, name="triton_mla", max_head_size=512 + 64)

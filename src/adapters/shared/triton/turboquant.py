@@ -93,8 +93,10 @@ class TritonPackedAttention:
         batch: AttentionBatch,
         cache: LayerCache,
         out: Tensor,
+        *,
+        sinks: Tensor | None = None,
     ) -> Command:
-        check_packed_attend(queries, spec, batch, cache, out)
+        check_packed_attend(queries, spec, batch, cache, out, sinks)
         keys, values = _sides(spec, cache)
 
         def attention(rows: Tensor, keys: _Side) -> Command:
@@ -102,7 +104,9 @@ class TritonPackedAttention:
                 self._heads(spec, cache, rows), window=spec.window, softcap=spec.softcap
             )
             job = AttentionJob(heads.width, 1, _operand(rows).itemsize)
-            return bind_attend(self._target, rows, spec, batch, out, heads, job, keys, values)
+            return bind_attend(
+                self._target, rows, spec, batch, out, heads, job, keys, values, sinks
+            )
 
         if cache.dtype.uses_fp8:
             return attention(queries, keys)

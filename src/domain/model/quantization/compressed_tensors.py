@@ -5,7 +5,7 @@ import attrs
 from ...dtypes import DType
 from ...errors import HexinferError
 from ...json_fields import Fields
-from ..groups import INPUT_GROUP, LARGEST_BLOCK, GroupFormat, Subscales
+from ..groups import DOUBLED_E2M1, INPUT_GROUP, LARGEST_BLOCK, MXFP4, GroupFormat, Subscales
 from .fp8 import StoredFP8
 from .schemes import UNQUANTIZED, W8A8, Quantization, Scheme
 from .tiles import PER_CHANNEL, PER_TENSOR, Tile, Tiled, integer_format, read_block, read_group
@@ -13,14 +13,11 @@ from .tiles import PER_CHANNEL, PER_TENSOR, Tile, Tiled, integer_format, read_bl
 _INSTEAD = "Use another conversion, or the float model with --quantization w8a8, w4a8 or fp8."
 _UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")
 _INTEGERS = {f"int{bits}": bits for bits in (2, 3, 4, 5, 6, 8)}
-_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _FP4 = {
-    "mxfp4-pack-quantized": GroupFormat(
-        bits=4, levels=_DOUBLED_E2M1, scales=None, subscales=Subscales.E8M0
-    ),
+    "mxfp4-pack-quantized": MXFP4,
     "nvfp4-pack-quantized": GroupFormat(
         bits=4,
-        levels=_DOUBLED_E2M1,
+        levels=DOUBLED_E2M1,
         group=16,
         block=LARGEST_BLOCK,
         scales=DType.FLOAT32,

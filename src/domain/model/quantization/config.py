@@ -9,6 +9,7 @@ from .compressed_tensors import read_compressed_tensors
 from .fp8 import read_fp8
 from .gguf import read_gguf
 from .gptq import read_awq, read_gptq
+from .mxfp4 import read_mxfp4
 from .schemes import UNQUANTIZED, Quantization, expression
 
 _READERS: Mapping[str, Callable[[Fields], Quantization]] = {
@@ -16,6 +17,7 @@ _READERS: Mapping[str, Callable[[Fields], Quantization]] = {
     "fp8": read_fp8,
     "awq": read_awq,
     "gptq": read_gptq,
+    "mxfp4": read_mxfp4,
     "gguf": read_gguf,
 }
 STORED_METHODS = tuple(_READERS)

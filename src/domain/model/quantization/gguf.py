@@ -7,7 +7,7 @@ import attrs
 from ...dtypes import DType
 from ...json_fields import Fields
 from ...units import format_bytes
-from ..groups import GroupFormat, Offsets, Subscales
+from ..groups import MXFP4, GroupFormat, Offsets, Subscales
 from .schemes import Encoded, Quantization
 
 
@@ -36,8 +36,6 @@ def _codebook(*sizes: int, group: int, scales: DType = DType.FLOAT32) -> GroupFo
 _K = GroupFormat(bits=4, block=256, subscales=Subscales.INT8)
 _K_MINIMUMS = attrs.evolve(_K, offsets=Offsets.MINIMUMS)
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-_MXFP4 = GroupFormat(bits=4, levels=_DOUBLED_E2M1, scales=None, subscales=Subscales.E8M0)
 _IQ3_S = _codebook(*range(1, 16, 2), group=32, scales=DType.FLOAT16)
 
 TYPES = {
@@ -58,7 +56,7 @@ TYPES = {
         GGMLType("Q6_K", 14, 256, 210, attrs.evolve(_K, bits=6, group=16, signed=True)),
         GGMLType("IQ4_NL", 20, 32, 18, GroupFormat(bits=4, levels=_NONLINEAR)),
         GGMLType("IQ4_XS", 23, 256, 136, attrs.evolve(_K, levels=_NONLINEAR)),
-        GGMLType("MXFP4", 39, 32, 17, _MXFP4),
+        GGMLType("MXFP4", 39, 32, 17, MXFP4),
         GGMLType("IQ1_S", 19, 256, 50, _codebook(1, 7, 9, group=32), codebook=True),
         GGMLType("IQ1_M", 29, 256, 56, _codebook(1, 7, 9, group=16), codebook=True),
         GGMLType("IQ2_XXS", 16, 256, 66, _codebook(8, 25, 43, group=32), codebook=True),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from ....domain.dtypes import DType
 from ....domain.model.spec import AttentionSpec
 from ....ports import (
     SCALE,
@@ -14,6 +15,7 @@ from ....ports import (
     LayerCache,
     Scaling,
 )
+from ....ports.ops.attention import bind_attention
 from ...loading.key_bias import check_key_bias
 from ...loading.weights import WeightLoader
 from ...rope.tables import QueryScale, Rope
@@ -55,7 +57,8 @@ class Attention(CachedLayer):
 
     @property
     def float32_parameters(self) -> int:
-        return sum(norm.size for norm in (self.query_norm, self.key_norm) if norm)
+        norms = sum(norm.size for norm in (self.query_norm, self.key_norm) if norm)
+        return norms + self.spec.heads * self.spec.sinks
 
     def check(self, weights: WeightLoader) -> None:
         keys = lineage(self.inputs[1])[-1]
@@ -66,7 +69,7 @@ class Attention(CachedLayer):
         query_norm, key_norm = (
             each.norm(weights) if each else None for each in (self.query_norm, self.key_norm)
         )
-        scales = weights.kv_scales(self.name)
+        scales, sinks = weights.kv_scales(self.name), self._sinks(weights)
 
         def bind(binding: Binding) -> list[Command]:
             step, plan = binding.step, binding.step.plan
@@ -81,10 +84,17 @@ class Attention(CachedLayer):
                     qkv, spec, storing, cache, rope=rope, query_norm=query_norm, key_norm=key_norm
                 ),
                 *self._scale_queries(binding, queries),
-                backend.attend(queries, spec, batch, cache, binding[self]),
+                bind_attention(backend, queries, spec, batch, cache, binding[self], sinks),
             ]
 
         return bind
+
+    def _sinks(self, weights: WeightLoader) -> Tensor | None:
+        """Those of this rank's heads."""
+        if not self.spec.sinks:
+            return None
+        sinks = weights.tensor(f"{self.name}.sinks", (self.spec.heads,), DType.FLOAT32)
+        return sinks.chunk(weights.plan.ranks)[weights.plan.sharding.rank]
 
     def _scale_queries(self, binding: Binding, queries: Tensor) -> list[Command]:
         step, scale = binding.step, self.query_scale

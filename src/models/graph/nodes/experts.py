@@ -12,7 +12,6 @@ from ....ports import (
     Command,
     Scaling,
 )
-from ....ports.ops.experts import EXPERTS
 from ...loading.stored_experts import StoredExperts
 from ...loading.weights import WeightLoader
 from ..binding import Bind, Binding
@@ -33,7 +32,7 @@ class Experts(Matmul):
 
     @property
     def ops(self) -> Sequence[str]:
-        return (EXPERTS,)
+        return (self.stored.op,)
 
     @property
     def linears(self) -> Sequence[LinearSpec]:
@@ -42,7 +41,8 @@ class Experts(Matmul):
 
     @property
     def float32_parameters(self) -> int:
-        return self.stored.spec.count * (self.width + self.stored.has_bias)
+        spec = self.stored.spec
+        return spec.count * (self.width + self.stored.has_bias + bool(spec.clamp))
 
     def load(self, weights: WeightLoader) -> Bind:
         norm, weight = self.input_norm(weights), weights.experts(self.stored)
@@ -50,7 +50,7 @@ class Experts(Matmul):
         def bind(binding: Binding) -> list[Command]:
             runtime, x, out = binding.step.runtime, binding[self.inputs[0]], binding[self]
             add, residual = (
-                runtime.experts.bind(x, weight, out, norm=norm),
+                runtime[self.stored.op].bind(x, weight, out, norm=norm),
                 binding.residual_of(self),
             )
             if residual is out:

@@ -50,10 +50,12 @@ class NativeExperts(NativeOp):
             each.weights(quantize=quantize) for each in checked_experts(spec, router, experts)
         )
         packed = tuple(
-            (pack((gate, up), gated=True), pack((down,), gated=False)) for gate, up, down in layers
+            (pack((gate, up), gated=not spec.clamp), pack((down,), gated=False))
+            for gate, up, down in layers
         )
         bias = None if router.bias is None else router.bias.clone()
-        return _Packed(spec, pack([Weight(values=router.weight)], gated=False), bias, packed)
+        logits = pack([Weight(values=router.weight, bias=router.logit_bias)], gated=False)
+        return _Packed(spec, logits, bias, packed)
 
     def bind(
         self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None

@@ -73,11 +73,13 @@ class ExpertLayers:
         spec, outputs = self._spec, len(stack.values) // self._spec.count
         shared = {
             "x": matrix(x.values),
+            "bias": stack.bias,
             "gate": matrix(gate),
             "out": matrix(out),
             "SHARED": 1 if len(x.values) == len(out) else spec.chosen,
             "N": outputs,
             "PAIRS": stack.pairs,
+            "CLAMP": spec.clamp,
         }
         bind = self._bind_groups if stack.scheme.layout else self._bind_plain
         tiled, by_pair = bind(x, stack, shared, self._busy_rows(len(out) // spec.chosen))

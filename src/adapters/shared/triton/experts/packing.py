@@ -30,9 +30,8 @@ def stack_experts(
         if [(p.scheme, p.pairs) for p in panels] != [(p.scheme, p.pairs) for p in stacks]:
             raise HexinferError(f"Expert {index}'s formats differ from those of expert 0.")
         for panel, stack in zip(panels, stacks, strict=True):
-            stack.values.chunk(count)[index].copy_(panel.values)
-            if panel.scales is not None and stack.scales is not None:
-                stack.scales.chunk(count)[index].copy_(panel.scales)
+            for name, tensor in _by_output(panel).items():
+                getattr(stack, name).chunk(count)[index].copy_(tensor)
         for place, weight in enumerate(weights):
             if weight.groups and (order := weight.groups.order) is not None:
                 if place not in orders:
@@ -48,12 +47,18 @@ def _in_stored_order(weight: Weight) -> Weight:
     return attrs.evolve(weight, groups=attrs.evolve(weight.groups, order=None, fp8_inputs=False))
 
 
+def _by_output(panel: Panel) -> dict[str, Tensor]:
+    held = {"values": panel.values, "scales": panel.scales, "bias": panel.bias}
+    return {name: tensor for name, tensor in held.items() if tensor is not None}
+
+
 def _room_for(target: Target, count: int, like: Panel) -> Panel:
     def room(one: Tensor) -> Tensor:
         return target.zeros((count * len(one), *one.shape[1:]), one.dtype)
 
-    scales = None if like.scales is None else room(like.scales)
-    return Panel(scheme=like.scheme, values=room(like.values), scales=scales, pairs=like.pairs)
+    scales, bias = (None if each is None else room(each) for each in (like.scales, like.bias))
+    values = room(like.values)
+    return Panel(scheme=like.scheme, values=values, scales=scales, bias=bias, pairs=like.pairs)
 
 
 def _with_orders(
@@ -69,4 +74,5 @@ def _with_orders(
 def _every_other(stack: Panel, first: int) -> Panel:
     assert stack.scales is not None
     values, scales = (each[first::2].contiguous() for each in (stack.values, stack.scales))
-    return Panel(scheme=stack.scheme, values=values, scales=scales, pairs=False)
+    bias = None if stack.bias is None else stack.bias[first::2].contiguous()
+    return Panel(scheme=stack.scheme, values=values, scales=scales, bias=bias, pairs=False)

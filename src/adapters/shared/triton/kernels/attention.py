@@ -22,6 +22,7 @@ from .softmax import (
     LOWEST,
     claim,
     empty_state,
+    fold_sinks,
     load_queries,
     oldest_key,
     ranges,
@@ -45,7 +46,7 @@ def _reach(horizons, start, rows, live, positions, H: tl.constexpr):
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def prefill(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
-    horizons,
+    horizons, sinks,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -77,10 +78,13 @@ def prefill(
         state = fold_cache(
             state, q, factor, positions, 0, first, table, keys, values, blocks, head, H, KEYS, False
         )
-    mixed, _top, total = fold_cache(
+    state = fold_cache(
         state, q, factor, positions, first, end, table, keys, values, blocks, head,
         H, KEYS, True, reach,
     )  # fmt: skip
+    if sinks is not None:
+        state = fold_sinks(state, sinks, rows, head, live, H)
+    mixed, _top, total = state
     result = mixed * (values.scale / total)[:, None]
     tl.store(row_places(out, start, rows, head, H), result, row_mask(live, H))
 
@@ -114,7 +118,7 @@ def _merge(partial, first, runs, H: tl.constexpr):
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
 def decode(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
-    horizons, partial, pieces,
+    horizons, sinks, partial, pieces,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     LAUNCH_DEPENDENTS: tl.constexpr,
 ):  # fmt: skip
@@ -147,6 +151,8 @@ def decode(
             table, keys, values, blocks, head, H, KEYS, True,
             _reach(horizons, start, rows, live, positions, H),
         )  # fmt: skip
+        if sinks is not None:
+            mixed, top, total = fold_sinks((mixed, top, total), sinks, rows, head, run == 0, H)
         result = mixed * (values.scale / total)[:, None]
         if runs == 1:
             tl.store(row_places(out, start, rows, head, H), result, row_mask(live, H))

@@ -18,13 +18,16 @@ def read_layer(scales, sums, bias, n):
 
 
 @triton.jit
-def gate_pairs(y, first_output, N: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr = False):
+def gate_pairs(
+    y, first_output, N: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr,
+    CLAMP: tl.constexpr = None,
+):  # fmt: skip
     """The tile, its columns of the result, and which exist. With PAIRS, gate and up alternate."""
     ROWS: tl.constexpr = y.shape[0]
     OUTPUTS: tl.constexpr = y.shape[1]
     if PAIRS:
         gates, ups = tl.split(tl.reshape(y, [ROWS, OUTPUTS // 2, 2]))
-        y = gated(gates, ups, GELU)
+        y = gated(gates, ups, GELU, CLAMP)
         outputs = first_output // 2 + tl.arange(0, OUTPUTS // 2)
     else:
         outputs = first_output + tl.arange(0, OUTPUTS)
@@ -52,10 +55,16 @@ def write_tile(
 
 
 @triton.jit
-def write_pairs(y, pairs, live, first_output, gate, out, N: tl.constexpr, PAIRS: tl.constexpr):
+def write_pairs(
+    y, pairs, live, expert, first_output, bias, gate, out,
+    N: tl.constexpr, PAIRS: tl.constexpr, CLAMP: tl.constexpr,
+):  # fmt: skip
     """An expert's tile, whose rows are those pairs of a token and an expert."""
-    y, columns, exist = gate_pairs(y, first_output, N, PAIRS)
+    if bias is not None:
+        outputs = tl.minimum(first_output + tl.arange(0, y.shape[1]), N - 1)
+        y += tl.load(bias + expert * N + outputs)[None, :]
+    y, columns, exist = gate_pairs(y, first_output, N, PAIRS, False, CLAMP)
     live = live[:, None] & exist
     if gate is not None:
-        y = gated(tl.load(row_at(gate, pairs)[:, None] + columns, live, 0.0), y, False)
+        y = gated(tl.load(row_at(gate, pairs)[:, None] + columns, live, 0.0), y, False, CLAMP)
     tl.store(row_at(out, pairs)[:, None] + columns, y, live)

@@ -107,10 +107,10 @@ def tile_pairs(order, starts, counts, expert, tile, ROWS: tl.constexpr):
 
 @triton.jit
 def grouped_matmul(
-    x, scales, weights, weight_scales, gate, out, order, starts, counts,
+    x, scales, weights, weight_scales, bias, gate, out, order, starts, counts,
     COUNT: tl.constexpr, COUNT_WIDTH: tl.constexpr, SHARED: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, OPERAND: tl.constexpr, PAIRS: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    CLAMP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Row p of `out` is row p // SHARED of `x` times its expert's [N, K], transposed.
 
@@ -145,7 +145,7 @@ def grouped_matmul(
     y = sums.to(tl.float32)
     if scales is not None:
         y *= tl.load(scales + pairs // SHARED)[:, None] * tl.load(weight_scales + n)[None, :]
-    write_pairs(y, pairs, live, first_output, gate, out, N, PAIRS)
+    write_pairs(y, pairs, live, expert, first_output, bias, gate, out, N, PAIRS, CLAMP)
 
 
 @triton.jit

@@ -79,17 +79,18 @@ def gemv(
 
 @triton.jit
 def pair_gemv(
-    x, scales, weights, weight_scales, gate, out, experts,
+    x, scales, weights, weight_scales, bias, gate, out, experts,
     SHARED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+    CLAMP: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The experts' `grouped_matmul`, for pairs so few that each may read its own expert."""
     across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
     pair, first = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
     await_inputs(PDL)
-    n = tl.load(experts + pair).to(tl.int64) * N + tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
+    expert = tl.load(experts + pair)
+    n = expert.to(tl.int64) * N + tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
     y = _row_sums(row_at(x, pair // SHARED), weights, n, K, DEPTH, False).to(tl.float32)
     if scales is not None:
         y *= tl.load(scales + pair // SHARED) * tl.load(weight_scales + n)[None, :]
     pairs = pair + tl.arange(0, 1)
-    write_pairs(y, pairs, pairs >= 0, first, gate, out, N, PAIRS)
+    write_pairs(y, pairs, pairs >= 0, expert, first, bias, gate, out, N, PAIRS, CLAMP)

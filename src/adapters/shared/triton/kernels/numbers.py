@@ -26,9 +26,15 @@ def inverse_rms(squares, width: tl.constexpr, eps):
 
 
 @triton.jit
-def gated(gate, up, GELU: tl.constexpr):
-    """Both are the gate times a sigmoid: GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z."""
-    z = gate * (1.59576912 + 0.0713548163 * gate * gate) if GELU else gate
+def gated(gate, up, GELU: tl.constexpr, CLAMP: tl.constexpr = None):
+    """Each is the gate times a sigmoid: GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z."""
+    if CLAMP is not None:
+        # Comparing keeps a NaN, which a minimum would drop.
+        gate = tl.where(gate > CLAMP.limit, CLAMP.limit, gate)
+        up = tl.where(up > CLAMP.limit, CLAMP.limit, tl.where(up < -CLAMP.limit, -CLAMP.limit, up))
+        z, up = gate * CLAMP.alpha, up + 1
+    else:
+        z = gate * (1.59576912 + 0.0713548163 * gate * gate) if GELU else gate
     return gate / (1 + tl.exp(-z)) * up
 
 

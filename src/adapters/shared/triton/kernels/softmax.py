@@ -195,5 +195,16 @@ def fold_keys(
 
 
 @triton.jit
+def fold_sinks(state, sinks, rows, head, wanted, H: tl.constexpr):
+    """Each row's sink, as one more key with a value of 0. Of several runs, only one wants it."""
+    mixed, top, total = state
+    score = tl.load(sinks + head * H.group + rows % H.group) * _LOG2_E
+    score = tl.where(wanted, score, float("-inf"))
+    highest = tl.maximum(top, score)
+    decay = tl.exp2(top - highest)
+    return mixed * decay[:, None], highest, total * decay + tl.exp2(score - highest)
+
+
+@triton.jit
 def oldest_key(position, H: tl.constexpr):
     return position * 0 if H.window is None else tl.maximum(position + 1 - H.window, 0)

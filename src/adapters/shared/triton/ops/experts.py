@@ -62,9 +62,8 @@ class TritonExperts:
         stacks = stack_experts(target, spec.count, checked, quantize=quantize)
         bias = router.bias
         bias = None if bias is None else target.zeros(bias.shape, bias.dtype).copy_(bias)
-        return _Packed(
-            spec, pack(target, [Weight(values=router.weight)], gated=False), bias, stacks
-        )
+        logits = pack(target, [Weight(values=router.weight, bias=router.logit_bias)], gated=False)
+        return _Packed(spec, logits, bias, stacks)
 
     def bind(
         self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
