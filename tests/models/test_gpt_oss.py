@@ -16,7 +16,7 @@ from support.families import contract
 from support.models import random_prompt
 from support.mxfp4 import QUANTIZATION, save_in_mxfp4
 
-PROMPT = random_prompt(50)
+PROMPT = random_prompt(50)["prompt_token_ids"]
 SMALL = {"max_model_len": 64, "max_num_seqs": 2, "dtype": "float32", "threads": 1}
 
 
