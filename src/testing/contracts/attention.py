@@ -55,7 +55,6 @@ _CONTEXTS = {
     "window1": Workload(AttentionSpec(2, 2, 16, window=1)),
     "window7": Workload(AttentionSpec(4, 2, 16, window=7), _MIXED),
     "window100": Workload(AttentionSpec(2, 1, 32, window=100), (Span(400, 1), Span(130, 40))),
-    "sinks": SINKS,
 }
 _BIDIRECTIONAL = {
     "mixed": Workload(AttentionSpec(4, 2, 32), _MIXED),
@@ -258,6 +257,10 @@ class AttentionContract:
 
     @over(Axis.CACHES, _HEADS | _CONTEXTS, spread=True)
     def test_attend_matches_float64_at_any_shape(self, harness: Harness, case: Workload) -> None:
+        _hold_attend(_paged(harness, case), case.spans)
+
+    @over(Axis.CACHES, {"sinks": SINKS}, spread=True)
+    def test_attend_leaves_each_sink_its_share(self, harness: Harness, case: Workload) -> None:
         _hold_attend(_paged(harness, case), case.spans)
 
     @over(Axis.CACHES, _BIDIRECTIONAL, spread=True)

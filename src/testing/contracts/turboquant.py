@@ -34,7 +34,6 @@ _CONTEXTS = {
     "group20": Workload(AttentionSpec(20, 1, 16)),
     "long": Workload(AttentionSpec(2, 1, 32), (Span(270, 1), Span(140, 20)), 48),
     "window": Workload(AttentionSpec(2, 1, 16, window=50), (Span(200, 1), Span(70, 30))),
-    "sinks": SINKS,
 }
 # The spread and the offset of three channels.
 _KEYS = {"both": (10, 10), "plain": (0, 0), "loud": (20, 0), "offset": (0, 30)}
@@ -248,6 +247,10 @@ class TurboQuantContract:
 
     @over(Axis.PACKED_CACHES, _HEADS | _CONTEXTS, spread=True)
     def test_turboquant_attends_as_float64_does(self, harness: Harness, case: Workload) -> None:
+        hold_attend(harness, case)
+
+    @over(Axis.PACKED_CACHES, {"sinks": SINKS}, spread=True)
+    def test_turboquant_leaves_each_sink_its_share(self, harness: Harness, case: Workload) -> None:
         hold_attend(harness, case)
 
     @over(
