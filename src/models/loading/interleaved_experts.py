@@ -27,10 +27,10 @@ _PLACES = (
 
 @attrs.frozen
 class InterleavedExperts(StoredExperts):
-    def router(self, tensors: TensorReader) -> Router:
+    def router(self, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]) -> Router:
         name = f"{self._module_in(tensors)}.{self.names.router}.bias"
         bias = tensors.read(name, (self.spec.count,)).float()
-        return attrs.evolve(super().router(tensors), logit_bias=bias)
+        return attrs.evolve(super().router(tensors, scheme_of), logit_bias=bias)
 
     def experts(
         self, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]
