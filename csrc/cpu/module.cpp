@@ -216,18 +216,22 @@ void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
                                    optional_tensor(residual), optional_tensor(rows)};
     return Program{self, {bind_linear(self->kernels, std::move(layers), gate, tensors)}};
   });
-  executor.def("experts", [](const ExecutorPointer& self, py::handle spec,
-                             const std::vector<py::tuple>& experts, py::handle bias, py::handle x,
-                             py::handle logits, py::handle out, py::handle norm) {
-    std::vector<ExpertLayers> layers;
-    for (const py::tuple& each : experts)
-      layers.push_back({layer_from(each[0]), layer_from(each[1]), layer_from(each[2])});
-    const ExpertsTensors tensors = {tensor_from(x), tensor_from(logits), tensor_from(out),
-                                    norm_from(norm), optional_tensor(bias)};
-    return Program{self,
-                   {bind_experts(self->kernels, routing_from(spec), clamp_from(spec.attr("clamp")),
-                                 std::move(layers), tensors)}};
-  });
+  executor.def(
+      "experts", [](const ExecutorPointer& self, py::handle spec,
+                    const std::vector<py::tuple>& experts, py::handle bias, py::handle scales,
+                    py::handle x, py::handle logits, py::handle out, py::handle norm) {
+        std::vector<ExpertLayers> layers;
+        for (const py::tuple& each : experts)
+          layers.push_back({layer_from(each[0]), layer_from(each[1]), layer_from(each[2])});
+        const ExpertsTensors tensors = {tensor_from(x),        tensor_from(logits),
+                                        tensor_from(out),      norm_from(norm),
+                                        optional_tensor(bias), optional_tensor(scales)};
+        const auto activation =
+            spec.attr("gelu").cast<bool>() ? Activation::gelu_tanh : Activation::silu;
+        return Program{self,
+                       {bind_experts(self->kernels, routing_from(spec), activation,
+                                     clamp_from(spec.attr("clamp")), std::move(layers), tensors)}};
+      });
   executor.def("store", [](const ExecutorPointer& self, py::handle spec, py::handle cache,
                            const py::dict& batch, py::handle qkv, py::handle rope,
                            py::handle query_norm, py::handle key_norm) {

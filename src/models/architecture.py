@@ -19,10 +19,15 @@ class Architecture:
     """`spec` is what the plan reads, and `graph` what the engine loads and binds."""
 
     def __init__(
-        self, config: Fields, forward: Forward, defaults: Mapping[str, object] | None = None
+        self,
+        config: Fields,
+        forward: Forward,
+        defaults: Mapping[str, object] | None = None,
+        *,
+        per_layer_config: bool = False,
     ) -> None:
         settings = Config(config, defaults)
-        refuse_other_models(settings)
+        refuse_other_models(settings, per_layer_config=per_layer_config)
         self.graph = trace(lambda model: forward(model, settings))
         quantization = config.section("quantization_config") or config.section("compression_config")
         dtype_key = "dtype" if config.has("dtype") else "torch_dtype"
@@ -42,9 +47,9 @@ ArchitectureReader = Callable[[Fields], Architecture]
 """Reads a `config.json`. A `Family` is one."""
 
 
-def refuse_other_models(config: Fields) -> None:
+def refuse_other_models(config: Fields, *, per_layer_config: bool = False) -> None:
     """With these settings, transformers makes any family something else than a causal decoder."""
     if not config.get("is_causal", True):
         raise config.refusal("is_causal", "must be true or left out: only causal models run")
-    if config.raw("per_layer_config"):
+    if config.raw("per_layer_config") and not per_layer_config:
         raise config.refusal("per_layer_config", "must be left out: it is not supported")

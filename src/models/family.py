@@ -18,7 +18,13 @@ _TEXT_MODEL = (
 _NOT_TEXT = tuple(
     f"{outer}{part}."
     for outer in ("", "model.")
-    for part in ("vision_tower", "multi_modal_projector")
+    for part in (
+        "vision_tower",
+        "multi_modal_projector",
+        "audio_tower",
+        "embed_vision",
+        "embed_audio",
+    )
 )
 _OF_THE_WHOLE = (
     "architectures",
@@ -42,11 +48,22 @@ class Family:
 
 
 def family(
-    model_type: str, class_name: str, defaults: Mapping[str, object] | None = None
+    model_type: str,
+    class_name: str,
+    defaults: Mapping[str, object] | None = None,
+    *,
+    per_layer_config: bool = False,
 ) -> Callable[[Forward], Family]:
-    """`defaults` are what transformers assumes for the keys that a config leaves out."""
+    """`defaults` are what transformers assumes for the keys that a config leaves out.
+
+    A config with a `per_layer_config` is refused, unless the forward says here that it reads it.
+    """
     return lambda forward: Family(
-        model_type, class_name, partial(Architecture, forward=forward, defaults=defaults)
+        model_type,
+        class_name,
+        partial(
+            Architecture, forward=forward, defaults=defaults, per_layer_config=per_layer_config
+        ),
     )
 
 

@@ -14,7 +14,8 @@ from .ops.checks import (
     check_store,
     check_weights,
 )
-from .ops.experts import CLAMPED_EXPERTS, Expert, ExpertsOp, Router
+from .ops.experts import CLAMPED_EXPERTS, GELU_EXPERTS, Expert, ExpertsOp, Router
+from .ops.gelu_product import GELU_PRODUCT, GeluProductOp, check_gelu_product
 from .ops.groups import Groups
 from .ops.int8_sums import Int8SumsOp
 from .ops.latent import LatentBackend, LayerNorm, SparseLatentBackend
@@ -39,6 +40,8 @@ from .tensors import allocate_planes
 __all__ = [
     "CLAMPED_EXPERTS",
     "GEGLU",
+    "GELU_EXPERTS",
+    "GELU_PRODUCT",
     "NO_TOKEN",
     "PORTS_VERSION",
     "QUANTIZE",
@@ -54,6 +57,7 @@ __all__ = [
     "Expert",
     "ExpertsOp",
     "GatedLinearOp",
+    "GeluProductOp",
     "GrammarCompiler",
     "GraphMeter",
     "Groups",
@@ -94,6 +98,7 @@ __all__ = [
     "check_attend",
     "check_declared",
     "check_embed",
+    "check_gelu_product",
     "check_linear",
     "check_rms_norm",
     "check_sample",

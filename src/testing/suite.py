@@ -13,6 +13,7 @@ from .contracts.attention import AttentionContract
 from .contracts.device import DeviceContract
 from .contracts.experts import ExpertsContract
 from .contracts.geglu import GegluContract
+from .contracts.gelu_product import GeluProductContract
 from .contracts.groups import GroupsContract
 from .contracts.int8 import Int8Contract
 from .contracts.int8_sums import Int8SumsContract
@@ -44,6 +45,7 @@ class AdapterContract(
     LatentContract,
     ExpertsContract,
     GegluContract,
+    GeluProductContract,
     RMSNormContract,
     ScaleContract,
     SampleContract,

@@ -14,6 +14,41 @@ GEMMA_3 = ALTERNATING | {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
     },
 }
+# As the small models are: with per-layer embeddings, and layers that share KV.
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "layer_types": 2 * ALTERNATING["layer_types"],
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": 320,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 6.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 5000.0,
+        },
+    },
+}
+# As the large ones are: with K as V in fewer global heads, and with experts.
+GEMMA_4_LARGE = (
+    GEMMA_4
+    | ALTERNATING
+    | {
+        "num_hidden_layers": 2,
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 32,
+    }
+)
 MINISTRAL_3 = {
     "rope_parameters": YARN
     | {"rope_theta": 500.0, "llama_4_scaling_beta": 0.6, "original_max_position_embeddings": 12}
@@ -42,6 +77,7 @@ MIXTURES = {
         "use_qk_norm": True,
     },
     "minimax_m2": {"num_local_experts": 6, "num_experts_per_tok": 3, "rotary_dim": 8},
+    "gemma4": {"text_config": {"model_type": "gemma4_text", **GEMMA_4_LARGE}},
     "gpt_oss": {
         "num_local_experts": 6,
         "num_experts_per_tok": 3,
@@ -73,6 +109,7 @@ SETTINGS = {
         "vision_config": VISION,
         "mm_tokens_per_image": 4,
     },
+    "gemma4_text": GEMMA_4,
     "phi3": {
         "original_max_position_embeddings": 24,
         "rope_parameters": {

@@ -72,10 +72,11 @@ class ExpertMatmuls {
 
 class Experts final : public Op {
  public:
-  Experts(const Kernels& isa, const RoutingRule& rule, std::optional<ClampedGate> clamp,
-          std::vector<ExpertLayers> experts, const ExpertsTensors& tensors)
+  Experts(const Kernels& isa, const RoutingRule& rule, Activation activation,
+          std::optional<ClampedGate> clamp, std::vector<ExpertLayers> experts,
+          const ExpertsTensors& tensors)
       : Op(isa),
-        router_(isa, rule, tensors.bias),
+        router_(isa, rule, tensors.bias, tensors.scales),
         clamp_(clamp),
         x_("x", tensors.x),
         logits_("logits", tensors.logits, rule.count),
@@ -87,7 +88,7 @@ class Experts final : public Op {
     inner_ = experts[0].gate.outputs;
     inner_stride_ = clamp ? 2 * inner_ : inner_;
     std::optional<Activation> fused;
-    if (!clamp) fused = Activation::silu;
+    if (!clamp) fused = activation;
     for (ExpertLayers& each : experts) {
       require(each.gate.outputs == inner_, "A layer's experts must have one shape.");
       gate_up_.add(Matmul(isa, {each.gate, each.up}, fused), x_.columns, inner_stride_);
@@ -193,10 +194,10 @@ class Experts final : public Op {
 
 }  // namespace
 
-std::shared_ptr<Op> bind_experts(const Kernels& isa, const RoutingRule& rule,
+std::shared_ptr<Op> bind_experts(const Kernels& isa, const RoutingRule& rule, Activation activation,
                                  std::optional<ClampedGate> clamp,
                                  std::vector<ExpertLayers> experts, const ExpertsTensors& tensors) {
-  return std::make_shared<Experts>(isa, rule, clamp, std::move(experts), tensors);
+  return std::make_shared<Experts>(isa, rule, activation, clamp, std::move(experts), tensors);
 }
 
 }  // namespace hexinfer

@@ -13,11 +13,12 @@ struct ExpertLayers {
 struct ExpertsTensors {
   Tensor x, logits, out;
   std::optional<NormTensor> norm;
-  std::optional<Tensor> bias;
+  std::optional<Tensor> bias, scales;
 };
 
-// out += experts(norm(x)), routed by `logits`.
-std::shared_ptr<Op> bind_experts(const Kernels&, const RoutingRule&, std::optional<ClampedGate>,
-                                 std::vector<ExpertLayers>, const ExpertsTensors&);
+// out += experts(norm(x)), routed by `logits`. A clamp takes the activation's place.
+std::shared_ptr<Op> bind_experts(const Kernels&, const RoutingRule&, Activation,
+                                 std::optional<ClampedGate>, std::vector<ExpertLayers>,
+                                 const ExpertsTensors&);
 
 }  // namespace hexinfer

@@ -22,7 +22,8 @@ void sort_best(std::span<const float> values, Index count, std::int32_t* order) 
 
 }  // namespace
 
-Router::Router(const Kernels& isa, const RoutingRule& given, const std::optional<Tensor>& bias)
+Router::Router(const Kernels& isa, const RoutingRule& given, const std::optional<Tensor>& bias,
+               const std::optional<Tensor>& scales)
     : rule(given), kernels_(isa) {
   require(rule.groups >= 1 && rule.count >= 1 && rule.count % rule.groups == 0, rule.count,
           " experts do not make ", rule.groups, " equal groups.");
@@ -33,6 +34,7 @@ Router::Router(const Kernels& isa, const RoutingRule& given, const std::optional
           "A token cannot take ", rule.chosen, " experts from ", rule.chosen_groups, " groups of ",
           members, ".");
   if (bias) bias_.emplace("The router's bias", *bias, rule.count);
+  if (scales) scales_.emplace("The router's scales", *scales, rule.count);
 }
 
 void Router::route(const float* logits, float* work, Choice* choices) const {
@@ -51,7 +53,8 @@ void Router::route(const float* logits, float* work, Choice* choices) const {
   for (Index i = 0; i < rule.chosen; ++i) total += scores[order[i]];
   total = rule.normalized ? total + 1e-20f : 1;
   for (Index i = 0; i < rule.chosen; ++i)
-    choices[i] = {order[i], scores[order[i]] / total * rule.scale};
+    choices[i] = {order[i], scores[order[i]] / total *
+                                (scales_ ? rule.scale * (*scales_)[order[i]] : rule.scale)};
 }
 
 void Router::drop_groups(std::span<float> ranks, float* worth, std::int32_t* order) const {

@@ -23,7 +23,8 @@ struct Choice {
 
 class Router {
  public:
-  Router(const Kernels&, const RoutingRule&, const std::optional<Tensor>& bias);
+  Router(const Kernels&, const RoutingRule&, const std::optional<Tensor>& bias,
+         const std::optional<Tensor>& scales);
 
   Index work_bytes() const { return 4 * rule.count * kFloat; }
   // It writes `chosen` choices, the best first.
@@ -35,7 +36,7 @@ class Router {
   void drop_groups(std::span<float> ranks, float* worth, std::int32_t* order) const;
 
   const Kernels& kernels_;
-  std::optional<Vector<float>> bias_;
+  std::optional<Vector<float>> bias_, scales_;
 };
 
 }  // namespace hexinfer

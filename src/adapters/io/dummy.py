@@ -17,6 +17,7 @@ _CODE_SPREAD = 40
 # By the end of a name. Scales that are a byte hold 2 ** -7, or 1 beside a global scale.
 _CONSTANTS = {
     "norm.weight": 1.0,
+    "layer_scalar": 1.0,
     "weight_scale": _SPREAD / _CODE_SPREAD,
     ".scales": _SPREAD / _CODE_SPREAD,
     "proj_scales": _SPREAD / _CODE_SPREAD,

@@ -40,8 +40,12 @@ class ExpertsSpec:
     scale: float = 1.0
     clamp: ClampedGate | None = None
     """In place of SiLU, as in gpt-oss. The router's logits and all layers then have biases too."""
+    gelu: bool = False
+    """In place of SiLU, as in Gemma 4. The router then has its own norm, and a scale for each."""
 
     def __attrs_post_init__(self) -> None:
+        if self.gelu and self.clamp:
+            raise HexinferError("Experts cannot have both GELU and a clamped gate.")
         if min(self.width, self.inner, self.groups) < 1 or self.count % self.groups:
             raise HexinferError(
                 f"{self.count} experts of {self.width} x {self.inner} do not make {self.groups} "
@@ -65,4 +69,6 @@ class ExpertsSpec:
     @property
     def op(self) -> str:
         """The name of the op that runs it."""
+        if self.gelu:
+            return "gelu_experts"
         return "clamped_experts" if self.clamp else "experts"

@@ -69,9 +69,12 @@ class ModelSpec:
     hidden_size: int
     max_positions: int
     attention: tuple[AttentionSpec, ...]
+    """Of the layers that have a cache of their own."""
     linears: tuple[LinearSpec, ...]
     embedding: str = "model.embed_tokens"
     """The table's name."""
+    tables: tuple[LinearSpec, ...] = ()
+    """Further tables, each with a row of `inputs` values for each of `outputs` tokens."""
     head: LinearSpec
     tied_embeddings: bool
     norm_parameters: int

@@ -53,14 +53,20 @@ def linear_bytes(layer: LinearSpec, dtype: DType, quantization: Quantization) ->
 def weight_bytes(
     model: ModelSpec, dtype: DType, quantization: Quantization, linear: LinearBackendSpec
 ) -> int:
-    table = quantization.table_scheme(model.embedding) if linear.shares_tied_weights else None
+    def scheme_of(table: str) -> Grouped | None:
+        return quantization.table_scheme(table) if linear.shares_tied_weights else None
+
+    def table_bytes(name: str, rows: int, width: int) -> int:
+        scheme = scheme_of(name)
+        return rows * (scheme.format.row_bytes(width) if scheme else width * dtype.size)
+
     shared = (
         model.tied_embeddings
         and linear.shares_tied_weights
-        and quantization.scheme(model.head.name) == table
+        and quantization.scheme(model.head.name) == scheme_of(model.embedding)
     )
-    row = table.format.row_bytes(model.hidden_size) if table else model.hidden_size * dtype.size
-    embedding = 0 if shared else model.vocab_size * row
+    embedding = 0 if shared else table_bytes(model.embedding, model.vocab_size, model.hidden_size)
+    embedding += sum(table_bytes(each.name, each.outputs, each.inputs) for each in model.tables)
     stored = DType.FLOAT32 if linear.widens_floats else dtype
     layers = sum(
         linear_bytes(layer, stored, quantization) for layer in (*model.linears, model.head)

@@ -182,6 +182,11 @@ def make_plan(
     replan = functools.partial(
         make_plan, model, platform, device, environment=environment, neighbours=neighbours
     )
+    if options.enable_prompt_embeds and model.tables:
+        raise HexinferError(
+            f"{model.architecture} has per-layer embeddings, which prompt embeddings do not bring. "
+            "Run without --enable-prompt-embeds."
+        )
     if platform.host_memory:
         device = share_of_host(device, neighbours or size)
     dtype = choose_dtype(

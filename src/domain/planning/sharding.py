@@ -162,8 +162,9 @@ def choose_sharding(
         return Decision(Sharding(), "one device")
     if model.head.split is None or not any(layer.split for layer in model.linears):
         raise HexinferError(
-            f"{model.architecture} has layers that cannot be split, such as latent attention or "
-            "experts, so it runs on one device. Run with --tensor-parallel-size 1."
+            f"{model.architecture} has layers that cannot be split, such as latent attention, "
+            "experts, shared KV or per-layer embeddings, so it runs on one device. "
+            "Run with --tensor-parallel-size 1."
         )
     widest = max(model.attention, key=lambda layer: layer.heads)
     if not _divides(model, size):

@@ -34,6 +34,7 @@ def assign_buffers(
             places[node] = places[dying]
         else:
             parts = tuple((value.width, value.split) for value in node.writes)
+            parts += ((node.spare, None),) if node.spare else ()
             free = (each for each, end in busy_until.items() if each.parts == parts and end < time)
             buffer = next(free, None) or Buffer(parts)
             places |= {value: Place(buffer, part) for part, value in enumerate(node.writes)}

@@ -20,12 +20,12 @@ from ..loading.interleaved_experts import InterleavedExperts
 from ..loading.stored_experts import ExpertNames, StoredExperts
 from ..rope.tables import QueryScale, Rope
 from .node import Node
-from .nodes.attention import Attention, lineage
-from .nodes.embedding import Embedding
+from .nodes.attention import Attention, SharedAttention, lineage
+from .nodes.embedding import Embedding, Lookup
 from .nodes.experts import Experts
 from .nodes.latent import LatentAttention
 from .nodes.linear import GatedLinear, Head, Linear
-from .nodes.rows import RMSNorm, Scale
+from .nodes.rows import GeluProduct, RMSNorm, Scale
 
 
 @attrs.define
@@ -72,13 +72,18 @@ class Value:
 
 @attrs.frozen(eq=False)
 class Gate:
-    """A linear layer's activation, which multiplies another layer of the same input."""
+    """A linear layer's activation, which multiplies another layer of the same input.
+
+    A GELU can also multiply a value that is no linear layer.
+    """
 
     _op: OpName[GatedLinearOp]
     _gate: Value
 
     def __mul__(self, value: Value) -> Value:
         gate, up = self._gate.node, _value(value, "What a gate multiplies").node
+        if self._op == GEGLU and not isinstance(up, Linear) and gate.width == up.width:
+            return value.trace.add(GeluProduct(width=up.width, inputs=[gate, up]))
         both = isinstance(gate, Linear) and isinstance(up, Linear)
         if not both or (gate.inputs, gate.width) != (up.inputs, up.width):
             raise HexinferError(
@@ -134,6 +139,19 @@ class Scope:
         node = Embedding(name=self._name(name), vocabulary=vocabulary, width=width, scale=scale)
         return self._trace.add(node)
 
+    def embeddings(
+        self, name: str, vocabulary: int, widths: Sequence[int], *, scale: float = 1
+    ) -> list[Value]:
+        """Further embeddings of the tokens, which are stored side by side in one table."""
+        table = LinearSpec(self._name(name), vocabulary, sum(widths))
+        others = [Node(width=width) for width in widths[1:]]
+        first = self._trace.add(Lookup(width=widths[0], table=table, scale=scale, others=others))
+        return [first, *(Value(self._trace, node) for node in others)]
+
+    def scaled(self, name: str, x: Value) -> Value:
+        """Times the one number in the tensor of that name."""
+        return self._trace.add(Scale(width=x.width, inputs=[x.node], learnt=self._name(name)))
+
     def linear(self, name: str, x: Value, outputs: int, *, bias: bool = False) -> Value:
         inputs = _value(x, f"The input of {self._name(name)}").width
         return self._linear(x, LinearSpec(self._name(name), outputs, inputs, bias))
@@ -175,11 +193,13 @@ class Scope:
         softcap: float | None = None,
         query_scale: QueryScale | None = None,
         sinks: bool = False,
+        value_eps: float | None = None,
     ) -> Value:
         """Rotates q and k, caches k and v, and attends causally. Heads have the rope's size.
 
         The three come from linear layers of one input, in this order, and may have been normed.
-        With `sinks`, the scope's tensor of that name has a score for each head.
+        With `sinks`, the scope's tensor of that name has a score for each head. With `value_eps`,
+        each head of v is normed, with no weights.
         """
         size = rope.head_size
         if k.width != v.width or k.width % size or q.width % k.width:
@@ -209,8 +229,29 @@ class Scope:
             query_norm=query_norm,
             key_norm=key_norm,
             query_scale=query_scale,
+            value_eps=value_eps,
         )
         return self._trace.add(node)
+
+    def attend_shared(self, q: Value, attended: Value) -> Value:
+        """Attends over the keys and values of the `attend` that gave `attended`, and as it does."""
+        source = attended.node
+        if not isinstance(source, Attention) or (
+            source.spec.sinks or source.query_scale or source.rope.head_order
+        ):
+            raise HexinferError(
+                f"{self.path} can share only the result of an `attend` that has no sinks, no "
+                "scale on its queries, and a rope that turns whole heads, half with half."
+            )
+        queries, norm = _before_head_norm(q.node, source.spec.head_size)
+        if not isinstance(queries, Linear) or q.width != source.width:
+            raise HexinferError(f"q of {self.path} must be a linear layer of {source.width}.")
+        queries.room = 2 * source.spec.kv_heads * source.spec.head_size
+        return self._trace.add(
+            SharedAttention(
+                name=self.path, inputs=[queries], width=q.width, source=source, query_norm=norm
+            )
+        )
 
     def attend_latent(
         self,

@@ -11,6 +11,7 @@ from ...domain.model.quantization.schemes import W8A8, Quantization, Scheme
 from ...domain.model.spec import AttentionKind, AttentionSpec, ModelSpec
 from .graph import Graph
 from .nodes.attention import Attention, CachedLayer
+from .nodes.embedding import Lookup
 from .nodes.experts import Experts
 from .nodes.rows import RMSNorm
 
@@ -57,6 +58,7 @@ def describe(
         attention=tuple(layer.spec for layer in layers),
         linears=tuple(layer for node in nodes for layer in node.linears),
         embedding=graph.embedding.name,
+        tables=tuple(node.table for node in nodes if isinstance(node, Lookup)),
         head=graph.head.spec,
         tied_embeddings=tied_embeddings,
         norm_parameters=graph.float32_parameters,

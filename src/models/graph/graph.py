@@ -9,8 +9,9 @@ from .buffers import Buffer, Place, assign_buffers
 from .builder import Scope, Trace, Value
 from .fusion import count_readers, fuse
 from .node import Node
-from .nodes.attention import Attention, CachedLayer, lineage
+from .nodes.attention import Attention, CachedLayer, SharedAttention, lineage
 from .nodes.embedding import Embedding
+from .nodes.experts import Experts
 from .nodes.linear import Head
 from .nodes.rows import RMSNorm, Scale
 from .splitting import split
@@ -48,6 +49,8 @@ def trace(forward: Callable[[Scope], Value]) -> Graph:
     nodes = fuse(nodes)
     buffers, places = assign_buffers(nodes[: nodes.index(head)], head.reads)
     _check_attention(nodes, places)
+    if any(isinstance(n, Experts) and n.stored.spec.gelu and not n.norm for n in nodes):
+        raise HexinferError("Experts with GELU must read a norm that nothing else reads.")
     return Graph(
         nodes=nodes,
         embedding=embedding,
@@ -91,13 +94,20 @@ def _check_attention(nodes: Sequence[Node], places: Mapping[Node, Place]) -> Non
     for node in nodes:
         if isinstance(node, RMSNorm) and node.size != node.width:
             raise HexinferError(f"{node.name} norms each head, so it must go straight to `attend`.")
-        if not isinstance(node, CachedLayer):
+        if not isinstance(node, CachedLayer | SharedAttention):
             continue
         if any(readers[each] > 1 for each in node.inputs):
             raise HexinferError(
                 f"{node.name} overwrites its inputs, so nothing else may read them."
             )
         buffer = places[node.inputs[0]].buffer
+        if isinstance(node, SharedAttention):
+            if node.source not in nodes or len(buffer.parts) != 2:
+                raise HexinferError(
+                    f"q of {node.name} must be the only linear layer of its input, and the "
+                    "attention that it shares must be used."
+                )
+            continue
         side_by_side = [Place(buffer, part) for part in range(len(buffer.parts))]
         if isinstance(node, Attention) and [places[each] for each in node.inputs] != side_by_side:
             raise HexinferError(

@@ -36,6 +36,11 @@ class Node:
         return (self,)
 
     @property
+    def spare(self) -> int:
+        """Columns that its buffer must have after those values."""
+        return 0
+
+    @property
     def may_overwrite(self) -> Sequence[Node]:
         """What it reads and could write its result over, the best first."""
         return (self.residual,) if self.residual and self.residual not in self.inputs else ()

@@ -22,20 +22,23 @@ def read_experts(
     sigmoid: bool = False,
     normalized: bool,
     clamp: ClampedGate | None = None,
+    gelu: bool = False,
+    chosen_key: str = "num_experts_per_tok",
 ) -> ExpertsSpec:
     """The first of `count_keys` that the config has overrules the others, as in transformers."""
-    if clamp is None:
+    if clamp is None and not gelu:
         config.choice("hidden_act", ("silu", "swish"), "silu")
     key = next((key for key in count_keys if config.has(key)), count_keys[-1])
     most = _MOST_EXPERTS // config.depth
     return ExpertsSpec(
         count=whole_number(f"{config.source}: {key}", config.count(key), 1, most),
-        chosen=config.count("num_experts_per_tok"),
+        chosen=config.count(chosen_key),
         width=config.hidden_size,
         inner=config.count(inner_key),
         sigmoid=sigmoid,
         normalized=normalized,
         clamp=clamp,
+        gelu=gelu,
     )
 
 

@@ -1,5 +1,6 @@
 """Finding a layer's router and experts in a checkpoint, in either way that they are stored."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -20,6 +21,9 @@ class ExpertNames:
     router: str = "gate"
     bias: str | None = "gate.e_score_correction_bias"
     """Only a sigmoid router has one."""
+    gains: str = "router.scale"
+    scales: str = "router.per_expert_scale"
+    """Only the router of experts with GELU has these two."""
     expert: str = "experts.{}"
     layers: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
@@ -53,6 +57,10 @@ class StoredExperts:
         name = f"{module}.{self.names.router}"
         stored = StoredLayer(tensors, name, count, self.spec.width, slice(0, count))
         weight = as_floats(read_layer(stored, scheme_of(name))).float()
+        if self.spec.gelu:
+            gains = tensors.read(f"{module}.{self.names.gains}", (self.spec.width,)).float()
+            scales = tensors.read(f"{module}.{self.names.scales}", (count,)).float()
+            return Router(weight, gains=gains / math.sqrt(self.spec.width), scales=scales)
         if not self.has_bias:
             return Router(weight)
         return Router(weight, tensors.read(f"{module}.{self.names.bias}", (count,)).float())

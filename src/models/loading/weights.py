@@ -157,6 +157,12 @@ class WeightLoader:
         table, self._head = self._embedding_and_head(name)
         return table
 
+    def table(self, table: LinearSpec) -> Tensor | PackedWeight:
+        """One that is not the model's embedding."""
+        scheme, rows = self.plan.quantization.table_scheme(table.name), slice(0, table.outputs)
+        stored = StoredLayer(self.tensors, table.name, table.outputs, table.inputs, rows)
+        return self._table(read_layer(stored, scheme), scheme)
+
     def head(self) -> PackedWeight:
         assert self._head is not None, "The embedding is loaded first."
         return self._head
@@ -251,7 +257,7 @@ class WeightLoader:
         return attrs.evolve(weight, bias=bias)
 
     def _weight(self, layer: LinearSpec, stored_as: str | None = None) -> Weight:
-        gains, sharding = self._gains.pop(layer, None), self.plan.sharding
+        gains, sharding = self._gains.get(layer), self.plan.sharding
         layer = as_stored(layer, self.tensors)
         (rows, columns), scheme = sharding.cut(layer), self._scheme(layer.name)
         self._advance(len(rows) * len(columns))

@@ -102,6 +102,25 @@ def build_rope(config: Config, rope: Fields, head_size: int, partial: bool) -> R
     )
 
 
+def proportional_rope(config: Config, rope: Fields, head_size: int) -> Rope:
+    """A whole head's frequencies, of which only the first `partial_rotary_factor` turn."""
+    share = rope.number("partial_rotary_factor", 1, zero=True)
+    if share > 1:
+        raise rope.refusal("partial_rotary_factor", "must be at most 1")
+    plain = {
+        "rope_type": "linear",
+        "factor": rope.number("factor", 1),
+        "rope_theta": rope.number("rope_theta"),
+    }
+    whole = build_rope(config, Fields(plain, rope.source), head_size, partial=False)
+    turning = int(share * head_size // 2)
+    return attrs.evolve(
+        whole,
+        frequencies=whole.frequencies[:turning] + (0.0,) * (head_size // 2 - turning),
+        max_positions=config.count("max_position_embeddings"),
+    )
+
+
 def latent_score_gain(rope: Fields) -> float:
     """What scaling multiplies MLA's scores by, so that it reaches the unrotated part too."""
     weight = rope.number("mscale_all_dim", 0, zero=True)

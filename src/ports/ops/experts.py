@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import attrs
 
+from ...domain.errors import HexinferError
 from ...domain.model.experts import ExpertsSpec
 from ..program import Command
 from .linear import Norm, PackedWeight, Weight
@@ -26,6 +27,13 @@ class Router:
     """[experts]. It changes which experts are chosen, and not their weights."""
     logit_bias: Tensor | None = None
     """[experts]. The router has one just when the spec has a `clamp`."""
+    gains: Tensor | None = None
+    """[width]. They take the place of the op's norm's weight, for the router alone."""
+    scales: Tensor | None = None
+    """[experts]: a factor on each one's weight. It has these and `gains` just with `spec.gelu`."""
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.weight, self.bias, self.logit_bias, self.gains, self.scales
 
 
 @attrs.frozen(eq=False)
@@ -76,6 +84,17 @@ class ExpertsOp(Protocol):
 
 
 EXPERTS = OpName[ExpertsOp]("experts")
-"""It is never given a spec with a `clamp`."""
+"""It is never given a spec with a `clamp` or `gelu`."""
 CLAMPED_EXPERTS = OpName[ExpertsOp]("clamped_experts")
 """For the specs with a `clamp`, and so with biases."""
+GELU_EXPERTS = OpName[ExpertsOp]("gelu_experts")
+"""For the specs with `gelu`. It is always given a norm."""
+
+
+def router_norm(gains: Tensor | None, norm: Norm | None) -> Norm | None:
+    """What the router reads its input through, given its gains on the device and the op's norm."""
+    if gains is None:
+        return norm
+    if norm is None:
+        raise HexinferError("A router with gains needs the op to be given a norm.")
+    return Norm(gains, norm.eps)

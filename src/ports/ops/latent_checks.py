@@ -100,6 +100,11 @@ def checked_experts(
         check_tensor("The router's bias", router.bias, (spec.count,), _FLOAT)
     given = () if router.logit_bias is None else (router.logit_bias,)
     _check_biases("The router", spec, given, (spec.count,))
+    for name, size in (("gains", spec.width), ("scales", spec.count)):
+        if ((tensor := getattr(router, name)) is not None) != spec.gelu:
+            raise HexinferError(f"The router must have {name} just when the experts have GELU.")
+        if spec.gelu:
+            check_tensor(f"The router's {name}", tensor, (size,), _FLOAT)
     dtypes: tuple[DType, ...] = MODEL_DTYPES
     count, wide = 0, (spec.inner, spec.width)
     for count, expert in enumerate(experts, start=1):

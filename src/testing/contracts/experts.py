@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ...domain import ClampedGate, ExpertsSpec, HexinferError, WeightFormat
-from ...ports import Expert, ExpertsOp, OpName, PackedWeight, Router, StepShape
+from ...ports import Expert, ExpertsOp, Norm, OpName, PackedWeight, Router, StepShape
 from ..harness.harness import Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import experts as oracle
@@ -33,6 +33,7 @@ _MIXTURES = {
     "crowded": Mixture(ExpertsSpec(count=1, chosen=1, width=48, inner=80), rows=66),
     "int8": Mixture(ExpertsSpec(count=2, chosen=2, width=24, inner=12), rows=3, quantize=True),
     "clamped": Mixture(_CLAMPED, rows=3),
+    "gelu": Mixture(attrs.evolve(_CLAMPED, clamp=None, gelu=True), rows=3),
 }
 
 
@@ -47,6 +48,9 @@ def float_experts(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Exp
     bias = harness.between(-0.9, -0.5, spec.count) if spec.sigmoid else None
     experts = [Expert(layer(*wide), layer(*wide), layer(*narrow)) for _ in range(spec.count)]
     router = Router(layer(spec.count, spec.width, torch.float32), bias)
+    if spec.gelu:
+        gains, scales = (harness.between(0.5, 2, size) for size in (spec.width, spec.count))
+        return attrs.evolve(router, gains=gains, scales=scales), experts
     if spec.clamp is None:
         return router, experts
     sizes = (spec.inner, spec.inner, spec.width)
@@ -64,9 +68,10 @@ def hold_experts(
     weight = op.pack(spec, router, iter(experts), quantize=case.quantize)
     x, norm = harness.empty(case.rows + 1, spec.width, strided=True), harness.norm(spec.width)
     command = op.bind(x, weight, x, norm=norm)
+    routing = norm if router.gains is None else Norm(router.gains, norm.eps)
     for rows in (case.rows, 1):
         drawn = harness.normal(rows + 8, spec.width)
-        routes = [oracle.routed(row, router, spec) for row in normed(drawn, norm)]
+        routes = [oracle.routed(row, router, spec) for row in normed(drawn, routing)]
         given = drawn[[route is not None for route in routes]][:rows]
         x[:rows] = given
         harness.run(command, StepShape(rows), [x[:rows]])
@@ -80,6 +85,7 @@ def hold_experts(
             quantize=case.quantize,
             eps=harness.eps,
             clamp=spec.clamp,
+            gelu=spec.gelu,
         )
         assert_close("out", x[:rows], *expected)
     harness.run(command, StepShape(0))

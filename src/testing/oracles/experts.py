@@ -27,6 +27,8 @@ def routed(x: Tensor, router: Router, spec: ExpertsSpec) -> dict[int, float] | N
     kept = _best(dict(enumerate(worth)), spec.chosen_groups)
     chosen = _best({each: ranks[each] for group in kept for each in groups[group]}, spec.chosen)
     total = float(scores[chosen].sum()) if spec.normalized else 1
+    if router.scales is not None:
+        scores = scores * router.scales
     return {expert: float(scores[expert]) / total * spec.scale for expert in chosen} or None
 
 
@@ -40,13 +42,14 @@ def added(
     quantize: bool,
     eps: float,
     clamp: ClampedGate | None = None,
+    gelu: bool = False,
 ) -> Expected:
     value = residual.cpu().double().clone()
     tolerance = torch.zeros_like(value)
     for index, expert in enumerate(experts):
         shares = torch.tensor([[route.get(index, 0.0)] for route in routes], dtype=torch.float64)
         if shares.any():
-            result = _expert(x, expert, norm, quantize, eps, clamp)
+            result = _expert(x, expert, norm, quantize, eps, clamp, gelu)
             value += shares * result.value
             tolerance += shares * (result.tolerance + (eps + 64 * EPS32) * result.value.abs())
     return Expected(value, tolerance + 2 * eps * (value.abs() + residual.cpu().abs()))
@@ -65,6 +68,7 @@ def _expert(
     quantize: bool,
     eps: float,
     clamp: ClampedGate | None,
+    gelu: bool,
 ) -> Expected:
     *first, last = expert.weights(quantize=quantize)
     gate, up = (linear_oracle.layer(x, each, norm, eps) for each in first)
@@ -72,7 +76,7 @@ def _expert(
         limit, alpha = clamp.limit, clamp.alpha
         gate = Expected(gate.value.clamp(max=limit) * alpha, gate.tolerance * alpha)
         up = Expected((up.value.clamp(-limit, limit) + 1) / alpha, up.tolerance / alpha)
-    inner = linear_oracle.gated(gate, up, eps)
+    inner = linear_oracle.gated(gate, up, eps, gelu=gelu)
     result, down = linear_oracle.layer(inner.value, last, None, eps), last.values.double()
     if last.groups:
         unbiased = attrs.evolve(last, bias=None)

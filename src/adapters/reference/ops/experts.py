@@ -12,9 +12,9 @@ from ....domain.errors import HexinferError
 from ....domain.model.experts import ClampedGate, ExpertsSpec
 from ....ports import Runtime
 from ....ports.ops.checks import FOREIGN_WEIGHT
-from ....ports.ops.experts import Expert, Router
+from ....ports.ops.experts import Expert, Router, router_norm
 from ....ports.ops.latent_checks import check_experts, checked_experts
-from ....ports.ops.linear import Norm, PackedWeight
+from ....ports.ops.linear import GEGLU, GatedLinearOp, Norm, PackedWeight
 from ....ports.program import Command, StepShape
 from ....ports.tensors import dtype_name
 from ..command import HostCommand, leading, rms_norm
@@ -36,8 +36,7 @@ class _Packed:
 
     @property
     def nbytes(self) -> int:
-        router = (self.router.weight, self.router.bias, self.router.logit_bias)
-        held = (*router, *(w for pair in self.experts for w in pair))
+        held = (*self.router.tensors(), *(w for pair in self.experts for w in pair))
         return sum(each.nbytes for each in held if each is not None)
 
 
@@ -54,7 +53,7 @@ class ReferenceExperts:
         *,
         quantize: bool = False,
     ) -> PackedWeight:
-        linear, gated = self._runtime.linear, self._runtime.gated_linear
+        linear, gated = self._runtime.linear, self._gated(spec)
 
         def layers(expert: Expert) -> tuple[PackedWeight, PackedWeight]:
             gate, up, down = expert.weights(quantize=quantize)
@@ -65,8 +64,8 @@ class ReferenceExperts:
             return self._runtime.device.zeros(tensor.shape, DType.FLOAT32).copy_(tensor)
 
         packed = tuple(map(layers, checked_experts(spec, router, experts)))
-        biases = (None if each is None else own(each) for each in (router.bias, router.logit_bias))
-        return _Packed(spec, Router(own(router.weight), *biases), packed)
+        others = (None if each is None else own(each) for each in router.tensors()[1:])
+        return _Packed(spec, Router(own(router.weight), *others), packed)
 
     def bind(
         self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
@@ -76,11 +75,11 @@ class ReferenceExperts:
         spec = weight.spec
         check_experts(x, spec, out, norm)
         given, inner, result, *unfused = self._shared_buffers(x, spec)
-        linear = self._runtime.linear
+        linear, routing = self._runtime.linear, router_norm(weight.router.gains, norm)
 
         def gating(gate_up: PackedWeight) -> list[Command]:
             if spec.clamp is None:
-                return [self._runtime.gated_linear.bind(given, gate_up, inner)]
+                return [self._gated(spec).bind(given, gate_up, inner)]
             (both,) = unfused
             return [linear.bind(given, gate_up, both), _bind_clamped(both, spec.clamp, inner)]
 
@@ -89,9 +88,11 @@ class ReferenceExperts:
         ]
 
         def run(shape: StepShape) -> None:
-            normed = rms_norm(leading(x, shape.tokens).float(), norm)
+            tokens = leading(x, shape.tokens).float()
+            normed = rms_norm(tokens, norm)
             total = leading(out, shape.tokens).to(torch.float32, copy=True)
-            chosen, shares = _route(normed, weight.router, spec)
+            routed = normed if routing is norm else rms_norm(tokens, routing)
+            chosen, shares = _route(routed, weight.router, spec)
             for expert in chosen.unique().tolist():
                 rows, ranks = (chosen == expert).nonzero(as_tuple=True)
                 given[: len(rows)] = normed[rows]
@@ -101,6 +102,9 @@ class ReferenceExperts:
             out[: shape.tokens] = total
 
         return HostCommand(run)
+
+    def _gated(self, spec: ExpertsSpec) -> GatedLinearOp:
+        return self._runtime[GEGLU] if spec.gelu else self._runtime.gated_linear
 
     def _shared_buffers(self, x: Tensor, spec: ExpertsSpec) -> list[Tensor]:
         """Commands run one at a time, so all layers of one shape use the same."""
@@ -135,6 +139,8 @@ def _route(x: Tensor, router: Router, spec: ExpertsSpec) -> tuple[Tensor, Tensor
     shares = scores.gather(1, chosen)
     if spec.normalized:
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+    if router.scales is not None:
+        shares = shares * router.scales[chosen]
     return chosen, shares * spec.scale
 
 

@@ -47,6 +47,7 @@ class Executor:
         spec: ExpertsSpec,
         layers: Sequence[tuple[Layer, ...]],
         bias: Tensor | None,
+        scales: Tensor | None,
         x: Tensor,
         logits: Tensor,
         out: Tensor,

@@ -29,7 +29,8 @@ METHODS = tuple(_SCHEMES)
 def quantize_at_load(method: str, model: ModelSpec) -> Quantization:
     scheme, summary = _SCHEMES[method]
     # A float table and head would be a third of a small 4-bit model.
-    ends = (model.embedding, model.head.name) if method == "w4a8" else ()
+    tables = (table.name for table in model.tables)
+    ends = (model.embedding, model.head.name, *tables) if method == "w4a8" else ()
     return Quantization(
         name=method,
         summary=summary,

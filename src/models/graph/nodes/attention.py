@@ -10,9 +10,11 @@ import attrs
 from ....domain.dtypes import DType
 from ....domain.model.spec import AttentionSpec
 from ....ports import (
+    RMS_NORM,
     SCALE,
     Command,
     LayerCache,
+    Norm,
     Scaling,
 )
 from ....ports.ops.attention import bind_attention
@@ -50,10 +52,12 @@ class Attention(CachedLayer):
     query_norm: RMSNorm | None
     key_norm: RMSNorm | None
     query_scale: QueryScale | None
+    value_eps: float | None = None
+    """With it, each head of v is normed, with no weights."""
 
     @property
     def ops(self) -> Sequence[str]:
-        return (SCALE,) if self.query_scale else ()
+        return [SCALE] * bool(self.query_scale) + [RMS_NORM] * (self.value_eps is not None)
 
     @property
     def float32_parameters(self) -> int:
@@ -80,6 +84,7 @@ class Attention(CachedLayer):
             storing = attrs.evolve(batch, positions=step.rope_rows)
             qkv, queries = binding.buffer_of(self.inputs[0]), binding[self.inputs[0]]
             return [
+                *self._norm_values(binding),
                 backend.store(
                     qkv, spec, storing, cache, rope=rope, query_norm=query_norm, key_norm=key_norm
                 ),
@@ -96,6 +101,16 @@ class Attention(CachedLayer):
         sinks = weights.tensor(f"{self.name}.sinks", (self.spec.heads,), DType.FLOAT32)
         return sinks.chunk(weights.plan.ranks)[weights.plan.sharding.rank]
 
+    def _norm_values(self, binding: Binding) -> list[Command]:
+        if self.value_eps is None:
+            return []
+        runtime, size = binding.step.runtime, self.spec.head_size
+        ones = binding.shared(
+            ("ones", size), lambda: runtime.device.zeros((size,), DType.FLOAT32).fill_(1)
+        )
+        norm, heads = Norm(ones, self.value_eps), binding[self.inputs[2]].split(size, 1)
+        return [runtime[RMS_NORM].bind(head, norm, head) for head in heads]
+
     def _scale_queries(self, binding: Binding, queries: Tensor) -> list[Command]:
         step, scale = binding.step, self.query_scale
         if scale is None or step.plan.max_model_len <= scale.interval:
@@ -103,6 +118,46 @@ class Attention(CachedLayer):
         factors = binding.shared(scale, lambda: scale.table(step.runtime.device, step.plan))
         scaling = Scaling(by_position=(factors, step.rope_rows))
         return [step.runtime[SCALE].bind(queries, scaling, queries)]
+
+
+@attrs.define(kw_only=True, eq=False)
+class SharedAttention(Node):
+    """Its input is q alone, which attends over an earlier layer's cache, as that layer does.
+
+    A backend rotates q only as it stores. So q has room for a k and a v, which go to no slot.
+    """
+
+    splittable = False
+
+    name: str
+    source: Attention
+    query_norm: RMSNorm | None
+
+    @property
+    def float32_parameters(self) -> int:
+        return self.query_norm.size if self.query_norm else 0
+
+    def load(self, weights: WeightLoader) -> Bind:
+        norm = self.query_norm.norm(weights) if self.query_norm else None
+        layer, spec = self.source.layer, self.source.spec
+        scales = weights.cache_scales[layer]
+
+        def bind(binding: Binding) -> list[Command]:
+            step, plan = binding.step, binding.step.plan
+            backend, batch = step.runtime.attention[plan.attention_backend], step.batches[layer]
+            cache = LayerCache(plan.kv_cache_dtype, step.cache_planes[layer], *scales)
+            nowhere = binding.shared(
+                "no slots",
+                lambda: step.runtime.device.zeros(batch.slots.shape, DType.INT32).fill_(-1),
+            )
+            rotating = attrs.evolve(batch, positions=step.rope_rows, slots=nowhere)
+            padded, rope = binding.buffer_of(self.inputs[0]), self.source.rope_table(binding)
+            return [
+                backend.store(padded, spec, rotating, cache, rope=rope, query_norm=norm),
+                backend.attend(binding[self.inputs[0]], spec, batch, cache, binding[self]),
+            ]
+
+        return bind
 
 
 def lineage(node: Node) -> list[Node]:

@@ -42,7 +42,8 @@ class Experts(Matmul):
     @property
     def float32_parameters(self) -> int:
         spec = self.stored.spec
-        return spec.count * (self.width + self.stored.has_bias + bool(spec.clamp))
+        each = self.width + self.stored.has_bias + bool(spec.clamp) + spec.gelu
+        return spec.count * each + self.width * spec.gelu
 
     def load(self, weights: WeightLoader) -> Bind:
         norm, weight = self.input_norm(weights), weights.experts(self.stored)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import attrs
 
 from ....ports import (
+    GELU_PRODUCT,
     RMS_NORM,
     SCALE,
     Command,
@@ -64,21 +65,46 @@ class Scale(RowOp):
 
     factor: float = 1.0
     softcap: float | None = None
+    learnt: str | None = None
+    """The name of a tensor that holds one more factor."""
 
     @property
     def only_adds(self) -> bool:
-        return self.factor == 1 and self.softcap is None
+        return self.factor == 1 and self.softcap is None and self.learnt is None
 
     @property
     def ops(self) -> Sequence[str]:
         return (SCALE,)
 
     def load(self, weights: WeightLoader) -> Bind:
-        scaling = Scaling(factor=self.factor, softcap=self.softcap)
+        learnt = weights.tensors.read(self.learnt, (1,)).item() if self.learnt else 1
+        scaling = Scaling(factor=self.factor * learnt, softcap=self.softcap)
 
         def bind(binding: Binding) -> list[Command]:
             x, residual = binding[self.inputs[0]], binding.residual_of(self)
             op, logits = binding.step.runtime[SCALE], x is binding.step.logits
             return [op.bind(x, scaling, binding[self], residual=residual, logits=logits)]
+
+        return bind
+
+
+@attrs.define(kw_only=True, eq=False)
+class GeluProduct(Node):
+    """The GELU of its first input, times its second."""
+
+    splittable = False
+
+    @property
+    def may_overwrite(self) -> Sequence[Node]:
+        return self.inputs
+
+    @property
+    def ops(self) -> Sequence[str]:
+        return (GELU_PRODUCT,)
+
+    def load(self, weights: WeightLoader) -> Bind:
+        def bind(binding: Binding) -> list[Command]:
+            gate, x = (binding[each] for each in self.inputs)
+            return [binding.step.runtime[GELU_PRODUCT].bind(gate, x, binding[self])]
 
         return bind

@@ -9,6 +9,7 @@ from .....domain.errors import HexinferError
 from .....domain.model.experts import ExpertsSpec
 from .....ports import Command, Expert, Norm, PackedWeight, Router, Weight
 from .....ports.ops.checks import FOREIGN_WEIGHT
+from .....ports.ops.experts import router_norm
 from .....ports.ops.latent_checks import check_experts, checked_experts
 from ..commands import Context, NativeOp
 from ..packing import Packed
@@ -19,6 +20,8 @@ class _Packed:
     spec: ExpertsSpec
     router: Packed
     bias: Tensor | None
+    gains: Tensor | None
+    scales: Tensor | None
     experts: tuple[tuple[Packed, Packed], ...]
 
     @property
@@ -31,7 +34,8 @@ class _Packed:
 
     @property
     def nbytes(self) -> int:
-        held = (self.router, self.bias, *(each for pair in self.experts for each in pair))
+        router = (self.router, self.bias, self.gains, self.scales)
+        held = (*router, *(each for pair in self.experts for each in pair))
         return sum(each.nbytes for each in held if each is not None)
 
 
@@ -53,9 +57,12 @@ class NativeExperts(NativeOp):
             (pack((gate, up), gated=not spec.clamp), pack((down,), gated=False))
             for gate, up, down in layers
         )
-        bias = None if router.bias is None else router.bias.clone()
+        bias, gains, scales = (
+            None if each is None else each.clone()
+            for each in (router.bias, router.gains, router.scales)
+        )
         logits = pack([Weight(values=router.weight, bias=router.logit_bias)], gated=False)
-        return _Packed(spec, logits, bias, packed)
+        return _Packed(spec, logits, bias, gains, scales, packed)
 
     def bind(
         self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
@@ -67,8 +74,8 @@ class NativeExperts(NativeOp):
         logits = self._scratch(len(x), spec.count)
         layers = [(*gate_up.layers, *down.layers) for gate_up, down in weight.experts]
         programs = [
-            run.linear(router.layers, None, x, logits, norm, None, None),
-            run.experts(spec, layers, weight.bias, x, logits, out, norm),
+            run.linear(router.layers, None, x, logits, router_norm(weight.gains, norm), None, None),
+            run.experts(spec, layers, weight.bias, weight.scales, x, logits, out, norm),
         ]
         return self._command(run.join(programs))
 

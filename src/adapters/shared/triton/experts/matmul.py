@@ -79,7 +79,7 @@ class ExpertLayers:
             "SHARED": 1 if len(x.values) == len(out) else spec.chosen,
             "N": outputs,
             "PAIRS": stack.pairs,
-            "CLAMP": spec.clamp,
+            "GATE": spec,
         }
         bind = self._bind_groups if stack.scheme.layout else self._bind_plain
         tiled, by_pair = bind(x, stack, shared, self._busy_rows(len(out) // spec.chosen))

@@ -57,14 +57,15 @@ def write_tile(
 @triton.jit
 def write_pairs(
     y, pairs, live, expert, first_output, bias, gate, out,
-    N: tl.constexpr, PAIRS: tl.constexpr, CLAMP: tl.constexpr,
+    N: tl.constexpr, PAIRS: tl.constexpr, GATE: tl.constexpr,
 ):  # fmt: skip
-    """An expert's tile, whose rows are those pairs of a token and an expert."""
+    """An expert's tile, whose rows are those pairs of a token and an expert. GATE is the spec."""
     if bias is not None:
         outputs = tl.minimum(first_output + tl.arange(0, y.shape[1]), N - 1)
         y += tl.load(bias + expert * N + outputs)[None, :]
-    y, columns, exist = gate_pairs(y, first_output, N, PAIRS, False, CLAMP)
+    y, columns, exist = gate_pairs(y, first_output, N, PAIRS, GATE.gelu, GATE.clamp)
     live = live[:, None] & exist
     if gate is not None:
-        y = gated(tl.load(row_at(gate, pairs)[:, None] + columns, live, 0.0), y, False, CLAMP)
+        gates = tl.load(row_at(gate, pairs)[:, None] + columns, live, 0.0)
+        y = gated(gates, y, GATE.gelu, GATE.clamp)
     tl.store(row_at(out, pairs)[:, None] + columns, y, live)

@@ -32,7 +32,7 @@ def _best_groups(ranks, groups, members, R: tl.constexpr):
 
 @triton.jit
 def route(
-    logits, bias, experts, shares,
+    logits, bias, scales, experts, shares,
     R: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, CHOSEN: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -63,6 +63,8 @@ def route(
         ranks = tl.where(taken, float("-inf"), ranks)
     if R.normalized:
         weights /= tl.sum(weights) + 1e-20
+    if scales is not None:
+        weights *= tl.load(scales + chosen)
     tl.store(experts + token * R.chosen + choices, chosen, choices < R.chosen)
     tl.store(shares + token * R.chosen + choices, weights * R.scale, choices < R.chosen)
 
@@ -110,7 +112,7 @@ def grouped_matmul(
     x, scales, weights, weight_scales, bias, gate, out, order, starts, counts,
     COUNT: tl.constexpr, COUNT_WIDTH: tl.constexpr, SHARED: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, OPERAND: tl.constexpr, PAIRS: tl.constexpr,
-    CLAMP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    GATE: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Row p of `out` is row p // SHARED of `x` times its expert's [N, K], transposed.
 
@@ -145,7 +147,7 @@ def grouped_matmul(
     y = sums.to(tl.float32)
     if scales is not None:
         y *= tl.load(scales + pairs // SHARED)[:, None] * tl.load(weight_scales + n)[None, :]
-    write_pairs(y, pairs, live, expert, first_output, bias, gate, out, N, PAIRS, CLAMP)
+    write_pairs(y, pairs, live, expert, first_output, bias, gate, out, N, PAIRS, GATE)
 
 
 @triton.jit

@@ -81,7 +81,7 @@ def gemv(
 def pair_gemv(
     x, scales, weights, weight_scales, bias, gate, out, experts,
     SHARED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
-    CLAMP: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+    GATE: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The experts' `grouped_matmul`, for pairs so few that each may read its own expert."""
     across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
@@ -93,4 +93,4 @@ def pair_gemv(
     if scales is not None:
         y *= tl.load(scales + pair // SHARED) * tl.load(weight_scales + n)[None, :]
     pairs = pair + tl.arange(0, 1)
-    write_pairs(y, pairs, pairs >= 0, expert, first, bias, gate, out, N, PAIRS, CLAMP)
+    write_pairs(y, pairs, pairs >= 0, expert, first, bias, gate, out, N, PAIRS, GATE)

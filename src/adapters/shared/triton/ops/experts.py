@@ -10,7 +10,7 @@ from .....domain.errors import HexinferError
 from .....domain.model.experts import ExpertsSpec
 from .....ports import Command, Norm, PackedWeight, StepShape, Weight
 from .....ports.ops.checks import FOREIGN_WEIGHT
-from .....ports.ops.experts import Expert, Router
+from .....ports.ops.experts import Expert, Router, router_norm
 from .....ports.ops.latent_checks import check_experts, checked_experts
 from ..arguments import matrix
 from ..experts.matmul import ExpertLayers, Routes
@@ -29,6 +29,8 @@ class _Packed:
     spec: ExpertsSpec
     router: PackedWeight
     bias: Tensor | None
+    gains: Tensor | None
+    scales: Tensor | None
     stacks: tuple[Panel, ...]
 
     @property
@@ -41,7 +43,7 @@ class _Packed:
 
     @property
     def nbytes(self) -> int:
-        held = (self.router, self.bias, *self.stacks)
+        held = (self.router, self.bias, self.gains, self.scales, *self.stacks)
         return sum(each.nbytes for each in held if each is not None)
 
 
@@ -60,10 +62,12 @@ class TritonExperts:
         target = self._target
         checked = checked_experts(spec, router, experts)
         stacks = stack_experts(target, spec.count, checked, quantize=quantize)
-        bias = router.bias
-        bias = None if bias is None else target.zeros(bias.shape, bias.dtype).copy_(bias)
+        bias, gains, scales = (
+            None if each is None else target.zeros(each.shape, each.dtype).copy_(each)
+            for each in (router.bias, router.gains, router.scales)
+        )
         logits = pack(target, [Weight(values=router.weight, bias=router.logit_bias)], gated=False)
-        return _Packed(spec, logits, bias, stacks)
+        return _Packed(spec, logits, bias, gains, scales, stacks)
 
     def bind(
         self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
@@ -85,12 +89,14 @@ class TritonExperts:
             scratch("expert starts", (spec.count,), torch.int32),
             scratch("expert counts", (spec.count,), torch.int32),
         )
-        router = TritonLinear(self._target).bind(x, weight.router, logits, norm=norm)
+        routing = router_norm(weight.gains, norm)
+        router = TritonLinear(self._target).bind(x, weight.router, logits, norm=routing)
         launch_route = Launch(
             route,
             warps=1,
             logits=matrix(logits),
             bias=weight.bias,
+            scales=weight.scales,
             experts=experts,
             shares=shares,
             R=spec,

@@ -15,7 +15,7 @@ from .matmul import tile_sums
 def expert_group_matmul(
     x, codes, factors, bias, gate, out, order, starts, counts,
     COUNT: tl.constexpr, COUNT_WIDTH: tl.constexpr, SHARED: tl.constexpr,
-    N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, CLAMP: tl.constexpr,
+    N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, GATE: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, BY_QUADS: tl.constexpr,
     PTX: tl.constexpr,
 ):  # fmt: skip
@@ -28,14 +28,14 @@ def expert_group_matmul(
     TURNS: tl.constexpr = (L.inputs + DEPTH - 1) // DEPTH
     x_rows = row_at(x, pairs // SHARED)
     sums = tile_sums(x_rows, live, codes, factors, n, 0, TURNS, L, DEPTH, BY_QUADS, PTX)
-    write_pairs(tl.trans(sums), pairs, live, expert, first, bias, gate, out, N, PAIRS, CLAMP)
+    write_pairs(tl.trans(sums), pairs, live, expert, first, bias, gate, out, N, PAIRS, GATE)
 
 
 @triton.jit
 def pair_group_gemv(
     x, codes, factors, bias, gate, out, experts,
     SHARED: tl.constexpr, N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr,
-    CLAMP: tl.constexpr, OUTPUTS: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
+    GATE: tl.constexpr, OUTPUTS: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
     pair, first = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
@@ -44,4 +44,4 @@ def pair_group_gemv(
     n = expert.to(tl.int64) * N + outputs_from(first, N, OUTPUTS)
     y = row_sums(row_at(x, pair // SHARED), codes, factors, n, L, THREADS, False)
     pairs = pair + tl.arange(0, 1)
-    write_pairs(y, pairs, pairs >= 0, expert, first, bias, gate, out, N, PAIRS, CLAMP)
+    write_pairs(y, pairs, pairs >= 0, expert, first, bias, gate, out, N, PAIRS, GATE)
