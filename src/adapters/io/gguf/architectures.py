@@ -1,6 +1,7 @@
 """The conversion of each built-in family, by a file's `general.architecture`."""
 
 from .conversion import Config, Conversion, named
+from .gemma4 import GEMMA_4
 from .mixtures import MIXTRAL_NAMES, MIXTURES, mixtral
 from .settings import Settings
 
@@ -91,6 +92,7 @@ CONVERSIONS = {
     "gemma3": Conversion(
         "gemma3_text", "Gemma3ForCausalLM", _gemma3, _GEMMA_NAMES, permuted=False, norm_shift=1
     ),
+    "gemma4": GEMMA_4,
     "granite": Conversion("granite", "GraniteForCausalLM", _granite, permuted=True),
     "llama": Conversion("llama", "LlamaForCausalLM", _llama, MIXTRAL_NAMES, permuted=True),
     "mistral3": Conversion("ministral3", "Ministral3ForCausalLM", _mistral3, permuted=True),

@@ -49,13 +49,18 @@ class Conversion:
     """The converter interleaves the two halves of each head of q and k, as it does Llama's."""
     norm_shift: float = attrs.field(default=0, kw_only=True)
     """What it adds to every norm's weights."""
+    outer_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
+    """As `names`, for tensors of no layer."""
+    by_layer: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    """The settings that may list a value for each layer. The implied keys take the first's."""
 
     @property
     def layer_names(self) -> dict[str, str]:
         return {**_LAYER_NAMES, **self.names}
 
     def config(self, file: Settings) -> Config:
-        return named(self.model_type, self.class_name) | file.usual() | self.settings(file)
+        usual = file.of_layer(0, self.by_layer).usual()
+        return named(self.model_type, self.class_name) | usual | self.settings(file)
 
 
 def named(model_type: str, class_name: str) -> Config:

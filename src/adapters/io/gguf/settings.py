@@ -1,5 +1,8 @@
 """A file's settings, and the keys of `config.json` that most families make of them."""
 
+import copy
+from collections.abc import Iterable
+
 from ....domain.checks import whole_number
 from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
@@ -34,6 +37,18 @@ class Settings(Fields):
         self.depth = blocks - self.count("nextn_predict_layers", 0, low=0)
         if not 0 < self.depth <= len(stored) <= blocks:
             raise damaged(contents.name, f"it has tensors for {len(stored)} of {blocks} blocks")
+
+    def of_layer(self, layer: int, keys: Iterable[str]) -> "Settings":
+        """With that layer's value for each of the keys that lists them."""
+        values = dict(self)
+        for key in keys:
+            if isinstance(listed := self.raw(key), list):
+                if len(listed) < self.depth:
+                    raise self.refusal(key, f"must list {self.depth} layers")
+                values[key] = listed[layer]
+        own = copy.copy(self)
+        own._values = values
+        return own
 
     def size(self, key: str, default: int | None = None) -> int:
         """A width or a number of heads, which some tensor must be wide enough for."""

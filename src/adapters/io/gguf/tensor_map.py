@@ -15,9 +15,9 @@ from .settings import FREQUENCIES, LONG_FACTORS, SHORT_FACTORS, Settings
 
 _TABLE, _HEAD = "model.embed_tokens", "lm_head"
 _OUTER_NAMES = {"token_embd": _TABLE, "output_norm": "model.norm", "output": _HEAD}
-_NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.+)\.(weight|bias)")
+_NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.+)\.(weight|bias|scale)")
 # They are floats whatever the rest is, so they say nothing of the model's dtype.
-_ROUTERS = (".gate.weight", ".router.weight", ".shared_expert_gate.weight")
+_ROUTERS = (".gate.weight", ".router.weight", ".router.proj.weight", ".shared_expert_gate.weight")
 _INDEXER_WEIGHTS = ".weights_proj.weight"
 _GATE_UP = "ffn_gate_up_exps"
 _MOST_EXPERTS = 4096
@@ -41,13 +41,14 @@ class Mapped(NamedTuple):
 
 
 def map_tensors(file: Settings, conversion: Conversion) -> dict[str, Mapped]:
-    names, mapped = conversion.layer_names, {}
+    names, outer, mapped = conversion.layer_names, {**conversion.outer_names, **_OUTER_NAMES}, {}
     permuted = {"attn_q": file.heads, "attn_k": file.kv_heads} if conversion.permuted else {}
     for layer, stem, kind, tensor in _unfused(file, names):
-        known, values = (_OUTER_NAMES if layer is None else names), None
+        known, values = (outer if layer is None else names), None
         if stem == "attn_k_b":
             stem, values = "attn_kv_b", _latent_values(file, tensor)
-        ours = known.get(f"{stem}.{kind}") or (stem in known and f"{known[stem]}.{kind}")
+        implied = kind != "scale" and stem in known and f"{known[stem]}.{kind}"
+        ours = known.get(f"{stem}.{kind}") or implied
         if not ours:
             raise _foreign(file, tensor)
         ours = ours if layer is None else f"model.layers.{layer}.{ours}"

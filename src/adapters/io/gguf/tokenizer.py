@@ -1,5 +1,8 @@
 """The tokenizer that a file describes: byte-level BPE, or SentencePiece's BPE."""
 
+from collections.abc import Callable
+from functools import partial
+
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from ....domain.checks import brief
@@ -71,11 +74,7 @@ def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokenizer,
             f"{_CURE}"
         )
     pre = PRE_TOKENIZERS[name]
-    merges = [merge.partition(" ")[::2] for merge in keys.texts("merges")]
-    # The library panics on some of these.
-    if stray := next((pair for pair in merges if pair[0] + pair[1] not in ids), None):
-        raise ValueError(f"the merge {brief(stray)} makes no token")
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.whole_words))
+    tokenizer = Tokenizer(models.BPE(ids, _listed_merges(keys, ids), ignore_merges=pre.whole_words))
     if keys.flag("normalizer.nfc", pre.nfc):
         tokenizer.normalizer = normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -84,12 +83,25 @@ def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokenizer,
     return tokenizer, pre.adds_bos
 
 
-def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-    unknown, merges = vocabulary.named.get("unk_token"), _merges(vocabulary, ids)
+def _listed_merges(keys: Fields, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = [merge.partition(" ")[::2] for merge in keys.texts("merges")]
+    # The library panics on some of these.
+    if stray := next((pair for pair in merges if pair[0] + pair[1] not in ids), None):
+        raise ValueError(f"the merge {brief(stray)} makes no token")
+    return merges
+
+
+def _sentencepiece(
+    vocabulary: Vocabulary, ids: dict[str, int], *, gemma4: bool = False
+) -> tuple[Tokenizer, bool]:
+    """Gemma 4's lists its merges, and has no scores to find them by."""
+    unknown = vocabulary.named.get("unk_token")
+    merges = _listed_merges(vocabulary.keys, ids) if gemma4 else _merges(vocabulary, ids)
     tokenizer = Tokenizer(
         models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    prefix, spaces = vocabulary.keys.flag("add_space_prefix", True), normalizers.Replace(" ", SPACE)
+    prefix = vocabulary.keys.flag("add_space_prefix", not gemma4)
+    spaces = normalizers.Replace(" ", SPACE)
     if vocabulary.keys.has(key := "metaspace.prepend_scheme"):
         scheme = vocabulary.keys.choice(key, ("always", "first", "never"))
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
@@ -124,4 +136,8 @@ def _templates(contents: Contents) -> dict[str, str]:
     return {name: templates.text(name) for name in templates}
 
 
-_MODELS = {"gpt2": _byte_level, "llama": _sentencepiece}
+_MODELS: dict[str, Callable[[Vocabulary, dict[str, int]], tuple[Tokenizer, bool]]] = {
+    "gpt2": _byte_level,
+    "llama": _sentencepiece,
+    "gemma4": partial(_sentencepiece, gemma4=True),
+}
