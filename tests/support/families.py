@@ -109,7 +109,15 @@ SETTINGS = {
         "vision_config": VISION,
         "mm_tokens_per_image": 4,
     },
-    "gemma4_text": GEMMA_4,
+    # Its scores are not scaled down, so in a deeper or wider random model any int8 drifts far.
+    "gemma4_text": GEMMA_4
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": [*ALTERNATING["layer_types"], "full_attention"],
+        "num_kv_shared_layers": 1,
+        "head_dim": 8,
+        "global_head_dim": 16,
+    },
     "phi3": {
         "original_max_position_embeddings": 24,
         "rope_parameters": {

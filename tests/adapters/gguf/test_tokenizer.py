@@ -62,6 +62,22 @@ def test_byte_level_ids_equal_transformers(tmp_path, pre):
         assert ours.decode(ids) == source.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
 
+def test_gemma_4s_ids_equal_transformers(tmp_path):
+    import transformers
+
+    spare = [f"<0x{byte:02X}>" for byte in range(256)]
+    trained = transformers.GemmaTokenizer().train_new_from_iterator(TEXTS[1:3] * 2, 200)
+    model = json.loads(trained.backend_tokenizer.to_str())["model"]
+    tokens = [*sorted(model["vocab"], key=model["vocab"].get), *spare]
+    merges = [tuple(pair) for pair in model["merges"]]
+    source = transformers.GemmaTokenizer({text: i for i, text in enumerate(tokens)}, merges)
+    ours = tokenizer_of(tmp_path, model="gemma4", tokens=tokens, merges=[*map(" ".join, merges)])
+    for text in TEXTS:
+        ids = source.encode(text, add_special_tokens=False)
+        assert ours.encode(text, add_special_tokens=False) == ids
+        assert ours.decode(ids) == text
+
+
 def test_no_pre_tokenizer_loses_text(tmp_path):
     keys = {key.rpartition(".")[2]: value for key, value in BYTE_TOKENS.items()}
     text = "".join(TEXTS[:4])

@@ -95,6 +95,17 @@ def test_quantised_experts_and_latent_attention_equal_their_floats(tmp_path):
     torch.testing.assert_close(found, floats, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["gemma4_text", "gemma4"])
+def test_gemma_4s_quantised_tables_and_experts_equal_their_floats(tmp_path, name):
+    metadata, tensors = read_gguf(FIXTURES / f"{name}.gguf")
+    for key, floats in decoded(tensors).items():
+        if floats.ndim > 1 and floats.shape[-1] % 32 == 0:
+            tensors[key] = gguf.quantize(floats, Type.Q8_0), Type.Q8_0
+    floats = logprobs(write_gguf(tmp_path / "floats.gguf", metadata, decoded(tensors)))
+    found = logprobs(write_gguf(tmp_path / "m.gguf", metadata, tensors))
+    torch.testing.assert_close(found, floats, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize(("name", "groups"), [("glm4_moe", 1), ("deepseek_v2", 8)])
 def test_a_file_with_160_experts_and_no_groups_routes_as_its_own_family(tmp_path, name, groups):
     metadata, tensors = read_gguf(FIXTURES / f"{name}.gguf")

@@ -23,6 +23,8 @@ from hexinfer.domain.dtypes import DENSE_KV_DTYPES, MODEL_DTYPES
 from hexinfer.ports import (
     CLAMPED_EXPERTS,
     GEGLU,
+    GELU_EXPERTS,
+    GELU_PRODUCT,
     RMS_NORM,
     SCALE,
     Expert,
@@ -177,6 +179,16 @@ def test_what_gpt_oss_adds_fits(runtime, compiled):
     expert = Expert(layer, layer, torch.zeros(320, 320, dtype=x.dtype), (bias,) * 3)
     op, router = runtime[CLAMPED_EXPERTS], Router(torch.zeros(4, 320), logit_bias=bias[:4])
     op.bind(x, op.pack(experts, router, [expert] * 4), x)
+
+
+@pytest.mark.parametrize("gpu", ["sm_90"])
+def test_what_gemma_4_adds_fits(runtime):
+    x, layer = torch.zeros(4, 320, dtype=torch.bfloat16), torch.zeros(320, 320).bfloat16()
+    runtime[GELU_PRODUCT].bind(x, x, x)
+    spec = ExpertsSpec(count=4, chosen=2, width=320, inner=320, normalized=True, gelu=True)
+    router = Router(torch.zeros(4, 320), gains=torch.ones(320), scales=torch.ones(4))
+    weight = runtime[GELU_EXPERTS].pack(spec, router, [Expert(layer, layer, layer)] * 4)
+    runtime[GELU_EXPERTS].bind(x, weight, x, norm=Norm(torch.ones(320), 1e-6))
 
 
 @pytest.mark.parametrize("gpu", GPUS)

@@ -12,9 +12,10 @@ from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
 from hexinfer.adapters.shared.torch_device import TorchDevice, _CopiedMirror
 from hexinfer.domain import Platform, StructuredOutputsParams
 from hexinfer.ports import Kernels
+from hexinfer.testing.oracles.transformers import TinyModel, tiny_config
 from hexinfer.wiring import plan_model
 from support.adapters import FakeAdapter
-from support.families import contract
+from support.families import GEMMA_4_LARGE, contract
 from support.logits import LogitHook
 from support.models import edit_json, oracle_logprobs, random_prompt, save_tiny_model
 from support.ranks import threaded_llm
@@ -211,3 +212,9 @@ def test_every_family_splits_with_no_code_of_its_own(tmp_path, model_type):
     model = contract(model_type).tiny_model(tmp_path).save(tmp_path)
     assert_as_size_1(model, 4)
     assert_as_size_1(model, 2, quantization="w8a8")
+
+
+def test_the_dense_gemma_4_splits_too(tmp_path):
+    """Its global layers have one KV head, which both ranks hold."""
+    config = tiny_config("gemma4_text", GEMMA_4_LARGE | {"enable_moe_block": False})
+    assert_as_size_1(TinyModel(config, tmp_path).save(tmp_path), 2)
