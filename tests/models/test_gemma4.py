@@ -75,10 +75,9 @@ def test_w4a8_makes_the_per_layer_table_6_bits_and_the_plan_counts_it(tmp_path):
     assert planned < 4096 * 256 * 2
 
 
-def test_a_gpu_takes_heads_of_512_in_torch(tmp_path):
+def test_a_gpu_takes_heads_of_512_in_its_own_kernels(tmp_path):
     plan = plan_model(default_sizes(tmp_path), EngineOptions(max_model_len=4096), profile="h100")
-    assert plan.attention_backend == "reference"
-    assert any("lacks head size 512" in note for note in plan.notes)
+    assert plan.attention_backend == "triton_attn"
 
 
 @pytest.mark.parametrize(

@@ -181,6 +181,11 @@ def test_what_gpt_oss_adds_fits(runtime, compiled):
     op.bind(x, op.pack(experts, router, [expert] * 4), x)
 
 
+@pytest.mark.parametrize("gpu", ["sm_86"])
+def test_heads_of_512_fit(gpu, runtime):
+    bind_attention(gpu, runtime, AttentionSpec(32, 4, 512), "bfloat16")
+
+
 @pytest.mark.parametrize("gpu", ["sm_90"])
 def test_what_gemma_4_adds_fits(runtime):
     x, layer = torch.zeros(4, 320, dtype=torch.bfloat16), torch.zeros(320, 320).bfloat16()

@@ -71,6 +71,14 @@ def test_a_long_context_among_short_ones_is_split_and_merged(window):
         assert workload.worst_error() < 1e-5
 
 
+def test_attention_takes_heads_of_512(runtime):
+    workload = Workload(
+        runtime, AttentionSpec(8, 1, 512), [(70, 1), (20, 5)], torch.float16, "float16"
+    )
+    workload.bind_attend().run(workload.shape)
+    assert workload.worst_error() < 1e-3
+
+
 def test_a_slot_past_the_cache_stores_nothing(runtime):
     workload = Workload(runtime, SPEC, [(2, 2)], torch.float32, "float32")
     before = workload.cache.planes["key"].clone()

@@ -84,11 +84,11 @@ def test_when_none_serves_the_refusal_gives_each_ones_reason():
 
 
 def test_heads_too_wide_for_the_kernels_run_on_the_reference_with_both_reasons():
-    decision = route_attention(XPU, attrs.evolve(PLAIN, head_size=512))
+    decision = route_attention(XPU, attrs.evolve(PLAIN, head_size=640))
     assert decision.value.name == "reference"
     assert [warning.split(": ")[1] for warning in decision.warnings] == [
-        "flash_attn lacks head size 512.",
-        "triton_attn lacks head size 512.",
+        "flash_attn lacks head size 640.",
+        "triton_attn lacks head size 640.",
     ]
 
 

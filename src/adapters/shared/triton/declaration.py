@@ -27,7 +27,7 @@ TRITON_ATTENTION = AttentionBackendSpec(
     prefix_lm=True,
     softcap=True,
     sinks=True,
-    max_head_size=256,
+    max_head_size=512,
 )
 TRITON_MLA = attrs.evolve(REFERENCE_MLA, name="triton_mla", max_head_size=512 + 64)
 MLA_SPARSE = attrs.evolve(TRITON_MLA, name="mla_sparse", kind=AttentionKind.SPARSE_MLA)

@@ -9,6 +9,7 @@ from ....domain.errors import HexinferError
 from .groups.tuning import GroupsJob, GroupTiles, GroupTuning
 from .mla.tuning import LatentTuning
 
+_HALVES = "--dtype float16 --kv-cache-dtype float16"
 SMALLEST_TILE = 16
 """The least that `tl.dot` takes along any side."""
 _Tiles = TypeVar("_Tiles")
@@ -111,6 +112,8 @@ class Tuning:
         return self.fit_attention(job, AttentionTiles(16, 32, warps=4, stages=2))
 
     def prefill(self, job: AttentionJob) -> AttentionTiles:
+        if job.width > 256:  # so that the tile's sums stay in registers
+            return self.fit_attention(job, AttentionTiles(32, 32, warps=8, stages=2))
         rows = 32 if job.operand_bytes == 4 else 64
         return self.fit_attention(job, AttentionTiles(rows, 32, warps=4, stages=2))
 
@@ -134,7 +137,9 @@ class Tuning:
         return max(1, min(16, elements // 512))
 
     def fit_attention(self, job: AttentionJob, wish: AttentionTiles) -> AttentionTiles:
-        return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
+        fitting = (t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
+        # Gemma 4, which has such heads, overflows float16.
+        return self._first(fitting, "--attention-backend reference" if job.width > 256 else _HALVES)
 
     def fit_matmul(self, job: MatmulJob, wish: MatmulTiles) -> MatmulTiles:
         return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
@@ -142,10 +147,10 @@ class Tuning:
     def fit_groups(self, job: GroupsJob, wish: GroupTiles) -> GroupTiles:
         return self._first(t for t in wish.smaller() if t.shared_memory(job) <= self.shared_memory)
 
-    def _first(self, fitting: Iterable[_Tiles]) -> _Tiles:
+    def _first(self, fitting: Iterable[_Tiles], cure: str = _HALVES) -> _Tiles:
         for tiles in fitting:
             return tiles
         raise HexinferError(
             f"No tile fits this device's {self.shared_memory} bytes of shared memory. "
-            "Run with --dtype float16 --kv-cache-dtype float16."
+            f"Run with {cure}."
         )

@@ -60,12 +60,13 @@ def write_pairs(
     N: tl.constexpr, PAIRS: tl.constexpr, GATE: tl.constexpr,
 ):  # fmt: skip
     """An expert's tile, whose rows are those pairs of a token and an expert. GATE is the spec."""
+    GELU: tl.constexpr = GATE.gelu
+    CLAMP: tl.constexpr = GATE.clamp
     if bias is not None:
         outputs = tl.minimum(first_output + tl.arange(0, y.shape[1]), N - 1)
         y += tl.load(bias + expert * N + outputs)[None, :]
-    y, columns, exist = gate_pairs(y, first_output, N, PAIRS, GATE.gelu, GATE.clamp)
+    y, columns, exist = gate_pairs(y, first_output, N, PAIRS, GELU, CLAMP)
     live = live[:, None] & exist
     if gate is not None:
-        gates = tl.load(row_at(gate, pairs)[:, None] + columns, live, 0.0)
-        y = gated(gates, y, GATE.gelu, GATE.clamp)
+        y = gated(tl.load(row_at(gate, pairs)[:, None] + columns, live, 0.0), y, GELU, CLAMP)
     tl.store(row_at(out, pairs)[:, None] + columns, y, live)
