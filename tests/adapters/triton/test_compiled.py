@@ -1,5 +1,6 @@
 """Binding compiles each kernel. Here it does so for GPUs that are absent, and runs nothing."""
 
+import functools
 import re
 from types import SimpleNamespace
 
@@ -7,8 +8,9 @@ import attrs
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel
 
 from hexinfer.adapters.cuda.tuning import choose_tuning
 from hexinfer.domain import (
@@ -76,9 +78,24 @@ def check_matmuls_are_deep_enough(kernel):
         assert int(depth) >= 4 * int(held), kernel.name
 
 
+@triton.jit
+def widen(codes, out):
+    tl.store(out, tl.load(codes).to(tl.bfloat16))
+
+
+@functools.cache
+def convert_fp8_for_ada_first():
+    """Triton keeps the conversions that it chose for a process's first GPU. Ada's suit the rest."""
+    source = ASTSource(widen, {"codes": "*fp8e4nv", "out": "*bf16"})
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        triton.compile(source, GPUTarget("cuda", 89, 32))
+
+
 @pytest.fixture
 def compiled(gpu, monkeypatch):
     """The kernels that get compiled. At the end, each must fit the GPU."""
+    convert_fp8_for_ada_first()
     nvidia = capability(gpu) is not None
     target = GPUTarget("cuda", int(gpu[3:]), 32) if nvidia else GPUTarget("hip", gpu, 64)
     driver = SimpleNamespace(

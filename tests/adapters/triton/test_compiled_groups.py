@@ -9,12 +9,12 @@ from hexinfer.ports import Expert, Router
 from support.mla import V2_LITE_EXPERTS
 from support.triton_ops import grouped_weight
 
-# The most rows: enough for every kernel on Hopper, and for the first few elsewhere.
+# The most rows: enough for every kernel on Hopper and Ada, and for the first few elsewhere.
 LAYERS = [
     ("sm_75", "q5_1", torch.float16, 16),
     ("sm_80", "q6_k", torch.bfloat16, 16),
     ("sm_86", "q8_0", torch.float16, 64),
-    ("sm_89", "fp8_block", torch.bfloat16, 16),
+    ("sm_89", "fp8_block", torch.bfloat16, 512),
     ("sm_90", "w4", torch.bfloat16, 512),
     ("sm_120", "nvfp4", torch.bfloat16, 16),
     ("gfx942", "awq", torch.bfloat16, 16),
