@@ -24,7 +24,9 @@ def flag(
     """`read` takes the flag's name and value, and gives what the command gets, or refuses."""
 
     def callback(param: typer.CallbackParam, value: Any) -> object:
-        return read(param.opts[0], value) if read and value is not None else value
+        if value is None:
+            return () if param.multiple else None  # older typers take a list's length
+        return read(param.opts[0], value) if read else value
 
     return typer.Option(*names, help=description, callback=callback, **settings)
 
