@@ -51,7 +51,8 @@ def _flag(field: "attrs.Attribute[object]") -> inspect.Parameter:
     def check(value: Any) -> Any:
         if value is not None:
             field.metadata["check"](field.name, value)
-        return value
+        # Older typers take a list's length.
+        return () if value is None and field.default == () else value
 
     option = typer.Option(help=field.metadata["help"], rich_help_panel=panel, callback=check)
     return inspect.Parameter(
