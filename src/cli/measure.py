@@ -97,7 +97,7 @@ def prefill_multiply_adds(plan: Plan) -> int:
 
 
 def _active_linears(plan: Plan) -> list[LinearSpec]:
-    return [layer for layer in plan.model.linears if layer.name not in plan.model.idle_linears]
+    return [layer for layer in plan.model.linears if not layer.idle]
 
 
 def limit_dtype(plan: Plan) -> DType:

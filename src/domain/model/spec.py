@@ -59,6 +59,8 @@ class LinearSpec:
     """Its first row in a tensor that holds several layers, and that tensor's rows."""
     head_order: tuple[int, ...] = ()
     """The order that each head's outputs are loaded in, if it is not the stored one."""
+    idle: bool = False
+    """It is an expert's, past the number of experts that one token chooses."""
 
 
 @attrs.frozen(kw_only=True)
@@ -94,8 +96,6 @@ class ModelSpec:
     kind: AttentionKind = AttentionKind.DENSE
     experts: frozenset[ExpertsSpec] = frozenset()
     """Of the layers that route. `linears` lists each expert's three layers too."""
-    idle_linears: frozenset[str] = frozenset()
-    """The names of as many of those as a token does not choose."""
     prefix_lm: bool = False
     quantization: Quantization = UNQUANTIZED
     fp8_cache: bool = False

@@ -37,9 +37,4 @@ def minimax_m2(model: Scope, config: Config) -> Value:
         q, k = scope.rms_norm("q_norm", q, eps), scope.rms_norm("k_norm", k, eps)
         return scope.linear("o_proj", scope.attend(q, k, v, rope), x.width)
 
-    x = model.embedding("embed_tokens", config.vocab_size, config.hidden_size)
-    for layer in model.layers(config.depth):
-        x += attend(layer / "self_attn", layer.rms_norm("input_layernorm", x, eps))
-        h = layer.rms_norm("post_attention_layernorm", x, eps)
-        x += (layer / "block_sparse_moe").experts(h, experts, NAMES)
-    return model.head(model.rms_norm("norm", x, eps), config.vocab_size)
+    return mixtral.forward(model, config, attend, experts, NAMES)

@@ -246,7 +246,7 @@ class Scope:
         queries, norm = _before_head_norm(q.node, source.spec.head_size)
         if not isinstance(queries, Linear) or q.width != source.width:
             raise HexinferError(f"q of {self.path} must be a linear layer of {source.width}.")
-        queries.room = 2 * source.spec.kv_heads * source.spec.head_size
+        queries.spare = 2 * source.spec.kv_heads * source.spec.head_size
         return self._trace.add(
             SharedAttention(
                 name=self.path, inputs=[queries], width=q.width, source=source, query_norm=norm

@@ -70,12 +70,6 @@ def describe(
         overflows_float16=graph.overflows_float16,
         kind=kind or AttentionKind.DENSE,
         experts=experts,
-        idle_linears=frozenset(
-            layer.name
-            for stored in (node.stored for node in nodes if isinstance(node, Experts))
-            for index in range(stored.spec.chosen, stored.spec.count)
-            for layer in stored.layers(index)
-        ),
         quantization=quantization,
         fp8_cache=fp8_cache,
     )

@@ -25,6 +25,8 @@ class Node:
     """It is added to the result."""
     split: Split | None = None
     """How the result's columns are dealt out to the ranks. With None, each has them all."""
+    spare: int = 0
+    """Columns after what it writes, for the op that reads it to work in."""
 
     @property
     def reads(self) -> Sequence[Node]:
@@ -34,11 +36,6 @@ class Node:
     def writes(self) -> Sequence[Node]:
         """The values that it sets side by side in one buffer."""
         return (self,)
-
-    @property
-    def spare(self) -> int:
-        """Columns that its buffer must have after those values."""
-        return 0
 
     @property
     def may_overwrite(self) -> Sequence[Node]:

@@ -46,8 +46,9 @@ class StoredExperts:
         """One expert's gate, up and down."""
         expert = f"{self.module}.{self.names.expert.format(index)}"
         wide, narrow = (self.spec.inner, self.spec.width), (self.spec.width, self.spec.inner)
+        bias, idle = bool(self.spec.clamp), index >= self.spec.chosen
         return [
-            LinearSpec(f"{expert}.{name}", *shape, bias=bool(self.spec.clamp))
+            LinearSpec(f"{expert}.{name}", *shape, bias=bias, idle=idle)
             for name, shape in zip(self.names.layers, (wide, wide, narrow), strict=True)
         ]
 

@@ -60,6 +60,21 @@ class Expert:
         return tuple(biased) or layers
 
 
+@attrs.frozen(eq=False)
+class PackedExperts:
+    """What every packed mixture has. An adapter adds its tensors, and `nbytes`."""
+
+    spec: ExpertsSpec
+
+    @property
+    def inputs(self) -> int:
+        return self.spec.width
+
+    @property
+    def outputs(self) -> int:
+        return self.spec.width
+
+
 class ExpertsOp(Protocol):
     def pack(
         self,

@@ -12,7 +12,7 @@ from ....domain.errors import HexinferError
 from ....domain.model.experts import ClampedGate, ExpertsSpec
 from ....ports import Runtime
 from ....ports.ops.checks import FOREIGN_WEIGHT
-from ....ports.ops.experts import Expert, Router, router_norm
+from ....ports.ops.experts import Expert, PackedExperts, Router, router_norm
 from ....ports.ops.latent_checks import check_experts, checked_experts
 from ....ports.ops.linear import GEGLU, GatedLinearOp, Norm, PackedWeight
 from ....ports.program import Command, StepShape
@@ -21,18 +21,9 @@ from ..command import HostCommand, leading, rms_norm
 
 
 @attrs.frozen(eq=False)
-class _Packed:
-    spec: ExpertsSpec
+class _Packed(PackedExperts):
     router: Router
     experts: tuple[tuple[PackedWeight, PackedWeight], ...]
-
-    @property
-    def inputs(self) -> int:
-        return self.spec.width
-
-    @property
-    def outputs(self) -> int:
-        return self.spec.width
 
     @property
     def nbytes(self) -> int:

@@ -39,12 +39,6 @@ class Linear(Matmul):
     """The other layers of its input, which its matmul computes too."""
     value: LinearSpec | None = None
     """The one of them all that makes attention's values, if any does."""
-    room: int = 0
-    """Columns beside its result, for the op that reads it to work in."""
-
-    @property
-    def spare(self) -> int:
-        return self.room
 
     @property
     def writes(self) -> Sequence[Linear]:

@@ -9,28 +9,19 @@ from .....domain.errors import HexinferError
 from .....domain.model.experts import ExpertsSpec
 from .....ports import Command, Expert, Norm, PackedWeight, Router, Weight
 from .....ports.ops.checks import FOREIGN_WEIGHT
-from .....ports.ops.experts import router_norm
+from .....ports.ops.experts import PackedExperts, router_norm
 from .....ports.ops.latent_checks import check_experts, checked_experts
 from ..commands import Context, NativeOp
 from ..packing import Packed
 
 
 @attrs.frozen(eq=False)
-class _Packed:
-    spec: ExpertsSpec
+class _Packed(PackedExperts):
     router: Packed
     bias: Tensor | None
     gains: Tensor | None
     scales: Tensor | None
     experts: tuple[tuple[Packed, Packed], ...]
-
-    @property
-    def inputs(self) -> int:
-        return self.spec.width
-
-    @property
-    def outputs(self) -> int:
-        return self.spec.width
 
     @property
     def nbytes(self) -> int:

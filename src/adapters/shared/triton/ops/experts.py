@@ -10,7 +10,7 @@ from .....domain.errors import HexinferError
 from .....domain.model.experts import ExpertsSpec
 from .....ports import Command, Norm, PackedWeight, StepShape, Weight
 from .....ports.ops.checks import FOREIGN_WEIGHT
-from .....ports.ops.experts import Expert, Router, router_norm
+from .....ports.ops.experts import Expert, PackedExperts, Router, router_norm
 from .....ports.ops.latent_checks import check_experts, checked_experts
 from ..arguments import matrix
 from ..experts.matmul import ExpertLayers, Routes
@@ -25,21 +25,12 @@ _SPAN = 1024
 
 
 @attrs.frozen(eq=False)
-class _Packed:
-    spec: ExpertsSpec
+class _Packed(PackedExperts):
     router: PackedWeight
     bias: Tensor | None
     gains: Tensor | None
     scales: Tensor | None
     stacks: tuple[Panel, ...]
-
-    @property
-    def inputs(self) -> int:
-        return self.spec.width
-
-    @property
-    def outputs(self) -> int:
-        return self.spec.width
 
     @property
     def nbytes(self) -> int:
