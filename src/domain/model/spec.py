@@ -8,6 +8,7 @@ import attrs
 from ..dtypes import DType
 from .experts import ExpertsSpec
 from .quantization.schemes import UNQUANTIZED, Quantization
+from .state import StateSpec
 
 
 class AttentionKind(StrEnum):
@@ -72,6 +73,8 @@ class ModelSpec:
     max_positions: int
     attention: tuple[AttentionSpec, ...]
     """Of the layers that have a cache of their own."""
+    states: tuple[StateSpec, ...] = ()
+    """Of the recurrent ops, in the graph's order."""
     linears: tuple[LinearSpec, ...]
     embedding: str = "model.embed_tokens"
     """The table's name."""

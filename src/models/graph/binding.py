@@ -9,6 +9,7 @@ import attrs
 
 from ...domain.planning.plan import Plan
 from ...ports import AttentionBatch, Command, Runtime
+from ...ports.ops.state import StateBatch
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +29,8 @@ class Step:
     rope_rows: Tensor
     """Each token's row of the rope tables: its position, unless it takes the long rope."""
     cache_planes: Sequence[Mapping[str, Tensor]]
+    states: Sequence[StateBatch] = ()
+    """By recurrent op."""
     sample_rows: Tensor
     """The rows of the last hidden state that the output head runs on."""
     logits: Tensor

@@ -1,0 +1,15 @@
+"""What a recurrent op keeps for each sequence, whatever its length."""
+
+import attrs
+
+
+@attrs.frozen
+class StateSpec:
+    """float32 values in equal pieces, such as heads. A piece is never cut across blocks."""
+
+    pieces: int
+    piece_size: int
+
+    @property
+    def bytes(self) -> int:
+        return 4 * self.pieces * self.piece_size
