@@ -40,7 +40,7 @@ Generate = Callable[[list[list[int]], int], object]
 
 def new_prompts(sequences: int, length: int) -> list[list[int]]:
     """Every prompt differs, so the prefix cache never helps."""
-    return [random.choices(range(128_000), k=length) for _ in range(sequences)]
+    return [random.choices(range(100_000), k=length) for _ in range(sequences)]
 
 
 def timed(generate: Generate, prompts: list[list[int]], new_tokens: int) -> float:

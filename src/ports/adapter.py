@@ -34,6 +34,8 @@ class KernelSettings:
     threads: int = 1
     graph_buckets: tuple[int, ...] = ()
     """The decode batch sizes to capture, largest first. Empty when graphs are off."""
+    mixed_buckets: tuple[tuple[int, int], ...] = ()
+    """Likewise the tokens and sequences of steps with a prompt, if it declares `mixed_graphs`."""
 
 
 def _from_table(name: OpName[T]) -> T | None:

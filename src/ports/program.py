@@ -1,5 +1,6 @@
 """Bind once, replay. Binding an op gives a command; compiling commands gives a program."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 
@@ -9,6 +10,12 @@ class StepShape(NamedTuple):
     tokens: int
     sequences: int = 0
     samples: int = 0
+
+
+def bucket_shapes(decode: Iterable[int], mixed: Iterable[tuple[int, int]]) -> list[StepShape]:
+    """What each graph is captured for. Every sequence may sample."""
+    pairs = (*((size, size) for size in decode), *mixed)
+    return [StepShape(tokens, sequences, sequences) for tokens, sequences in pairs]
 
 
 class Command(Protocol):

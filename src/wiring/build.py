@@ -191,6 +191,7 @@ def _startup(
         linear_backend=plan.linear_backend,
         threads=plan.threads,
         graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
+        mixed_buckets=plan.mixed_buckets,
     )
     apart = ranks and ranks.neighbours < ranks.size and plan.options.load_format != "dummy"
     return Startup(

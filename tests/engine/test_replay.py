@@ -13,7 +13,7 @@ from hexinfer.adapters.shared.torch_device import TorchDevice
 from hexinfer.adapters.shared.triton.graphs import GraphProgram
 from hexinfer.domain import Platform
 from hexinfer.ports import Kernels, StepShape
-from hexinfer.wiring import build_engine
+from hexinfer.wiring import build_engine, plan_model
 from support.adapters import FakeAdapter
 from support.kv_transfer import run
 from support.models import oracle_logprobs, random_prompt
@@ -48,6 +48,23 @@ def test_only_a_decode_step_rounds_up_to_a_bucket(shape, bucket):
     assert log == [("a", (bucket,) * 3 if bucket else shape)]
 
 
+@pytest.mark.parametrize(
+    ("shape", "bucket"),
+    [
+        ((3, 2, 2), (16, 2, 2)),
+        ((16, 1, 3), (16, 8, 8)),
+        ((17, 3, 0), (32, 8, 8)),
+        ((2, 2, 2), (4, 4, 4)),
+        ((33, 1, 1), None),
+        ((20, 1, 19), None),
+    ],
+)
+def test_a_step_with_a_prompt_rounds_up_to_the_smallest_mixed_bucket(shape, bucket):
+    log, mixed = [], ((32, 8), (16, 8), (16, 2))
+    GraphProgram([Noting("a", log)], (4,), lambda work: work, mixed).run(StepShape(*shape))
+    assert log == [("a", bucket or shape)]
+
+
 def test_a_host_command_runs_between_two_graphs():
     log = []
 
@@ -66,7 +83,7 @@ class Graphs(TorchDevice, ReferenceAttention):
 
     def __init__(self, stale):
         super().__init__()
-        self.stale, self.replays = stale, 0
+        self.stale, self.replays, self.mixed = stale, 0, ()
 
     def attend(self, queries, spec, batch, cache, out):
         self.batch = batch
@@ -74,7 +91,7 @@ class Graphs(TorchDevice, ReferenceAttention):
 
     def compile(self, commands):
         capturable = [SimpleNamespace(run=each.run, capturable=True) for each in commands]
-        return GraphProgram(capturable, (4, 2, 1), self.capture)
+        return GraphProgram(capturable, (4, 2, 1), self.capture, self.mixed)
 
     def capture(self, work):
         tensor = getattr(self.batch, self.stale) if self.stale else torch.zeros(1)
@@ -90,10 +107,14 @@ class Graphs(TorchDevice, ReferenceAttention):
         return replay
 
 
-def start(model, stale, **options):
+def start(model, stale, mixed=False, **options):
     device = Graphs(stale)
     kernels = Kernels(device=device, attention={"reference": device})
-    adapter = FakeAdapter(Platform(name="graphs", graphs_by_default=True), lambda: kernels)
+    platform = Platform(name="graphs", graphs_by_default=True, mixed_graphs=mixed)
+    adapter = FakeAdapter(platform, lambda: kernels)
+    device.mixed = plan_model(
+        model, EngineOptions(max_num_seqs=4), adapters=[adapter]
+    ).mixed_buckets
     engine = build_engine(model, EngineOptions(max_num_seqs=4, **options), adapters=[adapter])
     device.replays = 0
     return engine, device
@@ -111,11 +132,12 @@ def assert_follows_transformers(engine, model):
         assert ids[-6:] == real.argmax(1).tolist()
 
 
-def test_sound_graphs_are_kept_and_used(tiny_model):
-    engine, device = start(tiny_model, stale=None)
+@pytest.mark.parametrize("mixed", [False, True])
+def test_sound_graphs_are_kept_and_used(tiny_model, mixed):
+    engine, device = start(tiny_model, stale=None, mixed=mixed)
     assert engine.plan.graphs and not engine.plan.notes
     assert_follows_transformers(engine, tiny_model)
-    assert device.replays == 5
+    assert device.replays == 5 + mixed
 
 
 def test_drafts_replay_as_decode_rows_on_a_device_that_runs_ahead(tiny_model):

@@ -38,6 +38,7 @@ class CudaAdapter:
         priority=100,
         float32_activations=False,
         graphs_by_default=True,
+        mixed_graphs=True,
         overhead=GIB,
         max_num_seqs=256,
         max_num_batched_tokens=8192,
@@ -55,7 +56,7 @@ class CudaAdapter:
         from .prefill import bind_hopper_prefill
         from .tuning import choose_tuning
 
-        facts, device = probe_gpu(), CudaDevice(settings.graph_buckets)
+        facts, device = probe_gpu(), CudaDevice(settings.graph_buckets, settings.mixed_buckets)
         limits = driver.active.utils.get_device_properties(device.torch_device.index)
         tuning = choose_tuning(
             facts.cuda_capability, limits["max_shared_mem"], limits["multiprocessor_count"]

@@ -21,9 +21,11 @@ _MOST_DRIVER_BYTES_PER_COMMAND = 64 << 10
 class CudaDevice(TorchDevice):
     asynchronous = True
 
-    def __init__(self, graph_buckets: Sequence[int]) -> None:
+    def __init__(
+        self, graph_buckets: Sequence[int], mixed_buckets: Sequence[tuple[int, int]] = ()
+    ) -> None:
         super().__init__(torch.device("cuda", torch.cuda.current_device()))
-        self._buckets = graph_buckets
+        self._buckets, self._mixed = graph_buckets, mixed_buckets
         self._capture_stream = torch.cuda.Stream()
 
     def mirror(self, rows: int, columns: int, dtype: DType) -> Mirror:
@@ -45,7 +47,7 @@ class CudaDevice(TorchDevice):
         with memory_errors(), torch.cuda.stream(self._capture_stream):
             if self._buckets:
                 torch.cuda.current_blas_handle()  # cuBLAS cannot start during a capture
-            program = GraphProgram(commands, self._buckets, capture)
+            program = GraphProgram(commands, self._buckets, capture, self._mixed)
         return ScopedProgram(program, lambda: torch.cuda.device(self.torch_device))
 
     def measure_graphs(self, commands: Sequence[Command]) -> int:
@@ -55,7 +57,7 @@ class CudaDevice(TorchDevice):
         reserved_after, free_after = self._memory()
         del program
         ours = max(0, reserved_after - reserved)
-        captured = len(commands) * len(self._buckets)
+        captured = len(commands) * (len(self._buckets) + len(self._mixed))
         most = _MOST_DRIVER_BYTES + captured * _MOST_DRIVER_BYTES_PER_COMMAND
         return ours + min(max(free - free_after - ours, _LEAST_DRIVER_BYTES), most)
 

@@ -35,12 +35,11 @@ def bind_hopper_prefill(target: Target, heads: Heads, shared: Mapping[str, Any])
 
 
 def _covers(heads: Heads, shared: Mapping[str, Any]) -> bool:
-    """Plain causal attention, in one 16-bit type throughout, with rows that copy as vectors."""
+    """Causal attention, in one 16-bit type throughout, with rows that copy as vectors."""
     tensors = [shared[name].data for name in ("queries", "out", "keys", "values")]
     offsets = [at for t in tensors for at in (t.data_ptr(), *t.stride()[:-1])]
     return (
-        heads.window is None
-        and heads.softcap is None
+        heads.softcap is None
         and shared["horizons"] is None
         and shared["sinks"] is None
         and heads.size in (64, 128)

@@ -44,6 +44,11 @@ class TensorCoreTuning(Tuning):
             return self.fit_attention(job, AttentionTiles(256, 64, warps=8, stages=5))
         return self.fit_attention(job, AttentionTiles(128, 32, warps=4, stages=5))
 
+    def extend(self, job: AttentionJob) -> AttentionTiles:
+        if job.operand_bytes == 4 or job.width > 128 or not self.hopper:
+            return self.prefill(job)
+        return self.fit_attention(job, AttentionTiles(128, 64, warps=8, stages=5, residents=1))
+
     def matmuls(self, job: MatmulJob) -> dict[int, MatmulTiles]:
         if job.operand_bytes == 4:
             # A router has few outputs, and wider tiles would leave most processors idle.

@@ -18,6 +18,9 @@ _FLOAT = DType.FLOAT32.size
 # A pool's first graph brings library workspaces; each later one, the driver's record of a layer.
 _FIRST_GRAPH_BYTES = 64 * MIB
 _GRAPH_BYTES_PER_LAYER = 96 << 10
+# Past 512 tokens the device takes longer than the host's launches, and padding would only cost.
+_MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 513, 64))
+_MIXED_SEQUENCES = (8, 64)
 
 
 @attrs.frozen(kw_only=True)
@@ -38,6 +41,17 @@ class StepLimits:
         largest = min(self.sequences, self.samples)
         sizes = (1, 2, 4, *range(8, 64, 8), *range(64, largest, 32))
         return (largest, *sorted((size for size in sizes if size < largest), reverse=True))
+
+    @property
+    def mixed_buckets(self) -> tuple[tuple[int, int], ...]:
+        """The tokens and sequences of the steps with a prompt that get a graph, largest first."""
+        most = self.graph_buckets[0]
+        buckets = {
+            (tokens, min(sequences, most, tokens - 1))
+            for tokens in (min(size, self.tokens) for size in _MIXED_TOKENS)
+            for sequences in (*_MIXED_SEQUENCES, most)
+        }
+        return tuple(sorted((each for each in buckets if each[1]), reverse=True))
 
 
 def linear_bytes(layer: LinearSpec, dtype: DType, quantization: Quantization) -> int:
@@ -99,12 +113,13 @@ def estimate_footprint(
     sizes = (platform, limits.tokens, activation_dtype.size)
     scratch += max((_latent_scratch(each, context, *sizes) for each in _latents(model)), default=0)
     scratch += max((_experts_scratch(each, *sizes) for each in model.experts), default=0)
+    graphs = len(limits.graph_buckets) + platform.mixed_graphs * len(limits.mixed_buckets)
     graph_costs = (_FIRST_GRAPH_BYTES, len(model.attention) * _GRAPH_BYTES_PER_LAYER)
     return Footprint(
         weights=weights,
         activations=between_ops + logits + token_masks + logit_edits + rope_table + block_tables,
         overhead=platform.overhead + scratch,
-        graphs=estimate_graph_pool(graph_costs, len(limits.graph_buckets)) if count_graphs else 0,
+        graphs=estimate_graph_pool(graph_costs, graphs) if count_graphs else 0,
     )
 
 

@@ -121,6 +121,10 @@ class Plan:
         ]
 
     @property
+    def mixed_buckets(self) -> tuple[tuple[int, int], ...]:
+        return self.limits.mixed_buckets if self.graphs and self.platform.mixed_graphs else ()
+
+    @property
     def counts_graph_memory(self) -> bool:
         return self.graphs and self.device.measures_graph_memory
 

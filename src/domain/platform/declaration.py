@@ -138,6 +138,8 @@ class Platform:
     float32_activations: bool = True
     """Buffers between ops are float32, and not the model's dtype."""
     graphs_by_default: bool = False
+    mixed_graphs: bool = False
+    """It captures steps that hold a prompt too, and not only decode steps."""
     graph_switches: tuple[str, ...] = ()
     """Environment variables that turn graphs on or off. The first one set wins."""
     overhead: int = 0

@@ -12,6 +12,7 @@ from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk
 from ...domain.scheduling.sequence import KindTables, TokenSequence
 from ...ports import Program, StepShape
+from ...ports.program import bucket_shapes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,29 +27,33 @@ _LONGEST = 3
 
 
 def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: Plan) -> int | None:
-    """The first bucket at which they differ. It leaves made-up tokens in the cache.
+    """The first step's size at which they differ. It leaves made-up tokens in the cache.
 
-    Each graph runs twice, on tokens, positions and blocks that it has not seen. It goes first, so
-    that it cannot pass on what the eager run left behind.
+    Each graph runs on tokens, positions and blocks that it has not seen, and a decode graph twice.
+    It goes first, so that it cannot pass on what the eager run left behind.
     """
     import torch
 
     bound.sampler.rows.copy_(torch.arange(len(bound.sampler.rows)))
     blocks, vocabulary = plan.memory.blocks, plan.model.vocab_size
-    for turn, bucket in enumerate(plan.limits.graph_buckets * 2, start=1):
-        rows = min(bucket, blocks // len(plan.cache_groups.groups))
+    longest = min(_LONGEST, plan.block_size, plan.max_model_len)
+    buckets = bucket_shapes(plan.limits.graph_buckets * 2, plan.mixed_buckets)
+    for turn, bucket in enumerate(buckets, start=1):
+        rows = min(bucket.sequences, blocks // len(plan.cache_groups.groups))
         unused = (block % blocks for block in itertools.count(turn))
-        length = 1 + turn % min(_LONGEST, plan.block_size, plan.max_model_len)
+        spare = bucket.tokens - bucket.sequences
+        length = longest if spare else 1 + turn % longest
         chunks = []
         for row in range(rows):
             tokens = [(turn * 101 + row) % vocabulary] * length
+            queries = 1 if row else min(length, 1 + spare)
             sequence = _in_one_block(tokens, unused, plan)
-            chunks.append(Chunk(sequence, length - 1, length, samples=True))
+            chunks.append(Chunk(sequence, length - queries, length, samples=True))
         bound.inputs.write(chunks, {}, bound.sampler.results.tokens)
         found, expected = (_outcome(bound, program, bucket, rows) for program in (replayed, eager))
         allowed = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().mean())
         if not found.allclose(expected, rtol=0, atol=allowed, equal_nan=True):
-            return bucket
+            return bucket.tokens
     return None
 
 
@@ -62,10 +67,10 @@ def _in_one_block(tokens: list[int], unused: Iterator[int], plan: Plan) -> Token
     return TokenSequence(tokens, len(tokens), tables=tables)
 
 
-def _outcome(bound: BoundModel, program: Program, bucket: int, rows: int) -> Tensor:
+def _outcome(bound: BoundModel, program: Program, bucket: StepShape, rows: int) -> Tensor:
     """Some logits, and the log-probability that zeroed settings ask the sampler for."""
     import torch
 
-    program.run(StepShape(bucket, bucket, bucket))
+    program.run(bucket)
     logits, scores = bound.sampler.logits, bound.sampler.results.logprobs
     return torch.cat((logits[:rows, :_LOGITS_COMPARED], scores[:rows, None]), 1).cpu()

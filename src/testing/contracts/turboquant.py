@@ -33,6 +33,7 @@ _CONTEXTS = {
     "softcap": Workload(AttentionSpec(2, 1, 32, softcap=1.5), _MIXED),
     "group20": Workload(AttentionSpec(20, 1, 16)),
     "long": Workload(AttentionSpec(2, 1, 32), (Span(270, 1), Span(140, 20)), 48),
+    "deep": Workload(AttentionSpec(2, 1, 16), (Span(1100, 3),), 64),
     "window": Workload(AttentionSpec(2, 1, 16, window=50), (Span(200, 1), Span(70, 30))),
 }
 # The spread and the offset of three channels.

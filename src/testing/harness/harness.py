@@ -51,6 +51,7 @@ class Harness:
             linear_backend=variant.linear_backend,
             threads=threads,
             graph_buckets=(4, 2, 1) if graphs else (),
+            mixed_buckets=((24, 4), (8, 2)) if graphs and self.platform.mixed_graphs else (),
         )
         self.runtime = open_runtime(adapter, self.settings)
         self.weights, self.activations = torch_dtype(variant.dtype), torch_dtype(activations)

@@ -127,7 +127,7 @@ CAPTURE = """
 import sys, torch
 from hexinfer import LLM
 from hexinfer.adapters.cuda.device import CudaDevice
-from hexinfer.ports import StepShape
+from hexinfer.ports.program import bucket_shapes
 
 def free():
     torch.cuda.synchronize()
@@ -136,8 +136,8 @@ def free():
 
 def capture_and_replay(device, commands):
     before, program = free(), device.compile(commands)
-    for size in device._buckets:
-        program.run(StepShape(size, size, size))
+    for shape in bucket_shapes(device._buckets, device._mixed):
+        program.run(shape)
     return before - free()
 
 if sys.argv[2] == "taken":

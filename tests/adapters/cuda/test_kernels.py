@@ -46,6 +46,22 @@ def test_a_ragged_batch_matches_float64(runtime, kv_dtype):
     hold_attention(Workload(runtime, LLAMA, spans, torch.bfloat16, kv_dtype))
 
 
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8_e4m3"])
+@pytest.mark.parametrize("spec", [LLAMA, AttentionSpec(9, 3, 64), AttentionSpec(8, 4, 256, 4096)])
+def test_a_few_queries_on_a_long_context_match_float64(runtime, spec, kv_dtype):
+    require(torch.bfloat16, kv_dtype)
+    alone, crowd = [(20_000, 32)], [(1100 + 7 * n, 2 + 5 * n) for n in range(40)]
+    for spans in (alone, [(300, 300), (9001, 129), (50, 1), (1026, 2), (1025, 2)], crowd):
+        hold_attention(Workload(runtime, spec, spans, torch.bfloat16, kv_dtype))
+
+
+@pytest.mark.parametrize("window", [5, 128, 700])
+def test_prompts_see_only_their_window(runtime, window):
+    spans = [(3000, 3000), (130, 130), (900, 257), (40, 1), (2, 2)]
+    spec = AttentionSpec(6, 2, 128, window)
+    hold_attention(Workload(runtime, spec, spans, torch.float16, "float16"))
+
+
 @pytest.mark.parametrize("layout", Layout)
 @pytest.mark.parametrize("dtype", ERROR)
 @pytest.mark.parametrize("spec", [LLAMA, AttentionSpec(9, 3, 64), AttentionSpec(2, 2, 128)])

@@ -121,10 +121,11 @@ def runtime(gpu, compiled):
     return open_runtime(adapter(gpu))
 
 
-def bind_attention(gpu, runtime, spec, kv_dtype):
+def bind_attention(gpu, runtime, spec, kv_dtype, length=40):
+    """A long context compiles split-KV too."""
     sixteen_bits = torch.float16 if gpu == "sm_75" else torch.bfloat16
     dtype = torch_dtype(DType(kv_dtype)) if kv_dtype in MODEL_DTYPES else sixteen_bits
-    workload = Workload(runtime, spec, [(40, 2)], dtype, kv_dtype)
+    workload = Workload(runtime, spec, [(length, 2)], dtype, kv_dtype)
     norm = Norm(torch.ones(spec.head_size), 1e-6)
     qkv = torch.zeros(2, (spec.heads + 2 * spec.kv_heads) * spec.head_size, dtype=dtype)
     workload.bind_store(qkv, query_norm=norm, key_norm=norm)
@@ -138,7 +139,7 @@ def test_attention_fits_in_every_eligible_dtype(gpu, runtime, kv_dtype):
 
 @pytest.mark.parametrize(("gpu", "kv_dtype"), eligible(["float32", "float16"]))
 def test_the_widest_heads_fit(gpu, runtime, kv_dtype):
-    bind_attention(gpu, runtime, AttentionSpec(8, 4, 256, window=4096), kv_dtype)
+    bind_attention(gpu, runtime, AttentionSpec(8, 4, 256, window=4096), kv_dtype, 1100)
 
 
 @pytest.mark.parametrize("gpu", ["sm_75", "sm_90", "gfx942"])
@@ -176,7 +177,7 @@ def test_int8_products_fit_and_use_tensor_cores_where_triton_does(
 
 @pytest.mark.parametrize("gpu", ["sm_75", "sm_90", "gfx942"])
 def test_what_gemma_adds_fits(gpu, runtime):
-    bind_attention(gpu, runtime, AttentionSpec(8, 4, 256, softcap=50.0), "float16")
+    bind_attention(gpu, runtime, AttentionSpec(8, 4, 256, softcap=50.0), "float16", 1100)
     x, out = torch.zeros(2, 1, 2304, dtype=torch.float16)
     weight = Weight(values=torch.zeros(2304, 2304, dtype=x.dtype))
     runtime[GEGLU].bind(x, runtime[GEGLU].pack(weight, weight), out)
@@ -238,7 +239,11 @@ def test_sampling_fits(runtime):
 @pytest.mark.parametrize("gpu", ["sm_90"])
 @pytest.mark.parametrize(
     ("spec", "own"),
-    [(AttentionSpec(9, 3, 64), True), (AttentionSpec(32, 8, 128, window=4096), False)],
+    [
+        (AttentionSpec(9, 3, 64), True),
+        (AttentionSpec(32, 8, 128, window=4096), True),
+        (AttentionSpec(32, 8, 128, softcap=50.0), False),
+    ],
 )
 def test_hopper_has_its_own_prefill_for_plain_attention(runtime, compiled, spec, own):
     Workload(runtime, spec, [(40, 2)], torch.float16, "float16").bind_attend()

@@ -34,7 +34,7 @@ def assert_pipelined_on_tensor_cores(kernels, name):
 
 @pytest.mark.parametrize(("gpu", "dtype", "kv_dtype"), DENSE, ids=str)
 def test_16_heads_fit(gpu, dtype, kv_dtype, runtime, compiled):  # noqa: F811
-    LatentWorkload(runtime, V2_LITE, [(40, 2)], dtype, kv_dtype).bind_attend()
+    LatentWorkload(runtime, V2_LITE, [(1100, 2)], dtype, kv_dtype).bind_attend()
     if gpu == "sm_90":
         assert_pipelined_on_tensor_cores(compiled, "decode")
         decode = next(kernel for kernel in compiled if kernel.name == "decode")

@@ -160,3 +160,15 @@ def test_a_family_runs_on_these_kernels_alone(tmp_path, model_type):
     expected = model.logprobs([*prompt["prompt_token_ids"], answer.token_ids[0]])[-2:]
     for step, row in zip(answer.logprobs, expected, strict=True):
         assert [each.logprob for each in step.values()] == pytest.approx(row[list(step)], abs=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 1030])
+def test_a_few_queries_on_a_long_context_are_split_among_other_sequences(window):
+    runtime = open_runtime(host_adapter(Tuning(shared_memory=64 << 10, processors=6)))
+    spans = [(9, 9), (1290, 12), (70, 1), (1100, 3)]
+    workload = Workload(runtime, AttentionSpec(3, 1, 24, window), spans, torch.float32, "float32")
+    command = workload.bind_attend()
+    for _ in range(2):  # the second run finds the first one's counters
+        workload.out.fill_(torch.nan)
+        command.run(workload.shape)
+        assert workload.worst_error() < 1e-5

@@ -128,3 +128,12 @@ def test_a_model_follows_transformers_through_prefill_and_decode(model_type, tmp
     steps = zip(answer.token_ids, answer.logprobs, strict=True)
     found = [step[token].logprob for token, step in steps]
     assert found == pytest.approx(expected[range(2), answer.token_ids].tolist(), abs=1e-4)
+
+
+def test_a_few_queries_on_a_long_context_are_split_among_other_sequences():
+    spans = [(9, 9), (1290, 12), (70, 1), (1100, 3)]
+    workload = LatentWorkload(open_runtime(ADAPTER), SPEC, spans, torch.float32, "float32")
+    command = workload.bind_attend()
+    for _ in range(2):  # the second run finds the first one's counters
+        workload.run(command)
+        assert workload.worst_error() < 1e-5

@@ -5,7 +5,8 @@ from collections import namedtuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...shared.triton.kernels.softmax import ranges
+from ...shared.triton.kernels.attention import extends
+from ...shared.triton.kernels.softmax import oldest_key, ranges
 
 ROWS = gl.constexpr(128)
 Step = namedtuple("Step", "batch sequences tokens columns")
@@ -18,7 +19,8 @@ def _tiles_of(step, sequence, H: gl.constexpr):
     start, count, length = ranges(
         step.batch, sequence, step.sequences, step.tokens, step.columns, H
     )
-    return gl.where(count > 1, gl.cdiv(count * H.group, ROWS), 0), start, count, length
+    taken = (count > 1) & ~extends(count, length, H)
+    return gl.where(taken, gl.cdiv(count * H.group, ROWS), 0), start, count, length
 
 
 @gluon.jit
@@ -31,6 +33,12 @@ def _find(step, index, taken, sequence, before, H: gl.constexpr):
     first_row = (before + tiles - 1 - index // H.kv_heads) * ROWS
     end = gl.minimum(length - count + (first_row + ROWS - 1) // H.group + 1, length)
     return Piece(taken, sequence, before, index % H.kv_heads, start, count, length, first_row, end)
+
+
+@gluon.jit
+def first_key(piece, H: gl.constexpr):
+    """The oldest that any of its rows sees."""
+    return oldest_key(piece.length - piece.count + piece.first_row // H.group, H)
 
 
 @gluon.jit

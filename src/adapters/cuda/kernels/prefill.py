@@ -5,7 +5,8 @@ from a counter. In it, one warp group only copies queries, keys and values into 
 two others take half of the rows each. They take turns at the tensor cores, and each works out one
 tile's softmax while the tile before is still being mixed.
 
-Keys go from the latest to the oldest, so that only a piece's first tiles need a mask.
+Keys go from the latest to the oldest, so that only a piece's first tiles need a mask, and with a
+window its last.
 """
 
 from collections import namedtuple
@@ -16,8 +17,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ...shared.triton.kernels.cache import place
 from ...shared.triton.kernels.pdl import await_inputs
-from ...shared.triton.kernels.softmax import LIFT, LOWEST
-from .pieces import ROWS, Step, first_piece, next_piece
+from ...shared.triton.kernels.softmax import LIFT, LOWEST, oldest_key
+from .pieces import ROWS, Step, first_key, first_piece, next_piece
 from .ring import (
     collect,
     fill,
@@ -87,12 +88,16 @@ def _copy(step, rings, tickets, queries, keys, values, table_stride, blocks, H: 
         head, end = piece.head, piece.end
         table = step.batch.tables + piece.sequence.to(gl.int64) * table_stride
         last = (end - 1) // KEYS * KEYS
-        for tile in range(last, -1, -KEYS):
+        first = first_key(piece, H)
+        for tile in range(last, first // KEYS * KEYS - 1, -KEYS):
             starts = (tile + stretches).to(gl.uint32)
             block = gl.load(table + starts // H.block_size, starts < end.to(gl.uint32), 0)
             block = gl.minimum(block.to(gl.uint32), blocks.to(gl.uint32) - 1)
             offset = (starts % H.block_size).to(gl.int32)
-            live = gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT)) < end - tile
+            seen = gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
+            live = seen < end - tile
+            if H.window is not None:
+                live &= seen >= first - tile
             _copy_tile(rings.cache, copied, keys, block, offset, head, live, H)
             if tile == last:
                 for part in gl.static_range(2):
@@ -115,11 +120,14 @@ def _start_scores(q, k):
 
 
 @gluon.jit
-def _softmax(scores, top, total, scale, reach):
+def _softmax(scores, top, total, scale, reach, H: gl.constexpr):
     """`reach` is each row's last key, counted from the tile's first, or None for all."""
     if reach is not None:
         seen = gl.arange(0, KEYS, gl.SliceLayout(0, _matmul_layout(KEYS)))
-        scores = gl.where(seen[None, :] <= reach[:, None], scores, float("-inf"))
+        visible = seen[None, :] <= reach[:, None]
+        if H.window is not None:
+            visible &= seen[None, :] > reach[:, None] - H.window
+        scores = gl.where(visible, scores, float("-inf"))
     highest = gl.maximum(top, gl.max(scores, 1) * scale - LIFT)
     weights, decay = gl.exp2(scores * scale - highest[:, None]), gl.exp2(top - highest)
     return weights, decay, highest, total * decay + gl.sum(weights, 1)
@@ -148,7 +156,7 @@ def _advance(state, ring, q, scale, reach, PART: gl.constexpr, H: gl.constexpr):
     pass_turn(PART)
     scores = hopper.warpgroup_mma_wait(1, deps=[scores])
     release(ring, used + 2)
-    following, decay, top, total = _softmax(scores, top, total, scale, reach)
+    following, decay, top, total = _softmax(scores, top, total, scale, reach, H)
     # A wait here also stops the assembler from putting the softmax after the product's end.
     take(ring, used + 3)
     mixed, weights, following = hopper.warpgroup_mma_wait(0, deps=[mixed, weights, following])
@@ -175,14 +183,19 @@ def _attend(step, rings, out, scale, PART: gl.constexpr, H: gl.constexpr):
         scores = hopper.warpgroup_mma_wait(0, deps=[_start_scores(q, take(ring, used))])
         release(ring, used)
         top = gl.full([_HALF], LOWEST, gl.float32, BY_ROW)
-        weights, _, top, total = _softmax(scores, top, 0.0, scale, positions - last * KEYS)
+        weights, _, top, total = _softmax(scores, top, 0.0, scale, positions - last * KEYS, H)
         take(ring, used + 1)
         mixed = gl.zeros([_HALF, SIZE], gl.float32, _matmul_layout(SIZE))
         state = (used, mixed, weights, top, total)
         for tile in range(last - 1, clear - 1, -1):
             state = _advance(state, ring, q, scale, positions - tile * KEYS, PART, H)
-        for _tile in range(clear):
+        # Every row sees all of the tiles from `inside` up to `clear`.
+        inside = gl.minimum(gl.cdiv(oldest_key(piece.end - 1, H), KEYS), clear)
+        for _tile in range(inside, clear):
             state = _advance(state, ring, q, scale, None, PART, H)
+        if H.window is not None:
+            for tile in range(inside - 1, first_key(piece, H) // KEYS - 1, -1):
+                state = _advance(state, ring, q, scale, positions - tile * KEYS, PART, H)
         release(rings.queries[PART], piece.taken)
 
         used, mixed, weights, top, total = state

@@ -26,11 +26,12 @@ from ....ports.ops.checks import check_declared
 from .arguments import matrix, triton_dtype
 from .batch import batch_arguments
 from .declaration import TRITON_ATTENTION
-from .kernels.attention import decode, prefill
+from .kernels.attention import decode, extend, prefill
 from .kernels.cache import rotate_and_store
 from .launch import DeviceCommand, Launch, pieces, power_of_two, within
+from .split_kv import most_split_rows, partial_results
 from .target import Target
-from .tuning import SMALLEST_TILE, AttentionJob
+from .tuning import SMALLEST_TILE, AttentionJob, AttentionTiles
 
 
 @attrs.frozen(kw_only=True)
@@ -51,6 +52,8 @@ class Heads:
     operand: object = None
     paired: bool = False
     """8-bit values are read two at a time."""
+    split_rows: int = 0
+    """The most rows of a sequence whose keys are split."""
     packed: object = None
     """TurboQuant's codes, in place of elements."""
 
@@ -77,14 +80,6 @@ class CacheSide(Protocol):
 
     @property
     def scale(self) -> float: ...
-
-
-class _Partial(NamedTuple):
-    """Each run's result and the logarithm of its weight, and a count of the runs that are done."""
-
-    data: Tensor
-    scores: Tensor
-    finished: Tensor
 
 
 @attrs.frozen
@@ -209,13 +204,20 @@ def bind_attend(
         "blocks": len(keys.data),
         "scale": spec.scale * keys.scale * math.log2(math.e),
     }
+    tiles = target.tuning.extend(job)
+    extend_runs = max(1, target.tuning.processors * tiles.residents // spec.kv_heads)
+    split_rows = most_split_rows(batch, heads.block_size, extend_runs, tiles.rows)
+    heads = attrs.evolve(heads, split_rows=split_rows)
+    queue_extend = _bind_extend(target, tiles, extend_runs, heads, shared) if split_rows else None
     bound = own(target, heads, shared) if own else None
     queue_prefill = bound or _bind_prefill(target, job, heads, shared)
     launch_decode = Launch(
         decode,
         warps=narrow.warps,
         stages=narrow.stages,
-        partial=_partial(target, runs + most_sequences, heads),
+        partial=partial_results(
+            target, (runs + most_sequences) * spec.kv_heads, heads.group, heads.width
+        ),
         pieces=runs,
         H=heads,
         ROWS=narrow.rows,
@@ -229,6 +231,8 @@ def bind_attend(
         sequences = within(shape.sequences, most_sequences)
         if tokens > sequences > 0:
             queue_prefill(tokens, sequences)
+            if queue_extend:
+                queue_extend(tokens, sequences)
         if tokens and sequences:
             launch_decode((runs + sequences - 1) * spec.kv_heads, tokens, sequences)
 
@@ -257,13 +261,23 @@ def _bind_prefill(
     return queue
 
 
-def _partial(target: Target, runs: int, heads: Heads) -> _Partial:
-    scratch, programs = target.scratch, runs * heads.kv_heads
-    return _Partial(
-        scratch("run values", (programs, heads.group, heads.width), torch.float32),
-        scratch("run scores", (programs, heads.group), torch.float32),
-        scratch("finished runs", (programs,), torch.int32),
+def _bind_extend(
+    target: Target, tiles: AttentionTiles, runs: int, heads: Heads, shared: Mapping[str, Any]
+) -> Prefill:
+    programs = runs * heads.kv_heads
+    launch = Launch(
+        extend,
+        warps=tiles.warps,
+        stages=tiles.stages,
+        partial=partial_results(target, programs, tiles.rows, heads.width),
+        pieces=runs,
+        H=attrs.evolve(heads, paired=False),
+        ROWS=tiles.rows,
+        KEYS=tiles.keys,
+        PDL=target.tuning.pdl,
+        **{name: value for name, value in shared.items() if name != "horizons"},
     )
+    return lambda tokens, sequences: launch(programs, tokens, sequences)
 
 
 def _plane(cache: LayerCache, name: str, scale: float) -> _Plane:

@@ -1,4 +1,4 @@
-"""A program that replays decode steps from graphs, on any device that can capture them."""
+"""A program that replays steps from graphs, on any device that can capture them."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from functools import partial
 import attrs
 
 from ....ports import Command, Program, StepShape
+from ....ports.program import bucket_shapes
 from ..torch_device import Loop
 
 Work = Callable[[], None]
@@ -19,22 +20,31 @@ class GraphProgram:
     """A command that does not say it is `capturable` runs on the host, between two graphs."""
 
     def __init__(
-        self, commands: Sequence[Command], buckets: Sequence[int], capture: Capture
+        self,
+        commands: Sequence[Command],
+        buckets: Sequence[int],
+        capture: Capture,
+        mixed: Sequence[tuple[int, int]] = (),
     ) -> None:
         self._eager = Loop(tuple(commands))
         runs = [
             (capturable, Loop(tuple(run)))
             for capturable, run in itertools.groupby(commands, _capturable)
         ]
-        self._replays: dict[int, list[Work]] = {}
+        self._replays: dict[StepShape, list[Work]] = {}
         # The largest goes first, so that the others fit in the memory that it took.
-        for size in sorted(buckets, reverse=True):
-            works = [(able, partial(run.run, StepShape(size, size, size))) for able, run in runs]
-            self._replays[size] = [capture(work) if able else work for able, work in works]
+        for shape in sorted(bucket_shapes(buckets, mixed), reverse=True):
+            works = [(able, partial(run.run, shape)) for able, run in runs]
+            self._replays[shape] = [capture(work) if able else work for able, work in works]
+        self._decode = sorted(each for each in self._replays if each.tokens == each.sequences)
+        self._mixed = sorted(each for each in self._replays if each.tokens > each.sequences)
 
     def run(self, shape: StepShape) -> None:
-        bucket = min((size for size in self._replays if size >= max(shape)), default=None)
-        if bucket is None or not 0 < shape.tokens == shape.sequences:
+        buckets = self._decode if shape.tokens == shape.sequences else self._mixed
+        sequences = max(shape.sequences, shape.samples)
+        fitting = (b for b in buckets if b.tokens >= shape.tokens and b.sequences >= sequences)
+        bucket = next(fitting, None) if shape.tokens else None
+        if bucket is None:
             self._eager.run(shape)
             return
         for replay in self._replays[bucket]:

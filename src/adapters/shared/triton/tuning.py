@@ -117,6 +117,10 @@ class Tuning:
         rows = 32 if job.operand_bytes == 4 else 64
         return self.fit_attention(job, AttentionTiles(rows, 32, warps=4, stages=2))
 
+    def extend(self, job: AttentionJob) -> AttentionTiles:
+        """For a few queries on a long context."""
+        return self.prefill(job)
+
     def matmuls(self, job: MatmulJob) -> dict[int, MatmulTiles]:
         """Tiles by the fewest rows that they serve."""
         return {

@@ -8,6 +8,8 @@ KV heads vary fastest along the grid: neighbours then read the same blocks.
 `prefill` is bound by arithmetic. A program takes ROWS rows of one sequence, latest first because
 those see the most keys, and masks only the tiles on the diagonal.
 
+`extend` takes the sequences that have only a few such tiles and a long context, by split-KV.
+
 `decode` is bound by memory. The keys of all sequences are cut into about `pieces` equal runs, so
 that one long context fills the device, alone or among short ones. The last program of a sequence
 to finish merges its runs, in a fixed order, which saves a second launch.
@@ -28,7 +30,9 @@ from .softmax import (
     ranges,
     row_mask,
     row_places,
+    row_starts,
 )
+from .split_kv import claim_run, count_runs, join_runs, run_keys, splits_keys
 
 _UNSPECIALISED = ["tokens", "sequences", "table_stride", "columns", "blocks"]
 # A run of fewer keys saves less than its merge costs.
@@ -43,6 +47,13 @@ def _reach(horizons, start, rows, live, positions, H: tl.constexpr):
     return positions
 
 
+@triton.jit
+def extends(count, length, H: tl.constexpr):
+    """Whether a sequence is left to `extend`."""
+    cached = length - count - oldest_key(length - count, H)
+    return (count > 1) & splits_keys(count * H.group, cached, H.split_rows)
+
+
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def prefill(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
@@ -50,11 +61,12 @@ def prefill(
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """The sequences with more than one query."""
+    """The other sequences with more than one query."""
     await_inputs(PDL)
     head = tl.program_id(0) % H.kv_heads
-    _, counts, _ = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
-    shares = tl.where(counts > 1, tl.cdiv(counts * H.group, ROWS), 0)
+    _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
+    taken = (counts > 1) & ~extends(counts, lengths, H)
+    shares = tl.where(taken, tl.cdiv(counts * H.group, ROWS), 0)
     sequence, tile, tiles = claim(shares, tl.program_id(0) // H.kv_heads)
     if tiles == 0:
         return
@@ -87,6 +99,48 @@ def prefill(
     mixed, _top, total = state
     result = mixed * (values.scale / total)[:, None]
     tl.store(row_places(out, start, rows, head, H), result, row_mask(live, H))
+
+
+@triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
+def extend(
+    tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
+    sinks, partial, pieces,
+    H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    await_inputs(PDL)
+    head = tl.program_id(0) % H.kv_heads
+    _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
+    tiles = tl.where(extends(counts, lengths, H), tl.cdiv(counts * H.group, ROWS), 0)
+    splits = count_runs(tiles, lengths - oldest_key(lengths - counts, H), pieces)
+    for index in range(tl.program_id(0) // H.kv_heads, tl.sum(tiles * splits), pieces):
+        sequence, tile, run, runs, place = claim_run(tiles, splits, index)
+        start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
+        table = batch.tables + sequence.to(tl.int64) * table_stride
+        rows = tile * ROWS + tl.arange(0, ROWS)
+        live = rows < count * H.group
+        q, factor = load_queries(row_places(queries, start, rows, head, H), live, scale, H)
+        positions = tl.minimum(length - count + rows // H.group, length - 1)
+        first, end = run_keys(oldest_key(length - count, H), length, run, runs, KEYS)
+        state = empty_state(ROWS, H)
+        if H.window is None:
+            clear = tl.maximum(tl.minimum(end, length - count) // KEYS * KEYS, first)
+            state = fold_cache(
+                state, q, factor, positions, first, clear, table, keys, values, blocks, head,
+                H, KEYS, False,
+            )  # fmt: skip
+            first = clear
+        mixed, top, total = fold_cache(
+            state, q, factor, positions, first, end, table, keys, values, blocks, head,
+            H, KEYS, True,
+        )  # fmt: skip
+        if sinks is not None:
+            mixed, top, total = fold_sinks((mixed, top, total), sinks, rows, head, run == 0, H)
+        total = tl.maximum(total, 1e-30)  # a row may see none of a run's keys
+        join_runs(
+            partial, head * pieces + place, run, runs, mixed * (values.scale / total)[:, None],
+            top + tl.log2(total), row_starts(out, start, rows, head, H), live, H.size,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -136,10 +190,7 @@ def decode(
         return
     start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
     table = batch.tables + sequence.to(tl.int64) * table_stride
-    oldest = oldest_key(length - count, H)
-    skipped, size = oldest // KEYS, tl.cdiv(length, KEYS) - oldest // KEYS
-    first = tl.maximum((skipped + run * size // runs) * KEYS, oldest)
-    end = tl.minimum((skipped + (run + 1) * size // runs) * KEYS, length)
+    first, end = run_keys(oldest_key(length - count, H), length, run, runs, KEYS)
 
     for first_row in range(0, count * H.group, ROWS):
         rows = first_row + tl.arange(0, ROWS)

@@ -41,10 +41,14 @@ def ranges(batch, sequence, sequences, tokens, columns, H: tl.constexpr):
 
 
 @triton.jit
-def row_places(matrix, start, rows, head, H: tl.constexpr):
+def row_starts(matrix, start, rows, head, H: tl.constexpr):
     tokens, heads = (start + rows // H.group).to(tl.int64), head * H.group + rows % H.group
-    firsts = matrix.data + tokens * matrix.stride + heads * H.size
-    return firsts[:, None] + tl.arange(0, H.width)[None, :]
+    return matrix.data + tokens * matrix.stride + heads * H.size
+
+
+@triton.jit
+def row_places(matrix, start, rows, head, H: tl.constexpr):
+    return row_starts(matrix, start, rows, head, H)[:, None] + tl.arange(0, H.width)[None, :]
 
 
 @triton.jit

@@ -28,6 +28,8 @@ class Sizes:
     block_size: int
     fp8: bool
     largest: float
+    split_rows: int = 0
+    """The most rows of a sequence whose keys are split."""
 
 
 class Plane(NamedTuple):

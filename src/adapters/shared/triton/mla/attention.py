@@ -17,9 +17,10 @@ from .....ports.ops.checks import check_declared
 from .....ports.ops.latent_checks import check_latent_attend, check_latent_store
 from ..arguments import Matrix, matrix
 from ..batch import batch_arguments
-from ..kernels.mla.attention import decode, merge, prefill, project
+from ..kernels.mla.attention import decode, extend, merge, prefill, project
 from ..kernels.mla.cache import store_latent
 from ..launch import DeviceCommand, Launch, pieces, power_of_two, within
+from ..split_kv import most_split_rows, partial_results
 from ..target import Target
 from .arguments import Given, Sizes, cache_arguments, sizes_of, value_scale
 from .tuning import LatentJob, LatentTiles
@@ -121,8 +122,23 @@ class TritonLatent:
         wide = tuning.latent.prefill(around.job).fitted(around.job, tuning.shared_memory)
         split = self._split(around, held)
         narrow = split.tiles
-        shared = {"given": around.given, "H": around.sizes, **ranges, **cache_arguments(cache)}
+        runs = min(tuning.processors * wide.residents, SPLIT_HEADS // wide.rows)
+        split_rows = most_split_rows(batch, around.sizes.block_size, runs, wide.rows)
+        sizes = attrs.evolve(around.sizes, split_rows=split_rows)
+        shared = {"given": around.given, "H": sizes, **ranges, **cache_arguments(cache)}
         launch_prefill = Launch(prefill, warps=wide.warps, stages=wide.stages, T=wide, **shared)
+        launch_extend = None
+        if split_rows:
+            partial = partial_results(self._target, runs, wide.rows, sizes.latent_width)
+            launch_extend = Launch(
+                extend,
+                warps=wide.warps,
+                stages=wide.stages,
+                T=wide,
+                partial=partial,
+                pieces=runs,
+                **shared,
+            )
         launch_decode = Launch(
             decode,
             warps=narrow.warps,
@@ -142,6 +158,8 @@ class TritonLatent:
             if tokens > sequences:
                 tiles = pieces(tokens * spec.heads, wide.rows) + sequences - 1
                 launch_prefill(tiles, tokens, sequences)
+                if launch_extend:
+                    launch_extend(runs, tokens, sequences)
             launch_decode((split.pieces + sequences - 1) * split.across, tokens, sequences)
             split.merge(sequences * spec.heads)
             around.expand(tokens)
@@ -205,7 +223,7 @@ class TritonLatent:
         # Rows of a multiple of 16 bytes keep each one aligned.
         records = scratch("run records", (3, power_of_two(max(tokens, runs, 4))), torch.int32)
         partial = _Partial(
-            scratch("run latents", (runs, sizes.heads, sizes.latent_size), torch.float32),
+            scratch("run values", (runs, sizes.heads, sizes.latent_size), torch.float32),
             scratch("run scores", (runs, sizes.heads), torch.float32),
             *records,
         )

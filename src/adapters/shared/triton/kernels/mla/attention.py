@@ -7,7 +7,8 @@ share each key, so a tile's rows are heads, and a tile of latents is loaded once
 `decode` is bound by memory. The keys of all sequences are cut into about `pieces` equal runs, and
 `merge` joins a token's runs in a launch of its own: a run's result is too wide for one program to
 read hundreds. `gather` does the same over each token's selected slots. `prefill` takes ROWS
-(token, head) pairs of one sequence, latest first because those see the most keys.
+(token, head) pairs of one sequence, latest first because those see the most keys. `extend` takes
+the sequences that have only a few such tiles and a long context, by split-KV.
 
 With T.turned both products are transposed. Keys and latent columns are then the long side of the
 result, which suits tensor cores that take 64 rows when there are only 16 heads.
@@ -18,6 +19,7 @@ import triton.language as tl
 
 from ..rows import row_at
 from ..softmax import LOWEST, claim, ranges
+from ..split_kv import claim_run, count_runs, join_runs, run_keys, splits_keys
 from .cache import find_keys, read_keys, read_rows
 
 _UNSPECIALISED = ["tokens", "sequences", "table_stride", "columns", "blocks"]
@@ -153,14 +155,44 @@ def _put_run(absorbed, token, partial, place, runs, heads, mixed, score, H: tl.c
         tl.store(partial.scores + place * H.heads + heads, score, heads < H.heads)
 
 
+@triton.jit
+def _extends(counts, lengths, H: tl.constexpr):
+    return (counts > 1) & splits_keys(counts * H.heads, lengths - counts, H.split_rows)
+
+
+@triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
+def extend(
+    tokens, sequences, given, latents, rotaries, batch, table_stride, columns, blocks,
+    partial, pieces, H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr,
+):  # fmt: skip
+    _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
+    tiles = tl.where(_extends(counts, lengths, H), tl.cdiv(counts * H.heads, T.rows), 0)
+    splits = count_runs(tiles, lengths, pieces)
+    for index in range(tl.program_id(0), tl.sum(tiles * splits), pieces):
+        sequence, tile, run, runs, place = claim_run(tiles, splits, index)
+        start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
+        table = batch.tables + sequence.to(tl.int64) * table_stride
+        rows = tile * T.rows + tl.arange(0, T.rows)
+        token, heads, live = start + rows // H.heads, rows % H.heads, rows < count * H.heads
+        positions = tl.minimum(length - count + rows // H.heads, length - 1)
+        first, end = run_keys(0, length, run, runs, T.keys)
+        mixed, score = _attend(
+            given, latents, rotaries, token, heads, live, positions, first, end, table, blocks,
+            H, T, False,
+        )  # fmt: skip
+        out = given.absorbed + (token.to(tl.int64) * H.heads + heads) * H.latent_size
+        join_runs(partial, place, run, runs, mixed, score, out, live, H.latent_size)
+
+
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def prefill(
     tokens, sequences, given, latents, rotaries, batch, table_stride, columns, blocks,
     H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr,
 ):  # fmt: skip
-    """The sequences with more than one query."""
-    _, counts, _ = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
-    shares = tl.where(counts > 1, tl.cdiv(counts * H.heads, T.rows), 0)
+    """The other sequences with more than one query."""
+    _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
+    taken = (counts > 1) & ~_extends(counts, lengths, H)
+    shares = tl.where(taken, tl.cdiv(counts * H.heads, T.rows), 0)
     sequence, tile, tiles = claim(shares, tl.program_id(0))
     if tiles == 0:
         return
