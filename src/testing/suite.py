@@ -12,6 +12,7 @@ from ..ports import Adapter
 from .contracts.attention import AttentionContract
 from .contracts.device import DeviceContract
 from .contracts.experts import ExpertsContract
+from .contracts.gates import GatesContract
 from .contracts.geglu import GegluContract
 from .contracts.gelu_product import GeluProductContract
 from .contracts.groups import GroupsContract
@@ -19,6 +20,7 @@ from .contracts.int8 import Int8Contract
 from .contracts.int8_sums import Int8SumsContract
 from .contracts.latent import LatentContract
 from .contracts.linear import EmbedContract, LinearContract
+from .contracts.recurrent import RecurrentContract
 from .contracts.refusals import RefusalContract
 from .contracts.rms_norm import RMSNormContract
 from .contracts.sample import SampleContract
@@ -46,6 +48,8 @@ class AdapterContract(
     ExpertsContract,
     GegluContract,
     GeluProductContract,
+    GatesContract,
+    RecurrentContract,
     RMSNormContract,
     ScaleContract,
     SampleContract,

@@ -42,10 +42,12 @@ class ExpertsSpec:
     """In place of SiLU, as in gpt-oss. The router's logits and all layers then have biases too."""
     gelu: bool = False
     """In place of SiLU, as in Gemma 4. The router then has its own norm, and a scale for each."""
+    relu2: bool = False
+    """The experts have no gate, as in Nemotron-H: each is `down(max(up(x), 0) ** 2)`."""
 
     def __attrs_post_init__(self) -> None:
-        if self.gelu and self.clamp:
-            raise HexinferError("Experts cannot have both GELU and a clamped gate.")
+        if self.gelu + self.relu2 + bool(self.clamp) > 1:
+            raise HexinferError("Experts have only one of GELU, squared ReLU and a clamped gate.")
         if min(self.width, self.inner, self.groups) < 1 or self.count % self.groups:
             raise HexinferError(
                 f"{self.count} experts of {self.width} x {self.inner} do not make {self.groups} "
@@ -71,4 +73,6 @@ class ExpertsSpec:
         """The name of the op that runs it."""
         if self.gelu:
             return "gelu_experts"
+        if self.relu2:
+            return "relu2_experts"
         return "clamped_experts" if self.clamp else "experts"

@@ -44,17 +44,19 @@ class Expert:
     The experts of a layer then have one format for each of the three.
     """
 
-    gate: Tensor | Weight
+    gate: Tensor | Weight | None
+    """None just when the spec has `relu2`."""
     up: Tensor | Weight
     down: Tensor | Weight
     biases: tuple[Tensor, ...] = ()
     """Of the three, as float32 [outputs]. It has them just when the spec has a `clamp`."""
 
     def weights(self, *, quantize: bool) -> tuple[Weight, ...]:
-        """Gate, up and down, as a linear op would be given them."""
+        """Any gate, then up and down, as a linear op would be given them."""
         layers = tuple(
             layer if isinstance(layer, Weight) else Weight(values=layer, quantize=quantize)
             for layer in (self.gate, self.up, self.down)
+            if layer is not None
         )
         biased = (attrs.evolve(layers[i], bias=bias) for i, bias in enumerate(self.biases))
         return tuple(biased) or layers
@@ -99,11 +101,13 @@ class ExpertsOp(Protocol):
 
 
 EXPERTS = OpName[ExpertsOp]("experts")
-"""It is never given a spec with a `clamp` or `gelu`."""
+"""It is never given a spec with a `clamp`, `gelu` or `relu2`."""
 CLAMPED_EXPERTS = OpName[ExpertsOp]("clamped_experts")
 """For the specs with a `clamp`, and so with biases."""
 GELU_EXPERTS = OpName[ExpertsOp]("gelu_experts")
 """For the specs with `gelu`. It is always given a norm."""
+RELU2_EXPERTS = OpName[ExpertsOp]("relu2_experts")
+"""For the specs with `relu2`."""
 
 
 def router_norm(gains: Tensor | None, norm: Norm | None) -> Norm | None:

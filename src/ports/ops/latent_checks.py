@@ -110,12 +110,14 @@ def checked_experts(
     for count, expert in enumerate(experts, start=1):
         if count > spec.count:
             break
+        if (expert.gate is None) != spec.relu2:
+            raise HexinferError("An expert must have a gate just when it has no squared ReLU.")
         for name, shape in {"gate": wide, "up": wide, "down": wide[::-1]}.items():
             layer = getattr(expert, name)
             if isinstance(layer, Weight):
                 check_tensor(f"An expert's {name}", layer.values, shape, (DType.UINT8,))
                 check_weights([layer])
-            else:
+            elif layer is not None:
                 check_tensor(f"An expert's {name}", layer, shape, dtypes)
                 dtypes = (DType(dtype_name(layer)),)
         _check_biases("An expert", spec, expert.biases, (spec.inner, spec.inner, spec.width))

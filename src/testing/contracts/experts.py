@@ -34,6 +34,7 @@ _MIXTURES = {
     "int8": Mixture(ExpertsSpec(count=2, chosen=2, width=24, inner=12), rows=3, quantize=True),
     "clamped": Mixture(_CLAMPED, rows=3),
     "gelu": Mixture(attrs.evolve(_CLAMPED, clamp=None, gelu=True), rows=3),
+    "relu2": Mixture(attrs.evolve(_BIASED, inner=19, relu2=True), rows=3),
 }
 
 
@@ -51,6 +52,8 @@ def float_experts(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Exp
     if spec.gelu:
         gains, scales = (harness.between(0.5, 2, size) for size in (spec.width, spec.count))
         return attrs.evolve(router, gains=gains, scales=scales), experts
+    if spec.relu2:
+        return router, [attrs.evolve(expert, gate=None) for expert in experts]
     if spec.clamp is None:
         return router, experts
     sizes = (spec.inner, spec.inner, spec.width)
@@ -125,7 +128,7 @@ class ExpertsContract:
     def test_experts_refuse_what_does_not_fit(self, harness: Harness) -> None:
         op, (router, experts) = harness.runtime.experts, float_experts(harness, _PLAIN)
         weight, x = op.pack(_PLAIN, router, experts), harness.put(harness.normal(4, _PLAIN.width))
-        turned = attrs.evolve(experts[0], down=experts[0].gate)
+        turned = attrs.evolve(experts[0], down=experts[0].up)
         linear = harness.runtime.linear.pack(experts[0].weights(quantize=False)[:1])
         for attempt in (
             lambda: op.pack(_PLAIN, router, experts[1:]),

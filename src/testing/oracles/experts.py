@@ -71,12 +71,15 @@ def _expert(
     gelu: bool,
 ) -> Expected:
     *first, last = expert.weights(quantize=quantize)
-    gate, up = (linear_oracle.layer(x, each, norm, eps) for each in first)
+    gate, up = (linear_oracle.layer(x, each, norm, eps) for each in (first[0], first[-1]))
     if clamp:  # g * sigmoid(alpha * g) is silu(alpha * g) / alpha
         limit, alpha = clamp.limit, clamp.alpha
         gate = Expected(gate.value.clamp(max=limit) * alpha, gate.tolerance * alpha)
         up = Expected((up.value.clamp(-limit, limit) + 1) / alpha, up.tolerance / alpha)
     inner = linear_oracle.gated(gate, up, eps, gelu=gelu)
+    if expert.gate is None:
+        value = up.value.clamp(min=0) ** 2
+        inner = Expected(value, (up.value + up.tolerance).clamp(min=0) ** 2 - value * (1 - 2 * eps))
     result, down = linear_oracle.layer(inner.value, last, None, eps), last.values.double()
     if last.groups:
         unbiased = attrs.evolve(last, bias=None)

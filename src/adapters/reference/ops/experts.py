@@ -13,6 +13,7 @@ from ....domain.model.experts import ClampedGate, ExpertsSpec
 from ....ports import Runtime
 from ....ports.ops.checks import FOREIGN_WEIGHT
 from ....ports.ops.experts import Expert, PackedExperts, Router, router_norm
+from ....ports.ops.gates import RELU2
 from ....ports.ops.latent_checks import check_experts, checked_experts
 from ....ports.ops.linear import GEGLU, GatedLinearOp, Norm, PackedWeight
 from ....ports.program import Command, StepShape
@@ -47,8 +48,8 @@ class ReferenceExperts:
         linear, gated = self._runtime.linear, self._gated(spec)
 
         def layers(expert: Expert) -> tuple[PackedWeight, PackedWeight]:
-            gate, up, down = expert.weights(quantize=quantize)
-            first = linear.pack([gate, up]) if spec.clamp else gated.pack(gate, up)
+            *wide, down = expert.weights(quantize=quantize)
+            first = linear.pack(wide) if spec.clamp or spec.relu2 else gated.pack(*wide)
             return first, linear.pack([down])
 
         def own(tensor: Tensor) -> Tensor:
@@ -69,6 +70,8 @@ class ReferenceExperts:
         linear, routing = self._runtime.linear, router_norm(weight.router.gains, norm)
 
         def gating(gate_up: PackedWeight) -> list[Command]:
+            if spec.relu2:
+                return [linear.bind(given, gate_up, inner), self._runtime[RELU2].bind(inner, inner)]
             if spec.clamp is None:
                 return [self._gated(spec).bind(given, gate_up, inner)]
             (both,) = unfused
