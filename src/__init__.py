@@ -12,20 +12,41 @@ from .domain import (
     StructuredOutputsParams,
     ToolCall,
 )
+from .domain.requests.outputs import FinishReason
+from .domain.requests.sampling import RequestOutputKind, SamplingKeywords
+from .library.async_llm import AsyncLLM
+from .library.engine_args import EngineArgs
+from .library.keywords import EngineKeywords
+from .library.prompts import EmbedsPrompt, TextPrompt, TokensPrompt
 from .llm import LLM
+
+# vLLM's other names for them.
+AsyncEngineArgs = EngineArgs
+AsyncLLMEngine = AsyncLLM
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
+    "EmbedsPrompt",
+    "EngineArgs",
+    "EngineKeywords",
     "EngineOptions",
+    "FinishReason",
     "HexinferError",
     "Logprob",
     "OutputDelta",
     "RequestError",
     "RequestOutput",
+    "RequestOutputKind",
+    "SamplingKeywords",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
 ]

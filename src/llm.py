@@ -7,11 +7,10 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import RLock
 from types import TracebackType
-from typing import Self, TypeVar, cast
+from typing import Self, TypeVar, Unpack, cast
 
 from .adapters.io.progress import no_progress, terminal_progress
 from .domain import (
-    EngineOptions,
     HexinferError,
     OutputDelta,
     Plan,
@@ -22,6 +21,10 @@ from .domain import (
 from .domain.errors import naming_prompt
 from .domain.requests.outputs import join_deltas
 from .engine import Prompt, Request
+from .library.engine_args import EngineArgs
+from .library.keywords import EngineKeywords
+from .library.tokenizer import ScriptTokenizer
+from .library.vllm_keywords import read_options
 from .models import ArchitectureReader
 from .ports import Adapter, Message
 from .wiring import build_engine
@@ -36,7 +39,7 @@ class LLM:
 
     `model` is a hub name, a folder or a GGUF file, and `options` are `EngineOptions`' fields.
     `adapters` and `architectures` are as in `hexinfer.wiring.build_engine`.
-    `trust_remote_code` is accepted for vLLM's users. A checkpoint's code never runs.
+    vLLM's harmless keywords, such as `trust_remote_code`, are ignored.
     """
 
     def __init__(
@@ -45,17 +48,31 @@ class LLM:
         *,
         adapters: Sequence[Adapter] | None = None,
         architectures: Mapping[str, ArchitectureReader] | None = None,
-        trust_remote_code: object = False,
-        **options: object,
+        **options: Unpack[EngineKeywords],
     ) -> None:
-        settings = EngineOptions.from_keywords(options)
+        settings = read_options(options)
         self.engine = build_engine(model, settings, adapters=adapters, architectures=architectures)
         self._turn = RLock()
         self._inboxes: dict[str, list[OutputDelta]] = {}
 
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
     @property
     def plan(self) -> Plan:
         return self.engine.plan
+
+    def get_tokenizer(self) -> ScriptTokenizer:
+        return ScriptTokenizer(self.engine.tokenizer)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model suggests, as a copy that is yours to change."""
+        return self.engine.default_params
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached prefix. While a request is open it does nothing, and says False."""
+        return self.engine.reset_prefix_cache()
 
     def generate(
         self,

@@ -9,21 +9,13 @@ import attrs
 import typer
 
 from ..domain import EngineOptions
+from ..library.keywords import flag_type
 
 ModelArgument = Annotated[
     str, typer.Argument(help="A hub name, a folder, a GGUF file or REPO:Q4_K_M.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
-_TYPES: dict[object, type] = {
-    bool: bool,
-    int: int,
-    int | None: int,
-    float: float,
-    float | None: float,
-    tuple[str, ...]: list[str],
-}
-_TEXT_SIZES = ("kv_cache_memory_bytes",)
 _TRANSFER_OPTIONS = ("kv_role", "kv_host", "kv_port", "kv_peers", "kv_lease")
 _TRANSFER_COMMANDS = ("serve", "plan")
 
@@ -45,7 +37,7 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(field: "attrs.Attribute[object]") -> inspect.Parameter:
-    kind = str if field.name in _TEXT_SIZES else _TYPES.get(field.type, str)
+    kind = flag_type(field)
     panel = "Disaggregation" if field.name in _TRANSFER_OPTIONS else "Engine options"
 
     def check(value: Any) -> Any:

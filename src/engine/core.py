@@ -1,5 +1,6 @@
 """The engine: add requests, step, and read what each step produced."""
 
+import copy
 import functools
 import itertools
 import random
@@ -125,7 +126,7 @@ class Engine:
     @property
     def default_params(self) -> SamplingParams:
         """What the model's `generation_config.json` suggests. Raises if hexinfer cannot do that."""
-        return self._suggested_params()
+        return copy.copy(self._suggested_params())
 
     def prepare(
         self,
@@ -139,7 +140,7 @@ class Engine:
 
         A `reply` comes with the prompt that a `ChatTemplate` made.
         """
-        params = self.default_params if params is None else params
+        params = self._suggested_params() if params is None else params
         return self._reader.read(prompt, params, add_special_tokens=add_special_tokens, reply=reply)
 
     def prepare_chat(
@@ -264,6 +265,13 @@ class Engine:
                     if delta.finish_reason == "error":
                         raise HexinferError(str(delta.stop_reason))
         return torch.cat(rows)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached prefix. While a request is open it does nothing, and says False."""
+        with self._lock:
+            if not self._requests:
+                self._scheduler.reset()
+            return not self._requests
 
     def stats(self) -> EngineStats:
         with self._lock:

@@ -1,8 +1,12 @@
 """What requests give back, whole or as it comes."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 import attrs
+
+FinishReason = Literal["stop", "length", "error", "abort"]
+"""With `error`, the cause is in `stop_reason`. Only `AsyncLLM.abort` gives `abort`."""
 
 
 @attrs.frozen
@@ -27,8 +31,7 @@ class OutputDelta:
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None = None
-    finish_reason: str | None = None
-    """`stop`, `length`, or `error` with the cause in `stop_reason`."""
+    finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     prompt_logprobs: list[TokenLogprobs | None] | None = None
     """On the first delta of answer 0."""
@@ -54,7 +57,7 @@ class CompletionOutput:
     """All that the model wrote. A chat's is also taken apart into the last three fields."""
     token_ids: list[int] = attrs.Factory(list)
     logprobs: list[TokenLogprobs] | None = None
-    finish_reason: str | None = None
+    finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     content: str | None = None
     reasoning: str | None = None
@@ -86,6 +89,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     prompt_logprobs: list[TokenLogprobs | None] | None = None
     num_cached_tokens: int = 0
+    finished: bool = True
+    """False while `AsyncLLM.generate` has more to yield."""
 
 
 def join_deltas(

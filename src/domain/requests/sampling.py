@@ -1,6 +1,10 @@
 """How a request picks its tokens and when it ends."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+import enum
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TypedDict, Unpack
 
 import attrs
 
@@ -13,9 +17,54 @@ MAX_CHOICES = 16_384
 _MASK64 = (1 << 64) - 1
 
 
-@attrs.frozen(kw_only=True)
+class RequestOutputKind(enum.Enum):
+    """What `AsyncLLM.generate` yields: all so far, what is new, or only the whole."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+class SamplingKeywords(TypedDict, total=False):
+    """The fields of `SamplingParams`, for `replace`. A test keeps the two in step."""
+
+    n: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    max_tokens: int | None
+    min_tokens: int
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool
+    ignore_eos: bool
+    skip_special_tokens: bool
+    logprobs: int | None
+    prompt_logprobs: int | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    structured_outputs: StructuredOutputsParams | None
+    thinking_token_budget: int | None
+    output_kind: RequestOutputKind
+    detokenize: bool
+    spaces_between_special_tokens: bool
+
+
+def _checked(_: object, field: "attrs.Attribute[object]", value: object) -> object:
+    """A private, immutable copy: the caller's list may change while the request runs."""
+    name = field.name
+    return None if value is None and name in _OPTIONAL else _CHECKS[name](name, value)
+
+
+@attrs.define(kw_only=True, unsafe_hash=True, on_setattr=_checked)
 class SamplingParams:
-    """A request's settings, under vLLM's names. A bad value is refused on construction."""
+    """A request's settings, under vLLM's names. A bad value is refused as it is given or set."""
 
     n: int = 1
     temperature: float = 1.0
@@ -48,29 +97,15 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     thinking_token_budget: int | None = None
     """In a chat, the reasoning is closed after this many tokens."""
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    detokenize: bool = True
+    """Ignored, like the next: the text is always there, as the tokenizer decodes it."""
+    spaces_between_special_tokens: bool = True
 
     def __attrs_post_init__(self) -> None:
-        for name, low, high in _WHOLE_RANGES:
-            if getattr(self, name) is not None or name not in _OPTIONAL:
-                self._keep(name, whole_number(name, getattr(self, name), low, high, RequestError))
-        for name, least, most in _REAL_RANGES:
-            value = getattr(self, name)
-            self._keep(name, real_number(name, value, least, most, RequestError))
-        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
-            switch(name, getattr(self, name), RequestError)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(
-                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
-            )
-        self._keep("stop", _strings("stop", self.stop))
-        self._keep("bad_words", _strings("bad_words", self.bad_words))
-        self._keep("stop_token_ids", _token_ids("stop_token_ids", self.stop_token_ids))
-        self._keep("logit_bias", _biases(self.logit_bias))
-        self._keep("structured_outputs", _structure(self.structured_outputs))
-        if self.allowed_token_ids is not None:
-            self._keep("allowed_token_ids", _token_ids("allowed_token_ids", self.allowed_token_ids))
-            if not self.allowed_token_ids:
-                raise RequestError("allowed_token_ids is empty. Leave it out to allow every token.")
+        for name in attrs.fields_dict(SamplingParams):
+            setattr(self, name, getattr(self, name))
+        self._check_lengths()
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> "SamplingParams":
@@ -78,17 +113,29 @@ class SamplingParams:
         known_names("sampling setting", keywords, attrs.fields_dict(cls), RequestError)
         return cls(**keywords)  # type: ignore[arg-type]  # each value is checked on construction
 
-    def replace(self, **changes: object) -> "SamplingParams":
+    def replace(self, **changes: Unpack[SamplingKeywords]) -> "SamplingParams":
         """A copy with some settings changed."""
-        return self.from_keywords(attrs.asdict(self, recurse=False) | changes)
+        return self.from_keywords({**attrs.asdict(self, recurse=False), **changes})
+
+    def clone(self) -> "SamplingParams":
+        return self.replace()
 
     @property
     def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
-    def _keep(self, name: str, value: object) -> None:
-        # A private, immutable copy: the caller's list may change while the request runs.
-        object.__setattr__(self, name, value)
+    def snapshot(self) -> "SamplingParams":
+        """A request's own copy, since the caller may go on setting fields while it runs."""
+        own = copy.copy(self)
+        own._check_lengths()
+        return own
+
+    def _check_lengths(self) -> None:
+        # Not on assignment: the two may be set in either order.
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
+            )
 
 
 _OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget")
@@ -133,12 +180,12 @@ def _strings(name: str, value: object) -> tuple[str, ...]:
     raise RequestError(f"{name} must be a non-empty string or a list of them, not {brief(value)}.")
 
 
-def _structure(value: object) -> StructuredOutputsParams | None:
+def _structure(name: str, value: object) -> StructuredOutputsParams | None:
     if isinstance(value, Mapping):
         return StructuredOutputsParams.from_keywords(value)
     if isinstance(value, StructuredOutputsParams | None):
         return value
-    raise RequestError(f"structured_outputs must be a StructuredOutputsParams, not {brief(value)}.")
+    raise RequestError(f"{name} must be a StructuredOutputsParams, not {brief(value)}.")
 
 
 def _token_ids(name: str, ids: object) -> tuple[int, ...]:
@@ -149,13 +196,44 @@ def _token_ids(name: str, ids: object) -> tuple[int, ...]:
     return tuple(whole_number(f"Each of {name}", token, 0, None, RequestError) for token in ids)
 
 
-def _biases(biases: object) -> dict[int, float] | None:
+def _allowed_ids(name: str, value: object) -> tuple[int, ...] | None:
+    ids = None if value is None else _token_ids(name, value)
+    if ids == ():
+        raise RequestError(f"{name} is empty. Leave it out to allow every token.")
+    return ids
+
+
+def _output_kind(name: str, value: object) -> RequestOutputKind:
+    if not isinstance(value, RequestOutputKind):
+        raise RequestError(f"{name} must be a RequestOutputKind, not {brief(value)}.")
+    return value
+
+
+def _biases(name: str, biases: object) -> dict[int, float] | None:
     if biases is None:
         return None
     if not isinstance(biases, Mapping):
-        raise RequestError(f"logit_bias must map token ids to numbers, not {brief(biases)}.")
+        raise RequestError(f"{name} must map token ids to numbers, not {brief(biases)}.")
     ids = _token_ids("logit_bias's keys", biases)
     values = (
         real_number("A logit_bias", bias, -100, 100, RequestError) for bias in biases.values()
     )
     return dict(zip(ids, values, strict=True))
+
+
+_CHECKS: Mapping[str, Callable[[str, object], object]] = {
+    **{n: partial(whole_number, low=a, high=b, error=RequestError) for n, a, b in _WHOLE_RANGES},
+    **{n: partial(real_number, low=a, high=b, error=RequestError) for n, a, b in _REAL_RANGES},
+    **{
+        field.name: partial(switch, error=RequestError)
+        for field in attrs.fields(SamplingParams)
+        if field.type is bool
+    },
+    "stop": _strings,
+    "bad_words": _strings,
+    "stop_token_ids": _token_ids,
+    "allowed_token_ids": _allowed_ids,
+    "logit_bias": _biases,
+    "structured_outputs": _structure,
+    "output_kind": _output_kind,
+}

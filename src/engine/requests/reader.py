@@ -110,6 +110,7 @@ class RequestReader:
         reply: Reply | None = None,
     ) -> Request:
         self._check_params(params)
+        given, params = params, params.snapshot()
         spans = salt = embeds = None
         if isinstance(prompt, Mapping):
             prompt = dict(prompt)
@@ -130,7 +131,7 @@ class RequestReader:
             reply = attrs.evolve(reply, structure=params.structured_outputs)
         shape = self._shape(params, reply)
         hidden = frozenset() if shape else self._hidden(params, reply)
-        token_filter = self._shared_filter(id(params), params, hidden, shape, reply)
+        token_filter = self._shared_filter((id(given), given), params, hidden, shape, reply)
         endless = params.ignore_eos and shape is None
         ends = frozenset((*(params.stop_token_ids or ()), *(() if endless else self.end_ids)))
         edits = LogitEdits(params, _real_ids(ids, embeds), ends)
