@@ -95,7 +95,8 @@ class _Writer:
     calls: int = 0
 
     def write(self, delta: OutputDelta) -> JsonObject | None:
-        body, finish = self.body, delta.finish_reason
+        body = self.body
+        finish: str | None = delta.finish_reason
         message = self._message(delta)
         if finish == "stop" and self.parser.made_calls:
             finish = "stop" if isinstance(body.tool_choice, ChatTool) else "tool_calls"
