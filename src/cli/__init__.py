@@ -14,6 +14,7 @@ from .doctor import doctor
 from .generate import chat, generate
 from .plan import plan
 from .route import route
+from .run_batch import run_batch
 from .serve import serve
 from .spelling import RespellingCommand
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, plan, doctor, bench, compare, serve, route):
+for command in (generate, chat, plan, doctor, bench, compare, serve, route, run_batch):
     app.command(cls=RespellingCommand)(command)
 
 

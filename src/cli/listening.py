@@ -2,46 +2,15 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from ..domain import HexinferError
-from ..domain.checks import brief, one_of, real_number
-from ..domain.units import parse_bytes
+from ..domain.checks import brief
+from .flag import choice, flag, seconds, size
 
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
-
-
-def flag(
-    description: str,
-    *names: str,
-    read: Callable[[str, Any], object] | None = None,
-    **settings: Any,
-) -> Any:
-    """`read` takes the flag's name and value, and gives what the command gets, or refuses."""
-
-    def callback(param: typer.CallbackParam, value: Any) -> object:
-        if value is None:
-            return () if param.multiple else None  # older typers take a list's length
-        return read(param.opts[0], value) if read else value
-
-    return typer.Option(*names, help=description, callback=callback, **settings)
-
-
-def choice(*choices: str) -> Callable[[str, str], str]:
-    return lambda name, value: value and one_of(name, value, choices)
-
-
-def seconds(name: str, value: float) -> float:
-    return real_number(name, value, 0, above=True)
-
-
-def size(name: str, text: str) -> str:
-    parse_bytes(name, text)
-    return text
 
 
 def _keys(name: str, keys: Sequence[str]) -> Sequence[str]:

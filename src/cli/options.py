@@ -10,6 +10,7 @@ import typer
 
 from ..domain import EngineOptions
 from ..library.keywords import flag_type
+from .flag import flag
 
 ModelArgument = Annotated[
     str, typer.Argument(help="A hub name, a folder, a GGUF file or REPO:Q4_K_M.")
@@ -27,7 +28,7 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_flags(**arguments: object) -> None:
-        options = {flag.name: arguments.pop(flag.name) for flag in flags}
+        options = {each.name: arguments.pop(each.name) for each in flags}
         command(**arguments, options=options)
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
@@ -40,13 +41,11 @@ def _flag(field: "attrs.Attribute[object]") -> inspect.Parameter:
     kind = flag_type(field)
     panel = "Disaggregation" if field.name in _TRANSFER_OPTIONS else "Engine options"
 
-    def check(value: Any) -> Any:
-        if value is not None:
-            field.metadata["check"](field.name, value)
-        # Older typers take a list's length.
-        return () if value is None and field.default == () else value
+    def check(_: str, value: Any) -> Any:
+        field.metadata["check"](field.name, value)
+        return value
 
-    option = typer.Option(help=field.metadata["help"], rich_help_panel=panel, callback=check)
+    option = flag(field.metadata["help"], read=check, rich_help_panel=panel)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

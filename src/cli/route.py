@@ -6,7 +6,7 @@ from typing import Annotated
 from ..domain.units import parse_bytes
 from ..server.settings import KEEP_ALIVE_INTERVAL, MAX_BODY_BYTES, RouterSettings
 from . import listening as flags
-from .listening import flag
+from .flag import flag
 
 
 def _urls(name: str, urls: Sequence[str]) -> list[str]:

@@ -5,19 +5,18 @@ import json
 import logging
 import os
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
-from ..domain import EngineOptions, HexinferError, SamplingParams
-from ..domain.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
-from ..domain.checks import brief, json_mapping
+from ..domain import EngineOptions, HexinferError
+from ..domain.checks import brief
 from ..domain.units import parse_bytes
 from ..engine import AsyncEngine
 from ..server import settings as limits
 from ..wiring import build_engine
 from ..wiring.build import follow_if_asked
+from . import answering
 from . import listening as flags
-from .listening import choice, flag, seconds, size
+from .flag import flag, json_flag, seconds, size
 from .options import ModelArgument, with_engine_options
 
 _log = logging.getLogger("hexinfer")
@@ -32,38 +31,6 @@ def _origins(name: str, text: str) -> list[str]:
     raise HexinferError(f"{name} must be a JSON list such as {example}, not {brief(text)}.")
 
 
-def _variables(name: str, text: str) -> dict[str, object]:
-    return json_mapping(name, text or {})
-
-
-def _sampling(name: str, text: str) -> dict[str, object]:
-    overrides = _variables(name, text)
-    if "max_new_tokens" in overrides:
-        overrides["max_tokens"] = overrides.pop("max_new_tokens")
-    try:
-        SamplingParams.from_keywords(overrides)
-    except HexinferError as error:
-        raise HexinferError(f"{name}: {error}") from None
-    return overrides
-
-
-def _template(name: str, given: str) -> str:
-    from ..adapters.io.huggingface.chat_template import check_chat_template
-
-    try:
-        inline = "{{" in given or "{%" in given
-        text = given if inline else Path(given).expanduser().read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise HexinferError(f"{name} is neither Jinja nor a file: {error}.") from None
-    check_chat_template(text)
-    return text
-
-
-def _text(description: str, read: Any) -> Any:
-    """The command gets what `read` makes of the text."""
-    return flag(description, read=read, parser=str, metavar="JSON")
-
-
 @with_engine_options
 def serve(
     model: ModelArgument,
@@ -72,37 +39,19 @@ def serve(
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8000,
     root_path: flags.RootPath = "",
-    served_model_name: Annotated[list[str] | None, flag("Names for the model.")] = None,
+    served_model_name: answering.ModelNames = None,
     api_key: Annotated[
         list[str] | None,
         flags.key_flag("Keys to accept. By default HEXINFER_API_KEY or VLLM_API_KEY."),
     ] = None,
-    chat_template: Annotated[
-        str | None, flag("A Jinja template, or its file.", read=_template)
-    ] = None,
-    default_chat_template_kwargs: Annotated[
-        Any, _text("The template's variables, as JSON.", _variables)
-    ] = "",
-    tool_call_parser: Annotated[
-        str | None,
-        flag("The format of calls, in place of the template's.", read=choice(*TOOL_CALL_PARSERS)),
-    ] = None,
-    reasoning_parser: Annotated[
-        str | None,
-        flag("The same for reasoning, or none.", read=choice(*REASONING_PARSERS)),
-    ] = None,
-    generation_config: Annotated[
-        str,
-        flag(
-            "auto samples as the model suggests; vllm uses neutral defaults.",
-            read=choice("auto", "vllm"),
-        ),
-    ] = "auto",
-    override_generation_config: Annotated[
-        Any, _text("Sampling defaults, as JSON.", _sampling)
-    ] = "",
+    chat_template: answering.ChatTemplate = None,
+    default_chat_template_kwargs: answering.TemplateVariables = "",
+    tool_call_parser: answering.ToolCallParser = None,
+    reasoning_parser: answering.ReasoningParser = None,
+    generation_config: answering.GenerationConfig = "auto",
+    override_generation_config: answering.SamplingOverrides = "",
     allowed_origins: Annotated[
-        Any, _text("Web origins that may call, as a JSON list.", _origins)
+        Any, json_flag("Web origins that may call, as a JSON list.", _origins)
     ] = "",
     max_body_bytes: flags.MaxBodyBytes = f"{limits.MAX_BODY_BYTES >> 20}MiB",
     max_store_bytes: Annotated[

@@ -72,6 +72,8 @@ def _split(arguments: list[str], options: _Options) -> tuple[list[Given], list[s
         else:
             name, equals, attached = argument.partition("=")
             flag, values = _SHORT_FLAGS.get(name, name.replace("_", "-")), [attached] * bool(equals)
+            if flag in options and not flag.startswith("--"):
+                flag = max(options[flag].opts, key=len)
             valued = flag == MODEL or (flag in options and not options[flag].is_flag)
             if valued and not equals and (value := next(rest, None)) is not None:
                 values.append(value)
