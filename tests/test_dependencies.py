@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+MODULES = {"markdown_it_py": "markdown_it", "Pillow": "PIL", "PyYAML": "yaml"}
 IMPORT = re.compile(
     r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?: as \w+)?(?:$|  #))", re.M
 )
@@ -20,5 +21,5 @@ def test_every_package_that_the_source_imports_is_declared_with_a_floor():
     sources = (path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
     imported = {"".join(names) for source in sources for names in IMPORT.findall(source)}
     assert {"torch", "starlette"} <= imported
-    declared.add("yaml" if "PyYAML" in declared else "")
+    declared = {MODULES.get(package, package) for package in declared}
     assert imported - sys.stdlib_module_names <= declared

@@ -21,6 +21,7 @@ from .openai.responses.job import responses_job
 from .openai.responses.schema import ResponsesBody
 from .openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
 from .openai.tokens import detokenize, tokenize
+from .page.routes import add_page_routes, model_description
 from .routes import Route, Routes
 from .schema import Body, ReleaseBody
 from .settings import ServerSettings
@@ -47,6 +48,7 @@ def build_app(engine: AsyncEngine, settings: ServerSettings) -> ASGIApp:
         servers=[{"url": settings.root_path}] if settings.root_path else None,
     )
     add_operator_routes(app, routes.health, routes.metrics.render)
+    add_page_routes(app, model_description(engine.engine, settings))
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/v1/responses/{response_id}")(routes.get_response)

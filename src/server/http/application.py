@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from ... import __version__
 from ...domain import HexinferError
 from ..monitoring.requests import ID_HEADER, ObserveRequests
+from ..page.files import PageFiles
 from .auth import RequireKey
 from .errors import error_response, json_response
 from .root_path import StripRootPath
@@ -51,4 +52,4 @@ def guarded(
             allow_headers=["*"],
             expose_headers=[ID_HEADER.decode()],
         )
-    return StripRootPath(ObserveRequests(app, registry), root_path)
+    return StripRootPath(PageFiles(ObserveRequests(app, registry), root_path), root_path)

@@ -16,6 +16,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...domain import HexinferError
+from ..page.files import PageFiles
 from .errors import ApiError
 from .root_path import StripRootPath
 from .shutdown import AnswerCancelled, DrainingServer
@@ -55,8 +56,9 @@ class Listener:
 
     @contextlib.contextmanager
     def loading(self, root_path: str) -> Iterator[None]:
-        """Meanwhile a thread answers every request with 503. No connection is refused after it."""
-        server = self._server(StripRootPath(_not_ready, root_path), timeout=1, lifespan=False)
+        """Meanwhile a thread serves the page, and 503 to all else. No connection is refused."""
+        app = StripRootPath(PageFiles(_not_ready, root_path), root_path)
+        server = self._server(app, timeout=1, lifespan=False)
         thread = threading.Thread(target=server.run, args=([self._socket.dup()],), daemon=True)
         thread.start()
         print(f"Loading. Until it is ready, {self._url} answers 503.", file=sys.stderr, flush=True)

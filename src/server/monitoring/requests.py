@@ -10,6 +10,7 @@ import prometheus_client as prometheus
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..http.auth import OPEN_PATHS
+from ..settings import MARKDOWN_PATH
 from .metrics import SECONDS
 
 ID_HEADER = b"x-request-id"
@@ -64,7 +65,7 @@ class ObserveRequests:
             self._note(scope, status, time.monotonic() - began)
 
     def _note(self, scope: Scope, status: int, seconds: float) -> None:
-        if scope["path"] in OPEN_PATHS:
+        if scope["path"] in (*OPEN_PATHS, MARKDOWN_PATH):
             return
         # Labels come from closed sets, so that no client can add a series.
         handler = getattr(scope.get("route"), "path", "none")

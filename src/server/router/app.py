@@ -17,6 +17,7 @@ from ..http.bodies import read_bytes
 from ..http.errors import json_response
 from ..http.origins import foreign_origin
 from ..monitoring.requests import ID_HEADER, notes_of
+from ..page.routes import add_page_routes
 from ..settings import RouterSettings
 from .relay import Relay, Servers
 from .split_body import SplitBody
@@ -77,6 +78,7 @@ def build_router(settings: RouterSettings) -> ASGIApp:
 
     app, registry = FastAPI(openapi_url=None, lifespan=lifespan), _registry(pools)
     add_operator_routes(app, health, functools.partial(prometheus.generate_latest, registry))
+    add_page_routes(app, forward)
     app.get("/v1/models")(forward)
     app.get("/v1/models/{name:path}")(named)
     app.api_route("/v1/responses/{name}", methods=["GET", "DELETE"])(named)
