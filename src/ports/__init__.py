@@ -4,6 +4,7 @@ from .adapter import PORTS_VERSION, Adapter, Kernels, KernelSettings, Runtime, h
 from .device import Device, GraphMeter, HostArray, Mirror
 from .files import Checkpoint, Message, ModelSource, OpenTokenizer, Progress, Tokenizer
 from .grammar import GrammarCompiler, Matcher
+from .ops.activate import ACTIVATE, ActivateOp, Activation
 from .ops.attention import AttentionBackend, AttentionBatch, LayerCache, SinkAttentionBackend
 from .ops.checks import (
     check_attend,
@@ -19,6 +20,7 @@ from .ops.gelu_product import GELU_PRODUCT, GeluProductOp, check_gelu_product
 from .ops.groups import Groups
 from .ops.int8_sums import Int8SumsOp
 from .ops.latent import LatentBackend, LayerNorm, SparseLatentBackend
+from .ops.layer_norm import LAYER_NORM, LayerNormOp
 from .ops.linear import (
     GEGLU,
     EmbedOp,
@@ -32,21 +34,30 @@ from .ops.linear import (
 from .ops.name import OpName
 from .ops.quantize import QUANTIZE, QuantizeOp
 from .ops.rms_norm import RMS_NORM, RMSNormOp, check_rms_norm
+from .ops.rope import ROPE, RopeOp
 from .ops.sample import NO_TOKEN, SampleOp, SampleResults, SampleSettings
 from .ops.scale import SCALE, ScaleOp, Scaling, check_scale
+from .ops.varlen import MEAN_POOL, VARLEN_ATTENTION, MeanPoolOp, VarlenAttentionOp
 from .program import Command, Program, StepShape
 from .tensors import allocate_planes
 
 __all__ = [
+    "ACTIVATE",
     "CLAMPED_EXPERTS",
     "GEGLU",
     "GELU_EXPERTS",
     "GELU_PRODUCT",
+    "LAYER_NORM",
+    "MEAN_POOL",
     "NO_TOKEN",
     "PORTS_VERSION",
     "QUANTIZE",
     "RMS_NORM",
+    "ROPE",
     "SCALE",
+    "VARLEN_ATTENTION",
+    "ActivateOp",
+    "Activation",
     "Adapter",
     "AttentionBackend",
     "AttentionBatch",
@@ -69,8 +80,10 @@ __all__ = [
     "LatentBackend",
     "LayerCache",
     "LayerNorm",
+    "LayerNormOp",
     "LinearOp",
     "Matcher",
+    "MeanPoolOp",
     "Message",
     "Mirror",
     "ModelSource",
@@ -82,6 +95,7 @@ __all__ = [
     "Progress",
     "QuantizeOp",
     "RMSNormOp",
+    "RopeOp",
     "Router",
     "Runtime",
     "SampleOp",
@@ -93,6 +107,7 @@ __all__ = [
     "SparseLatentBackend",
     "StepShape",
     "Tokenizer",
+    "VarlenAttentionOp",
     "Weight",
     "allocate_planes",
     "check_attend",

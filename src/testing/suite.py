@@ -11,6 +11,7 @@ from ..domain.dtypes import MODEL_DTYPES
 from ..ports import Adapter
 from .contracts.attention import AttentionContract
 from .contracts.device import DeviceContract
+from .contracts.encoder import EncoderContract
 from .contracts.experts import ExpertsContract
 from .contracts.gates import GatesContract
 from .contracts.geglu import GegluContract
@@ -50,6 +51,7 @@ class AdapterContract(
     GeluProductContract,
     GatesContract,
     RecurrentContract,
+    EncoderContract,
     RMSNormContract,
     ScaleContract,
     SampleContract,

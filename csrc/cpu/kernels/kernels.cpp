@@ -12,6 +12,7 @@
 namespace hexinfer {
 
 extern const GroupKernels HEXINFER_GROUPS_TABLE;
+extern const EncoderKernels HEXINFER_ENCODER_TABLE;
 extern const Kernels HEXINFER_ISA_TABLE;
 constinit const Kernels HEXINFER_ISA_TABLE = {
     .name = HEXINFER_ISA_NAME,
@@ -27,6 +28,7 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
     .matrix_unit = nullptr,
 #endif
     .groups = &HEXINFER_GROUPS_TABLE,
+    .encoder = &HEXINFER_ENCODER_TABLE,
     .extremes = extremes,
     .choose_scale = choose_scale,
     .finish_sums = finish_sums,

@@ -14,6 +14,7 @@ from ...domain.errors import HexinferError
 from ...domain.model.experts import ExpertsSpec
 from ...domain.model.latent import LatentSpec
 from ...domain.model.spec import AttentionSpec, LinearSpec
+from ...ports.ops.activate import Activation
 from ...ports.ops.linear import GATED_LINEAR, GEGLU, GatedLinearOp
 from ...ports.ops.name import OpName
 from ..loading.interleaved_experts import InterleavedExperts
@@ -22,10 +23,11 @@ from ..rope.tables import QueryScale, Rope
 from .node import Node
 from .nodes.attention import Attention, SharedAttention, lineage
 from .nodes.embedding import Embedding, Lookup
+from .nodes.encoder import Input, Table
 from .nodes.experts import Experts
 from .nodes.latent import LatentAttention
 from .nodes.linear import GatedLinear, Head, Linear
-from .nodes.rows import GeluProduct, RMSNorm, Scale
+from .nodes.rows import Activate, GeluProduct, LayerNorm, RMSNorm, Scale
 
 
 @attrs.define
@@ -105,6 +107,11 @@ def gelu_tanh(x: Value) -> Gate:
     return Gate(GEGLU, x)
 
 
+def activate(x: Value, activation: Activation) -> Value:
+    """For an MLP with no gate."""
+    return x.trace.add(Activate(width=x.width, inputs=[x.node], activation=activation))
+
+
 def softcap(x: Value, cap: float | None) -> Value:
     """`cap * tanh(x / cap)`, or `x` if there is no cap."""
     if cap is None:
@@ -181,6 +188,20 @@ class Scope:
         )
         return self._trace.add(node)
 
+    def layer_norm(self, name: str, x: Value, eps: float) -> Value:
+        """With a weight and a bias."""
+        node = LayerNorm(name=self._name(name), inputs=[x.node], width=x.width, eps=eps)
+        return self._trace.add(node)
+
+    def given(self, name: str, width: int) -> Value:
+        """In an encoder, the floats that its caller gives under that name."""
+        return self._trace.add(Input(name=name, width=width))
+
+    def table(self, name: str, rows: int, width: int, *, by: str) -> Value:
+        """In an encoder, a table's rows at the indices that its caller gives as `by`."""
+        table = LinearSpec(self._name(name), rows, width)
+        return self._trace.add(Table(width=width, table=table, by=by))
+
     def attend(
         self,
         q: Value,
@@ -219,7 +240,7 @@ class Scope:
                 node.spec = attrs.evolve(node.spec, head_order=rope.head_order)
             elif isinstance(node, RMSNorm):
                 node.head_order = rope.head_order
-        (queries, query_norm), (keys, key_norm) = (_before_head_norm(x.node, size) for x in (q, k))
+        (queries, query_norm), (keys, key_norm) = (before_head_norm(x.node, size) for x in (q, k))
         node = Attention(
             name=self.path,
             inputs=[queries, keys, v.node],
@@ -243,7 +264,7 @@ class Scope:
                 f"{self.path} can share only the result of an `attend` that has no sinks, no "
                 "scale on its queries, and a rope that turns whole heads, half with half."
             )
-        queries, norm = _before_head_norm(q.node, source.spec.head_size)
+        queries, norm = before_head_norm(q.node, source.spec.head_size)
         if not isinstance(queries, Linear) or q.width != source.width:
             raise HexinferError(f"q of {self.path} must be a linear layer of {source.width}.")
         queries.spare = 2 * source.spec.kv_heads * source.spec.head_size
@@ -299,8 +320,8 @@ def _value(x: object, what: str) -> Value:
     return x
 
 
-def _before_head_norm(node: Node, head_size: int) -> tuple[Node, RMSNorm | None]:
-    """The cache's write takes in a norm of each head."""
+def before_head_norm(node: Node, head_size: int) -> tuple[Node, RMSNorm | None]:
+    """What rotates the heads takes in a norm of each."""
     if isinstance(node, RMSNorm) and node.size == head_size:
         return node.inputs[0], node
     return node, None

@@ -40,7 +40,7 @@ def trace(forward: Callable[[Scope], Value]) -> Graph:
     logits = forward(Scope(record, "model"))
     if not isinstance(logits, Value):
         raise HexinferError("A forward must return the logits: `return model.head(x, vocabulary)`.")
-    nodes = _needed(record.nodes, logits.node)
+    nodes = needed(record.nodes, logits.node)
     embedding, head = _ends(nodes)
     for layer, node in enumerate(each for each in nodes if isinstance(each, CachedLayer)):
         node.layer = layer
@@ -63,12 +63,12 @@ def trace(forward: Callable[[Scope], Value]) -> Graph:
     )
 
 
-def _needed(nodes: Sequence[Node], result: Node) -> list[Node]:
-    needed = {result}
+def needed(nodes: Sequence[Node], result: Node) -> list[Node]:
+    read = {result}
     for node in reversed(nodes):
-        if node in needed:
-            needed.update(node.reads)
-    return [node for node in nodes if node in needed]
+        if node in read:
+            read.update(node.reads)
+    return [node for node in nodes if node in read]
 
 
 def _ends(nodes: Sequence[Node]) -> tuple[Embedding, Head]:

@@ -7,9 +7,12 @@ from collections.abc import Sequence
 import attrs
 
 from ....ports import (
+    ACTIVATE,
     GELU_PRODUCT,
+    LAYER_NORM,
     RMS_NORM,
     SCALE,
+    Activation,
     Command,
     Norm,
     Scaling,
@@ -106,5 +109,52 @@ class GeluProduct(Node):
         def bind(binding: Binding) -> list[Command]:
             gate, x = (binding[each] for each in self.inputs)
             return [binding.step.runtime[GELU_PRODUCT].bind(gate, x, binding[self])]
+
+        return bind
+
+
+@attrs.define(kw_only=True, eq=False)
+class Activate(Node):
+    activation: Activation
+
+    @property
+    def may_overwrite(self) -> Sequence[Node]:
+        return self.inputs
+
+    @property
+    def ops(self) -> Sequence[str]:
+        return (ACTIVATE,)
+
+    def load(self, weights: WeightLoader) -> Bind:
+        def bind(binding: Binding) -> list[Command]:
+            op = binding.step.runtime[ACTIVATE]
+            return [op.bind(binding[self.inputs[0]], self.activation, binding[self])]
+
+        return bind
+
+
+@attrs.define(kw_only=True, eq=False)
+class LayerNorm(Node):
+    name: str
+    eps: float
+
+    @property
+    def may_overwrite(self) -> Sequence[Node]:
+        return self.inputs
+
+    @property
+    def ops(self) -> Sequence[str]:
+        return (LAYER_NORM,)
+
+    @property
+    def float32_parameters(self) -> int:
+        return 2 * self.width
+
+    def load(self, weights: WeightLoader) -> Bind:
+        norm = weights.layer_norm(self.name, self.width, self.eps)
+
+        def bind(binding: Binding) -> list[Command]:
+            op = binding.step.runtime[LAYER_NORM]
+            return [op.bind(binding[self.inputs[0]], norm, binding[self])]
 
         return bind

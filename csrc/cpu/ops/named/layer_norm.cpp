@@ -1,0 +1,41 @@
+// out = layer_norm(x). A task takes some whole rows.
+#include "kernels/encoder/abi.h"
+#include "ops/named.h"
+
+namespace hexinfer {
+namespace {
+
+class LayerNorm final : public Op {
+ public:
+  LayerNorm(const Kernels& isa, const Arguments& given)
+      : Op(isa),
+        out_("out", given.tensor("out")),
+        x_(checked_operand("x", given.tensor("x"), out_)),
+        norm_("The norm's weight",
+              NormTensor{given.tensor("weight"), given.number("eps").value_or(0)}, out_.columns),
+        bias_("The norm's bias", given.tensor("bias"), out_.columns) {}
+
+  void plan(const StepShape& shape, Schedule& schedule) override {
+    rows_ = shape.tokens;
+    x_.must_hold(rows_);
+    out_.must_hold(rows_);
+    task_rows_ = schedule.rows_per_task(rows_);
+    if (rows_ > 0) schedule.add(this, 0, ceil_div(rows_, task_rows_));
+  }
+
+  void run(int, Index task, const Worker&) override {
+    for (Index row = task * task_rows_; row < std::min(rows_, (task + 1) * task_rows_); ++row)
+      kernels.encoder->layer_norm(x_[row], out_.columns, norm_, bias_.data, out_[row]);
+  }
+
+ private:
+  const Matrix<float> out_, x_;
+  const CheckedNorm norm_;
+  const Vector<float> bias_;
+  Index rows_ = 0, task_rows_ = 0;
+};
+
+[[maybe_unused]] const bool registered = register_op<LayerNorm>("layer_norm");
+
+}  // namespace
+}  // namespace hexinfer
