@@ -63,7 +63,7 @@ def plan(
     console.print(_bar(sizes, min(console.width, _BAR_WIDTH) - 2), _legend(made, sizes), sep="\n")
     sequences = f"{made.full_sequences:,} full-length sequence{'s' * (made.full_sequences != 1)}"
     console.print(f"\nThe cache holds {made.kv_tokens:,} tokens: {sequences}.")
-    if made.cache_groups.has_windows:
+    if made.cache_groups.bundled:
         console.print(_kinds(made))
     notes = Table.grid(padding=(0, 1))
     for note in made.notes:
@@ -77,7 +77,10 @@ def _decisions(made: Plan) -> Table:
     table.add_column(no_wrap=True)
     table.add_column(style="bold", max_width=20, overflow="fold")
     table.add_column(style="dim", overflow="fold")
-    for name, decision in {**made.decisions, "max_model_len": made.memory.max_model_len}.items():
+    sizes = {"max_model_len": made.memory.max_model_len}
+    if made.state_bytes:
+        sizes["max_num_seqs"] = made.max_num_seqs
+    for name, decision in {**made.decisions, **sizes}.items():
         table.add_row(name, Text(str(decision.value)), Text(decision.reason))
     return table
 
@@ -91,6 +94,9 @@ def _kinds(made: Plan) -> Table:
             Text(f"{per_token:,} bytes a token", justify="right"),
             Text(f"{format_bytes(per_sequence)} a sequence", justify="right"),
         )
+    if made.state_bytes:
+        each = Text(f"{format_bytes(made.state_bytes)} a sequence", justify="right")
+        table.add_row("recurrent state", "", "", each)
     return table
 
 

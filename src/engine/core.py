@@ -94,6 +94,7 @@ class Engine:
             vocab_size=plan.model.vocab_size,
             max_model_len=plan.max_model_len,
             end_ids=end_ids,
+            finds_messages=plan.cache_groups.bundled,
             grammars=grammars,
             embed_width=plan.model.hidden_size if embeds else None,
             widest_range=plan.limits.tokens if embeds or plan.model.prefix_lm else None,
@@ -105,7 +106,7 @@ class Engine:
         self._scheduler: Scheduler[Completion] = Scheduler(
             plan.memory.blocks,
             plan.block_size,
-            plan.limits,
+            attrs.evolve(plan.limits, sequences=plan.max_num_seqs.value),
             prefix_caching=plan.options.enable_prefix_caching,
             long_rope_after=plan.long_rope_after,
             groups=plan.cache_groups,

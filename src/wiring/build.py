@@ -222,8 +222,8 @@ def _connect(source: ModelSource, plan: Plan, ranks: "TorchRanks | None") -> Con
     if plan.rank == 0:
         kv_transfer.check_address(plan.options)
     others = kv_transfer.Ranks(ranks.store, ranks.host) if ranks else None
-    return lambda plan, planes, scales: kv_transfer.open_connector(
-        plan, planes, scales, source, others
+    return lambda plan, cache, scales: kv_transfer.open_connector(
+        plan, cache.planes, cache.pool, scales, source, others
     )
 
 

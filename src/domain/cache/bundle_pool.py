@@ -1,15 +1,16 @@
-"""The pool of a model with windows: who holds each block, and which prefixes can be served again.
+"""The pool of a model with windows or state: who holds each block, and which prefixes it can serve.
 
 A prefix may have its early blocks in some layers, or in none. So prefixes form a tree of their own,
 which outlives the blocks.
 """
 
-from collections import OrderedDict
+import math
 from collections.abc import Iterable, Sequence
 
 import attrs
 
 from .block_pool import CacheKey
+from .eviction import EvictionQueue
 
 
 @attrs.define(eq=False)
@@ -18,7 +19,7 @@ class Prefix:
 
     key: "tuple[Prefix | None, tuple[CacheKey, ...]]"
     bundles: "list[Bundle | None]"
-    """By kind of layer: the last block's keys and values, if they are cached."""
+    """By kind of layer: the last block's keys and values, or a snapshot, if they are cached."""
     users: int = 0
     """Its bundles, the prefixes that go on from it, and the sequences that end with it."""
 
@@ -31,27 +32,28 @@ class Bundle:
     blocks: Sequence[int]
     references: int = 1
     prefix: Prefix | None = None
-    wanted: bool = False
-    """A resume point needs it."""
+    worth: int = 0
+    """How much a resume point needs it. It is evicted the later for it."""
+    resumes: int = 0
+    """Of a snapshot: the sequences that have started from it."""
 
 
 class BundlePool:
-    """A freed bundle keeps its contents until its space is needed, and a wanted one longest."""
+    """A freed bundle keeps its contents until its space is needed, and a valued one longest."""
 
     def __init__(self, blocks: int, widths: Sequence[int], held: Iterable[Bundle] = ()) -> None:
-        """`widths` has each kind's count of groups. `held` has a bundle once for each reference."""
+        """`widths` has each kind's count of blocks. `held` has a bundle once for each reference."""
         self.total, self._widths = blocks, widths
         held = list(held)
         for bundle in held:
-            bundle.references, bundle.prefix = 0, None
+            bundle.references, bundle.prefix, bundle.worth = 0, None, 0
         for bundle in held:
             bundle.references += 1
         taken = {block for bundle in held for block in bundle.blocks}
         self.free = blocks - len(taken)
         self._untouched = max(taken, default=-1) + 1
         self._empty = [block for block in range(self._untouched) if block not in taken]
-        self._spare: OrderedDict[Bundle, None] = OrderedDict()
-        self._wanted: OrderedDict[Bundle, None] = OrderedDict()
+        self._cached: EvictionQueue[Bundle] = EvictionQueue()
         self._prefixes: dict[tuple[Prefix | None, tuple[CacheKey, ...]], Prefix] = {}
 
     @property
@@ -61,37 +63,48 @@ class BundlePool:
     def allocate(self, kind: int) -> Bundle:
         """The caller has checked that so many blocks are free."""
         width, empty = self._widths[kind], self._empty
-        if (lacking := width - len(empty)) > 0:
-            start, self._untouched = self._untouched, min(self.total, self._untouched + lacking)
-            empty += range(start, self._untouched)
-        while len(empty) < width:
-            self._evict(next(iter(self._spare or self._wanted)))
+        self._make_room(width, math.inf)
         blocks = empty[-width:]
         del empty[-width:]
         self.free -= width
         return Bundle(kind, blocks)
 
+    def allocate_if_worth(self, kind: int, worth: int) -> Bundle | None:
+        """For what a sequence can do without. It evicts nothing that is worth more."""
+        width = self._widths[kind]
+        if width > self.free:
+            return None
+        if self._make_room(width, self._cached.priority(worth)):
+            return self.allocate(kind)
+        self._cached.age(worth * width / self.total)  # or what nobody uses would stay for ever
+        return None
+
     def share(self, bundle: Bundle) -> None:
         if not bundle.references:
-            del self._queue(bundle)[bundle]
+            self._cached.remove(bundle)
             self.free -= len(bundle.blocks)
         bundle.references += 1
 
-    def release(self, bundle: Bundle, *, wanted: bool = False) -> None:
-        bundle.wanted |= wanted
+    def release(self, bundle: Bundle, worth: int = 0) -> None:
+        bundle.worth = max(bundle.worth, worth)
         bundle.references -= 1
         if not bundle.references:
             self.free += len(bundle.blocks)
             if bundle.prefix:
-                self._queue(bundle)[bundle] = None
+                self._cached.add(bundle, bundle.worth)
             else:
                 self._empty += bundle.blocks
 
-    def want(self, bundle: Bundle | None) -> None:
+    def want(self, bundle: Bundle | None, worth: int = 1) -> None:
         """Keeps a cached bundle as long as if it had been released just now."""
         if bundle:
             self.share(bundle)
-            self.release(bundle, wanted=True)
+            self.release(bundle, worth)
+
+    def revalue(self, bundle: Bundle, worth: int) -> None:
+        """As `want`, but it may now be worth less."""
+        bundle.worth = 0
+        self.want(bundle, worth)
 
     def find(self, before: Prefix | None, tokens: tuple[CacheKey, ...]) -> Prefix | None:
         return self._prefixes.get((before, tokens))
@@ -113,8 +126,8 @@ class BundlePool:
             return
         prefix.users += 1
         if copy:
-            bundle.wanted |= copy.wanted
-            self._evict(copy)
+            bundle.worth = max(bundle.worth, copy.worth)
+            self.evict(copy)
         prefix.bundles[bundle.kind], bundle.prefix = bundle, prefix
 
     def leave(self, prefix: Prefix | None) -> None:
@@ -126,12 +139,26 @@ class BundlePool:
             del self._prefixes[prefix.key]
             prefix = prefix.key[0]
 
-    def _queue(self, bundle: Bundle) -> OrderedDict[Bundle, None]:
-        return self._wanted if bundle.wanted else self._spare
-
-    def _evict(self, bundle: Bundle) -> None:
-        del self._queue(bundle)[bundle]
-        self._empty += bundle.blocks
+    def withdraw(self, bundle: Bundle) -> None:
+        """No longer offers it, so that its one holder may write to it."""
         if prefix := bundle.prefix:
             prefix.bundles[bundle.kind] = bundle.prefix = None
             self.leave(prefix)
+
+    def evict(self, bundle: Bundle) -> None:
+        """Of a cached bundle that nobody holds."""
+        self._cached.remove(bundle)
+        self._empty += bundle.blocks
+        self.withdraw(bundle)
+
+    def _make_room(self, width: int, priority: float) -> bool:
+        """Blocks that were used before go first, since a host's untouched pages cost nothing."""
+        empty = self._empty
+        if (lacking := width - len(empty)) > 0:
+            start, self._untouched = self._untouched, min(self.total, self._untouched + lacking)
+            empty += range(start, self._untouched)
+        while len(empty) < width:
+            if (victim := self._cached.next_up_to(priority)) is None:
+                return False
+            self.evict(victim)
+        return True

@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from ..model.state import StateSpec
 from .resume import transfer_margin
 from .spec import CachePlane, CacheSpec
 
 _PLANE_ALIGNMENT = 64
 # Every group costs a block table, so a little padding is taken for fewer of them.
-_HARMLESS_PADDING = 1.05
+HARMLESS_PADDING = 1.05
 
 
 @attrs.frozen
@@ -31,19 +32,41 @@ class LayerKind:
         return sum(map(len, self.groups))
 
 
+@attrs.frozen
+class SlotLayout:
+    """The blocks that hold one state of every recurrent op."""
+
+    specs: tuple[StateSpec, ...]
+    blocks: int
+    places: tuple[tuple[tuple[int, int], ...], ...] = attrs.field(repr=False)
+    """By op and piece: which of the blocks, and the offset there in floats."""
+
+
 @attrs.frozen(kw_only=True, slots=False)
 class CacheGroups:
     kinds: tuple[LayerKind, ...]
     block_size: int
     block_bytes: int
     interleaved: bool
-    """The groups differ in their planes, so that a block is one run of bytes for all of them."""
+    """A block is one run of bytes, since groups differ in their planes or it may hold state."""
     step: int
     """The tokens that a sequence always has room to compute. Free blocks let it take more."""
+    slot: SlotLayout | None = None
+    least_slots: int = 1
+    """Those that a sequence cannot do without."""
 
     @property
     def has_windows(self) -> bool:
         return any(kind.window for kind in self.kinds)
+
+    @property
+    def bundled(self) -> bool:
+        """Whether a sequence has more than one plain list of blocks."""
+        return self.has_windows or self.slot is not None
+
+    @property
+    def slot_blocks(self) -> int:
+        return self.slot.blocks if self.slot else 0
 
     @functools.cached_property
     def groups(self) -> tuple[tuple[int, ...], ...]:
@@ -66,7 +89,8 @@ class CacheGroups:
 
     def blocks_for(self, tokens: int) -> int:
         """The blocks in which a sequence can grow to this length."""
-        return sum(len(kind.groups) * self.entries(kind, tokens) for kind in self.kinds)
+        paged = sum(len(kind.groups) * self.entries(kind, tokens) for kind in self.kinds)
+        return paged + self.least_slots * self.slot_blocks
 
     def tokens_in(self, blocks: int, context: int) -> int:
         """Of as many whole contexts as fit, and of one shorter sequence."""
@@ -83,12 +107,13 @@ def group_layers(
     block_size: int,
     context: int,
     step: int,
+    interleaved: bool = False,
 ) -> CacheGroups:
     """The fewest groups whose padding is harmless, or else those with the least."""
     members: dict[int | None, list[int]] = {}
     for layer, window in enumerate(windows):
         members.setdefault(window if window and window < context else None, []).append(layer)
-    interleaved = len(members) > 1 and len(set(specs)) > 1
+    interleaved |= len(members) > 1 and len(set(specs)) > 1
     sizes = [
         sum(plane_bytes(plane, block_size, interleaved=interleaved) for plane in spec.planes)
         for spec in specs
@@ -121,7 +146,7 @@ def group_layers(
 
     def cost(cache: CacheGroups) -> tuple[float, int, int]:
         padding = max(_padding(cache, tokens) for tokens in (1, context))
-        return max(padding, _HARMLESS_PADDING), len(cache.groups), cache.block_bytes
+        return max(padding, HARMLESS_PADDING), len(cache.groups), cache.block_bytes
 
     choices = {heaviest for options in cuts.values() for heaviest, _ in options}
     return min((within(each) for each in choices if each >= max(sizes)), key=cost)

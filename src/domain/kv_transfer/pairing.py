@@ -16,6 +16,8 @@ from ..json_fields import Fields
 from .plan import Side
 
 WIRE_VERSION = 2
+STATE_WIRE_VERSION = 3
+"""Adds recurrent state. Only a model that has some speaks it, so other pairs upgrade in turn."""
 DEFAULT_KV_PORT = 14579
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]{1,253}))(?::([0-9]{1,5}))?", re.ASCII)
@@ -28,6 +30,10 @@ _DIFFERENCES = {
     "quantization": ("quantisation", "Give both the same --quantization."),
     "kv_cache_dtype": ("KV dtype", "Give both the same --kv-cache-dtype."),
     "kv_scale.": ("KV scales", "Serve the same checkpoint on both."),
+    "state.ranks": (
+        "tensor parallelism",
+        "Recurrent state moves only between equal sizes: give both one --tensor-parallel-size.",
+    ),
     "": ("cache format", "Give both the same --attention-backend."),
 }
 
@@ -57,10 +63,11 @@ class Hello:
     side: Side
     facts: Mapping[str, str]
     """All that must be equal for one side's KV to serve the other."""
+    version: int = WIRE_VERSION
 
     def as_json(self) -> dict[str, object]:
         return {
-            "version": WIRE_VERSION,
+            "version": self.version,
             "engine_id": self.engine_id,
             "side": attrs.asdict(self.side),
             "facts": self.facts,
@@ -68,9 +75,10 @@ class Hello:
 
     @classmethod
     def read(cls, fields: Fields) -> "Hello":
-        if (version := fields.count("version")) != WIRE_VERSION:
+        if (version := fields.count("version")) not in (WIRE_VERSION, STATE_WIRE_VERSION):
             raise HexinferError(
-                f"The peer's wire format is version {brief(version)}, and ours is {WIRE_VERSION}. "
+                f"The peer's wire format is version {brief(version)}, and ours is {WIRE_VERSION}, "
+                f"or {STATE_WIRE_VERSION} with recurrent state. "
                 "Run the same release of hexinfer on both."
             )
         facts = fields.section("facts")
@@ -78,6 +86,7 @@ class Hello:
             read_id(fields, "engine_id"),
             read_side(fields.section("side")),
             {name: facts.text(name) for name in facts},
+            version,
         )
 
     def check(self, peer: "Hello") -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from ..cache.groups import CacheGroups
+from ..cache.resume import WAYPOINT_SPACING
 from ..decision import Decision
 from ..errors import HexinferError
 from ..platform.declaration import DeviceFacts
@@ -18,6 +19,8 @@ _HOST_UTILIZATION_LIMIT = 0.9
 # A host's default grows if the weights leave no room for this many tokens.
 _USEFUL_CONTEXT = 4096
 _SHORTEST_CONTEXT = 2
+# Beside those at its messages' ends, for each sequence: snapshots of its answer, and drafts.
+_SPARE_SLOTS = 16
 
 
 class TooLargeError(HexinferError):
@@ -77,8 +80,10 @@ class CacheDemand:
 
     @property
     def useful_blocks(self) -> int:
-        """Those that a full batch can fill. What windows have passed serves the prefix cache."""
-        return self.max_num_seqs * len(self.groups.groups) * -(-self.context // self.block_size)
+        """Those that a full batch can fill. Passed windows and snapshots serve the prefix cache."""
+        paged = len(self.groups.groups) * -(-self.context // self.block_size)
+        slots = _SPARE_SLOTS + self.context // WAYPOINT_SPACING
+        return self.max_num_seqs * (paged + slots * self.groups.slot_blocks)
 
 
 @attrs.frozen(kw_only=True)
@@ -238,14 +243,16 @@ def _usable_free_memory(device: DeviceFacts) -> tuple[int, tuple[str, ...]]:
 
 
 def _short(share: _Share, longest: int) -> str:
+    state = share.demand.groups.slot_blocks * share.demand.block_bytes
+    cache = f"KV cache with {format_bytes(state)} of state" if state else "KV cache"
     if not longest:
         return (
             f"The budget of {format_bytes(share.requested.value)} on {share.device.name} leaves no "
-            f"room for a KV cache after {_terms(share)}."
+            f"room for a {cache} after {_terms(share)}."
         )
     return (
-        f"A context of {share.demand.context} tokens needs {format_bytes(share.one_context)} of KV "
-        f"cache, and the budget on {share.device.name} leaves {format_bytes(share.available)} "
+        f"A context of {share.demand.context} tokens needs {format_bytes(share.one_context)} of "
+        f"{cache}, and the budget on {share.device.name} leaves {format_bytes(share.available)} "
         f"after {_terms(share)}. The longest context that fits is {longest}."
     )
 

@@ -1,7 +1,8 @@
-"""The plan's smaller decisions: quantisation, backends and graphs."""
+"""The plan's smaller decisions: quantisation, backends, graphs and the number of sequences."""
 
 from collections.abc import Mapping
 
+from ..cache.groups import CacheGroups
 from ..checks import one_of
 from ..decision import Decision
 from ..dtypes import DType, KVDType
@@ -19,8 +20,13 @@ from ..platform.declaration import (
     Platform,
     WeightFormat,
 )
+from ..units import format_bytes
+from .footprint import StepLimits
 from .options import EngineOptions
 from .routing import AttentionRequest, route_attention
+
+# A sequence of a model with state is counted at this length, with one snapshot.
+_USUAL_TOKENS = 512
 
 
 def borrowed_ops(
@@ -113,6 +119,29 @@ def check_weight_formats(linear: LinearBackendSpec, quantization: Quantization) 
             f"{quantization.name} needs. Choose another --linear-backend or --device, or run a "
             "float checkpoint with no --quantization."
         )
+
+
+def choose_sequences(
+    options: EngineOptions, limits: StepLimits, cache: CacheGroups, blocks: int, context: int
+) -> Decision[int]:
+    """A state takes its whole size from the first token, so short sequences fill a cache too."""
+    count = limits.sequences
+    reason = "as requested" if count == options.max_num_seqs else "the device's default"
+    if count < (options.max_num_seqs or 0) or (count == limits.tokens != options.max_num_seqs):
+        reason = "one for each token of a step"
+    if cache.slot is None:
+        return Decision(count, reason)
+    state = format_bytes(cache.slot_blocks * cache.block_bytes)
+    if options.max_num_seqs:
+        most = blocks // cache.blocks_for(1)
+        note = f"Each sequence has {state} of state, so the cache runs at most {most} at once."
+        return Decision(count, reason, (note,) if most < count else ())
+    tokens = min(context, _USUAL_TOKENS)
+    fitting = max(1, blocks // (cache.blocks_for(tokens) + cache.slot_blocks))
+    each = f"{state} of state, a snapshot and {tokens} tokens"
+    if fitting < count:
+        return Decision(fitting, f"what the cache holds, each with {each}")
+    return Decision(count, f"{reason}; the cache holds {fitting:,}, each with {each}")
 
 
 def choose_graphs(

@@ -8,6 +8,7 @@ import attrs
 
 from ..cache.groups import CacheGroups, group_layers
 from ..cache.spec import CacheSpec
+from ..cache.state_slots import with_state
 from ..decision import Decision
 from ..dtypes import DType, KVDType, Layout
 from ..errors import HexinferError
@@ -22,6 +23,7 @@ from .choices import (
     choose_graphs,
     choose_linear_backend,
     choose_quantization,
+    choose_sequences,
 )
 from .footprint import StepLimits, estimate_footprint, weight_bytes
 from .kv_dtype import choose_dtype, choose_kv_dtype
@@ -82,7 +84,19 @@ class Plan:
 
     @property
     def block_size(self) -> int:
-        return self.options.block_size
+        return self.cache_groups.block_size
+
+    @property
+    def max_num_seqs(self) -> Decision[int]:
+        """Those that may run at once. `limits` sizes the buffers, and may allow for more."""
+        return choose_sequences(
+            self.options, self.limits, self.cache_groups, self.memory.blocks, self.max_model_len
+        )
+
+    @property
+    def state_bytes(self) -> int:
+        """What a sequence's recurrent state takes of the cache, as does each snapshot."""
+        return self.cache_groups.slot_blocks * self.cache_groups.block_bytes
 
     @property
     def max_model_len(self) -> int:
@@ -131,6 +145,7 @@ class Plan:
     @property
     def notes(self) -> tuple[str, ...]:
         made = (*self.decisions.values(), self.memory.requested, self.memory.max_model_len)
+        made += (self.max_num_seqs,)
         return tuple(warning for decision in made for warning in decision.warnings)
 
     def as_json(self) -> dict[str, object]:
@@ -144,10 +159,11 @@ class Plan:
             "tensor_parallel_size": self.ranks,
             "block_size": self.block_size,
             "max_model_len": self.max_model_len,
-            "max_num_seqs": self.limits.sequences,
+            "max_num_seqs": self.max_num_seqs.value,
             "max_num_batched_tokens": self.limits.tokens,
             "kv_bytes_per_token": self.kv_bytes_per_token,
             "kv_kinds": [kind._asdict() for kind in self.kv_kinds],
+            "state_bytes_per_sequence": self.state_bytes,
             "kv_tokens": self.kv_tokens,
             "full_sequences": self.full_sequences,
             "memory": {
@@ -161,6 +177,7 @@ class Plan:
                 **{name: decision.reason for name, decision in self.decisions.items()},
                 "requested": memory.requested.reason,
                 "max_model_len": memory.max_model_len.reason,
+                "max_num_seqs": self.max_num_seqs.reason,
             },
             "notes": list(self.notes),
         }
@@ -282,6 +299,7 @@ def make_plan(
             "kv_cache_dtype": _named(kv_dtype, kv_dtype.value.value),
             "attention_backend": _named(backend, backend.value.name),
             "kv_cache_layout": _named(layout, layout.value.value),
+            **_grown_block(demand.groups, options),
             "graphs": _named(graphs, "on" if graphs.value else "off"),
             **({"tensor_parallel_size": _named(sharding, str(size))} if size > 1 else {}),
         },
@@ -300,6 +318,13 @@ def _named(decision: Decision[object], name: str) -> Decision[str]:
     return Decision(name, decision.reason, decision.warnings)
 
 
+def _grown_block(groups: CacheGroups, options: EngineOptions) -> dict[str, Decision[str]]:
+    if groups.block_size == options.block_size:
+        return {}
+    reason = f"blocks of {options.block_size} tokens would hold the state with too much padding"
+    return {"block_size": Decision(str(groups.block_size), reason)}
+
+
 def _demand(
     model: ModelSpec, options: EngineOptions, specs: tuple[CacheSpec, ...], limits: StepLimits
 ) -> CacheDemand:
@@ -310,13 +335,23 @@ def _demand(
         )
     # A bidirectional range runs in one step, and may fill it.
     bidirectional = model.prefix_lm or options.enable_prompt_embeds
-    groups = group_layers(
-        specs,
-        [layer.window for layer in model.attention],
-        block_size=options.block_size,
-        context=options.max_model_len or model.max_positions,
-        step=limits.tokens if bidirectional else min(limits.tokens, _ASSURED_CHUNK),
-    )
+
+    def groups_of(block_size: int) -> CacheGroups:
+        return group_layers(
+            specs,
+            [layer.window for layer in model.attention],
+            block_size=block_size,
+            context=options.max_model_len or model.max_positions,
+            step=limits.tokens if bidirectional else min(limits.tokens, _ASSURED_CHUNK),
+            interleaved=bool(model.states),
+        )
+
+    if model.states:
+        groups = with_state(model.states, options.block_size, groups_of)
+        # A prefill engine keeps the state from before the prompt's last token as well.
+        groups = attrs.evolve(groups, least_slots=1 + (options.kv_role == "prefill"))
+    else:
+        groups = groups_of(options.block_size)
     return CacheDemand(
         groups=groups,
         max_num_seqs=limits.sequences,

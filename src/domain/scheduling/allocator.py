@@ -17,7 +17,7 @@ class Pool(Protocol):
 class Loan(NamedTuple):
     number: int
     blocks: tuple[int, ...]
-    """Entry by entry of the block tables, each group's block."""
+    """Entry by entry of the block tables, each group's block. Then those of the state's slot."""
 
 
 class Hit(NamedTuple):
@@ -28,6 +28,8 @@ class Hit(NamedTuple):
 
     The room is taken at once: half a prefill would only be thrown away.
     """
+    next_step: bool = False
+    """It rests on a snapshot that the step now being scheduled has yet to write."""
 
 
 class Allocator(Protocol):

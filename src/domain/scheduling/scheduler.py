@@ -10,6 +10,7 @@ from ..cache.groups import CacheGroups
 from ..planning.footprint import StepLimits
 from .allocator import Allocator, Loan, Pool
 from .sequence import TokenSequence
+from .snapshots import Snapshots
 from .whole_history import WholeHistory
 from .windows import Windows
 
@@ -55,7 +56,10 @@ class Scheduler(Generic[S]):
         long_rope_after: int | None = None,
         groups: CacheGroups | None = None,
     ) -> None:
-        self._allocator: Allocator = (
+        self._snapshots = None
+        if groups and groups.slot:
+            self._snapshots = Snapshots(blocks, groups, prefix_caching=prefix_caching)
+        self._allocator: Allocator = self._snapshots or (
             Windows(blocks, groups)
             if groups and groups.has_windows
             else WholeHistory(blocks, block_size)
@@ -75,6 +79,7 @@ class Scheduler(Generic[S]):
         # It did not fit, and nothing has changed. Asking again would cost its length every step.
         self._stuck: S | None = None
         self._free_when_stuck = 0
+        self._deferred: set[S] = set()  # each keeps a place until its snapshot is written
         self._last_admitted: object = None
         self._oversized: object = None  # the group that has over half of the batch
         self._loan_numbers = itertools.count()
@@ -99,7 +104,7 @@ class Scheduler(Generic[S]):
             self.running[sequence] = None
             if computed is not None:
                 sequence.cache_hits = sequence.computed = computed
-            elif sequence.tables:  # its windows were placed for the prompt's end
+            elif sequence.tables:  # its windows and state were placed for the prompt's end
                 sequence.cache_hits = None
                 self._requeue(sequence)
 
@@ -114,6 +119,9 @@ class Scheduler(Generic[S]):
 
     def schedule(self) -> list[Chunk[S]]:
         """The next step. Its tokens count as computed: call `reset` if it does not run."""
+        if self._snapshots:
+            self._snapshots.begin_step()
+            self._deferred.clear()
         self._share_batch()
         preemptions = self.preemptions
         ready = [
@@ -155,6 +163,8 @@ class Scheduler(Generic[S]):
         end = self._allocator.stretch(chunk.sequence, chunk.end + len(draft))
         if not chunk.sequence.long_rope:
             end = int(min(end, self._long_rope_after))
+        if self._snapshots:
+            end = self._snapshots.stretch_draft(chunk.sequence, chunk.end, end)
         draft = draft[: end - chunk.end]
         return chunk._replace(end=chunk.end + len(draft), draft=draft)
 
@@ -177,7 +187,8 @@ class Scheduler(Generic[S]):
                 self._preempt(next(each for each in reversed(self.running) if each.group is group))
 
     def _first_waiting(self, *passed_over: object) -> S | None:
-        return next((s for s in self.waiting if s.group not in passed_over and not s.paused), None)
+        fit = (each for each in self.waiting if not each.paused and each not in self._deferred)
+        return next((each for each in fit if each.group not in passed_over), None)
 
     def _grow(self, sequence: S) -> bool:
         if sequence.length > self._long_rope_after and not sequence.long_rope:
@@ -207,6 +218,8 @@ class Scheduler(Generic[S]):
     def _admit(self, lender: S | None = None) -> S | None:
         """The next sequence that can run, after parking any before it that fetch their prompt."""
         while (sequence := self._give_blocks(lender)) is not None:
+            if sequence in self._deferred:
+                continue
             offered, sequence.offered = sequence.offered, None
             if offered is not None:
                 self.arrivals.append(Arrival(sequence, sequence.computed, offered))
@@ -217,7 +230,8 @@ class Scheduler(Generic[S]):
         return None
 
     def _give_blocks(self, lender: S | None) -> S | None:
-        if not self.waiting or len(self.running) + len(self.parked) >= self._limits.sequences:
+        placed = len(self.running) + len(self.parked) + len(self._deferred)
+        if not self.waiting or placed >= self._limits.sequences:
             return None
         served = lender.group if lender else self._last_admitted
         sequence = (
@@ -229,10 +243,13 @@ class Scheduler(Generic[S]):
         if sequence is None or (sequence is self._stuck and free <= self._free_when_stuck):
             return None
         sequence.long_rope = sequence.length > self._long_rope_after
-        hits, admit = self._allocator.look_up(sequence)
+        hits, admit, next_step = self._allocator.look_up(sequence)
         spared = max(hits * self._block_size, sequence.offered or 0)
         if lender and sequence.length - spared > lender.remaining // 2:
             return None
+        if next_step:
+            self._deferred.add(sequence)
+            return sequence
         if not admit():
             self._stuck, self._free_when_stuck = sequence, free
             return None
@@ -262,4 +279,6 @@ class Scheduler(Generic[S]):
         while self._prefix_caching and sequence.published < full:
             self._allocator.publish(sequence, sequence.published)
             sequence.published += 1
+        if self._snapshots and end > start:
+            self._snapshots.advance(sequence, start, end)
         return Chunk(sequence, start, end, samples)

@@ -33,6 +33,34 @@ class KindTables:
         self.blocks.extend(bundle.blocks)
 
 
+@attrs.define(eq=False, kw_only=True)
+class StateSlots:
+    """Where a sequence's recurrent state is, and where the step that is scheduled leaves it."""
+
+    slot: Bundle
+    """Its own. It takes the state after a chunk's last token that is not a draft."""
+    source: Bundle | None
+    """What the chunk starts from: `slot`, a snapshot, or with None zeros."""
+    snapshots: list[tuple[int, Bundle]] = attrs.Factory(list)
+    """Each takes the state of the tokens before its position."""
+    drafts: list[tuple[int, Bundle]] = attrs.Factory(list)
+    """The same, for the end of each draft token."""
+    trailing: list[tuple[int, Bundle]] = attrs.Factory(list)
+    """Its latest snapshots, which follow the answer as it grows. It does not hold them."""
+    worth: dict[int, int] = attrs.Factory(dict)
+    """Of a snapshot at each of these positions."""
+    parting: int = 0
+    """Where its prompt leaves a cached one, if no snapshot was there."""
+    export: Bundle | None = None
+    """For the state that another engine will take."""
+    fetched: int = 0
+    """The tokens whose state another engine is to put in `slot`."""
+
+    @property
+    def borrowed(self) -> Bundle | None:
+        return None if self.source is self.slot else self.source
+
+
 @attrs.define(eq=False)
 class TokenSequence:
     """A prompt and its answer so far, and how much of them the cache holds."""
@@ -45,7 +73,7 @@ class TokenSequence:
     """Tokens that a launched step is still sampling."""
     computed: int = 0
     blocks: list[int] = attrs.Factory(list)
-    """Its block table, if the model has no windows."""
+    """Its block table, if the model has no windows and no state."""
     tables: list[KindTables] = attrs.Factory(list)
     """Or else those of each kind of layer."""
     grown: tuple[int, int] | None = None
@@ -53,8 +81,11 @@ class TokenSequence:
     published: int = 0
     prefix: int = ROOT
     prefixes: list[Prefix] = attrs.Factory(list)
-    """With windows: what each published block ends."""
+    """With `tables`: what each published block ends."""
     resume_points: Sequence[int] = ()
+    message_ends: Sequence[int] = ()
+    """In its prompt, the position after each token that ends a turn."""
+    state: StateSlots | None = None
     cache_hits: int | None = None
     """Tokens that the prefix cache supplied when it was first admitted."""
     keys: Sequence[CacheKey] = ()

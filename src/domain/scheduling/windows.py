@@ -7,7 +7,7 @@ writes to it, so a kernel that reads before its window finds zeros, and never an
 import functools
 import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..cache.bundle_pool import Bundle, BundlePool, Prefix
 from ..cache.groups import CacheGroups
@@ -23,27 +23,13 @@ class Windows:
         self._block_size = groups.block_size
         self._windows = [kind.window for kind in groups.kinds]
         self._widths = [len(kind.groups) for kind in groups.kinds]
+        self._widths += [groups.slot.blocks] if groups.slot else []
         self._spans = [groups.entries(kind, _ENDLESS) for kind in groups.kinds]
-        self._holds: dict[int, Sequence[Bundle]] = {}
+        self._holds: dict[int, list[Bundle]] = {}
         self.pool = BundlePool(blocks, self._widths)
 
     def look_up(self, sequence: TokenSequence) -> Hit:
-        """The longest prefix for which every kind still has all that its next token sees."""
-        path: list[Prefix] = []
-        hits, unbroken_from = 0, [0] * len(self._windows)
-        for index in range(sequence.reusable_blocks(self._block_size)):
-            tokens = sequence.block_tokens(index, self._block_size)
-            if (prefix := self.pool.find(path[-1] if path else None, tokens)) is None:
-                break
-            path.append(prefix)
-            for kind, bundle in enumerate(prefix.bundles):
-                if bundle is None:
-                    unbroken_from[kind] = len(path)
-            if all(
-                not start or start <= self._first_held(sequence, kind, len(path))
-                for kind, start in enumerate(unbroken_from)
-            ):
-                hits = len(path)
+        path, hits = self._find(sequence)
         return Hit(hits, functools.partial(self._admit, sequence, path[:hits], len(path)))
 
     def grow(self, sequence: TokenSequence) -> bool:
@@ -118,6 +104,29 @@ class Windows:
         held = itertools.chain(*self._holds.values())
         self.pool = BundlePool(self.pool.total, self._widths, held)
 
+    def _find(self, sequence: TokenSequence) -> tuple[list[Prefix], int]:
+        """Its known prefixes, and the longest for which every kind has what the next token sees."""
+        path: list[Prefix] = []
+        hits, unbroken_from = 0, [0] * len(self._windows)
+        for index in range(sequence.reusable_blocks(self._block_size)):
+            tokens = sequence.block_tokens(index, self._block_size)
+            if (prefix := self.pool.find(path[-1] if path else None, tokens)) is None:
+                break
+            path.append(prefix)
+            for kind in range(len(unbroken_from)):
+                if prefix.bundles[kind] is None:
+                    unbroken_from[kind] = len(path)
+            if self._has_state(sequence, path) and all(
+                not start or start <= self._first_held(sequence, kind, len(path))
+                for kind, start in enumerate(unbroken_from)
+            ):
+                hits = len(path)
+        return path, hits
+
+    def _has_state(self, sequence: TokenSequence, path: Sequence[Prefix]) -> bool:
+        """Whether the layers that have no tables can go on from the end of that path."""
+        return True
+
     def _first(self, kind: int, boundary: int, exported: int | None = None) -> int:
         """The first entry that a kind needs to go on from that block, and to send its prompt."""
         window = self._windows[kind]
@@ -141,34 +150,47 @@ class Windows:
         return [range(self._first(kind, boundary), boundary) for boundary in boundaries]
 
     def _admit(self, sequence: TokenSequence, path: list[Prefix], shared: int) -> bool:
-        size, hits = self._block_size, len(path)
-        needed, layouts = 0, []
-        for kind, span in enumerate(self._spans):
-            first = self._first_held(sequence, kind, hits)
-            end = min(-(-sequence.length // size), first + span)
-            cached = [bundle for prefix in path[first:] if (bundle := prefix.bundles[kind])]
-            needed += self._widths[kind] * (end - first - sum(b.references > 0 for b in cached))
-            layouts.append(
-                (first, end, cached, -(-self._fetched_from(sequence, kind, hits) // size))
-            )
-        if needed > self.pool.free:
+        if self._blocks_to_admit(sequence, path) > self.pool.free:
             return False
+        self._take_blocks(sequence, path, shared)
+        return True
+
+    def _entries(
+        self, sequence: TokenSequence, path: Sequence[Prefix]
+    ) -> Iterator[tuple[range, list[Bundle]]]:
+        """By kind: those that it holds on admission, and the cached bundles of the first ones."""
+        for kind, span in enumerate(self._spans):
+            first = self._first_held(sequence, kind, len(path))
+            end = min(-(-sequence.length // self._block_size), first + span)
+            yield range(first, end), [b for prefix in path[first:] if (b := prefix.bundles[kind])]
+
+    def _blocks_to_admit(self, sequence: TokenSequence, path: Sequence[Prefix]) -> int:
+        return sum(
+            self._widths[kind] * (len(entries) - sum(bundle.references > 0 for bundle in cached))
+            for kind, (entries, cached) in enumerate(self._entries(sequence, path))
+        )
+
+    def _take_blocks(self, sequence: TokenSequence, path: list[Prefix], shared: int) -> None:
+        size, layouts = self._block_size, list(self._entries(sequence, path))
         if path:
             path[-1].users += 1
         sequence.prefixes, sequence.tables = path, []
-        for width, (first, _, cached, whole_from) in zip(self._widths, layouts, strict=True):
+        for kind, (entries, cached) in enumerate(layouts):
+            width, first = self._widths[kind], entries.start
+            whole_from = -(-self._fetched_from(sequence, kind, len(path)) // size)
             tables = KindTables(width, self._blank(first * width), first, [], whole_from)
             sequence.tables.append(tables)
             for bundle in cached:
                 self.pool.share(bundle)
                 tables.append(bundle)
-        for kind, (tables, (_, end, *_)) in enumerate(zip(sequence.tables, layouts, strict=True)):
-            for _ in range(tables.end, end):
+        for kind, (tables, (entries, _)) in enumerate(zip(sequence.tables, layouts, strict=True)):
+            for _ in range(tables.end, entries.stop):
                 tables.append(self.pool.allocate(kind))
         if not sequence.resume_points:  # after a preemption, its answer would pass for its prompt
-            reach = max(filter(None, self._windows))
-            sequence.resume_points = resume_points(len(sequence.tokens), shared * size, reach)
-        return True
+            reach = max(filter(None, self._windows), default=None)
+            sequence.resume_points = resume_points(
+                len(sequence.tokens), shared * size, reach, sequence.message_ends
+            )
 
     def _pass(self, sequence: TokenSequence, kind: int, tables: KindTables, first: int) -> None:
         if first <= tables.first:
@@ -188,7 +210,7 @@ class Windows:
         # When it was full, another sequence may have held a copy.
         if not bundle.prefix and tables.whole_from <= index < len(sequence.prefixes):
             self.pool.publish(bundle, sequence.prefixes[index])
-        self.pool.release(bundle, wanted=wanted)
+        self.pool.release(bundle, worth=int(wanted))
 
     def _blank(self, count: int) -> "array[int]":
         return array("i", [self.pool.total]) * count

@@ -35,6 +35,7 @@ class Completion(TokenSequence):
         super().__init__(
             list(prompt), room, keys=request.cache_keys, ranges=request.ranges, group=request.group
         )
+        self.message_ends = request.message_ends
         self.request_id = request_id
         self.index = index
         self.params = params

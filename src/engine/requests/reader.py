@@ -77,6 +77,7 @@ class Request:
     """The tokens that the answer's text leaves out."""
     reply: Reply | None = attrs.field(default=None, repr=False)
     """Only a conversation has one."""
+    message_ends: tuple[int, ...] = attrs.field(default=(), repr=False)
 
     def parser(self) -> ReplyParser:
         """For one of a conversation's answers."""
@@ -95,6 +96,8 @@ class RequestReader:
     vocab_size: int
     max_model_len: int
     end_ids: Collection[int] = ()
+    finds_messages: bool = False
+    """Whether the cache needs to know where they end, which is after each of `end_ids`."""
     grammars: GrammarCompiler | None = None
     embed_width: int | None = None
     """None unless prompts may be embeddings."""
@@ -139,7 +142,14 @@ class RequestReader:
             *(text, ids, params, token_filter, self, embeds, ranges, keys, ends, edits),
             hidden=hidden,
             reply=reply,
+            message_ends=self._message_ends(ids),
         )
+
+    def _message_ends(self, ids: Sequence[int]) -> tuple[int, ...]:
+        if not self.finds_messages:
+            return ()
+        # Some templates begin with an end token.
+        return tuple(at for at, token in enumerate(ids, 1) if token in self.end_ids and at > 1)
 
     @functools.cached_property
     def _shared_filter(self) -> Callable[..., TokenFilter | None]:

@@ -21,7 +21,7 @@ _ALIGNED_ENTRIES = 4
 
 
 class OneTable:
-    """For a model with no windows."""
+    """For a model with no windows and no state."""
 
     def __init__(self, device: Device, plan: Plan) -> None:
         sequences, entries = plan.limits.sequences, -(-plan.max_model_len // plan.block_size)
@@ -52,10 +52,10 @@ class GroupTables:
     def __init__(self, device: Device, plan: Plan) -> None:
         limits, self._block_size = plan.limits, plan.block_size
         self._groups = groups = len(plan.cache_groups.groups)
-        entries = _aligned(-(-plan.max_model_len // plan.block_size))
+        entries = aligned(-(-plan.max_model_len // plan.block_size))
         # A sequence's rows are neighbours, so that a small batch is a small upload.
         self._tables = device.mirror(limits.sequences * groups, entries, DType.INT32)
-        self._slots = device.mirror(groups, _aligned(limits.tokens), DType.INT32)
+        self._slots = device.mirror(groups, aligned(limits.tokens), DType.INT32)
         self._slots.host[:] = -1
         self._slots.upload()
         self._tokens, self._used = limits.tokens, 0
@@ -101,5 +101,5 @@ class GroupTables:
         return end if written < end else first
 
 
-def _aligned(entries: int) -> int:
+def aligned(entries: int) -> int:
     return -(-entries // _ALIGNED_ENTRIES) * _ALIGNED_ENTRIES

@@ -18,10 +18,12 @@ class BoundModel:
         self, model: Model, runtime: Runtime, plan: Plan, tokenizer: Tokenizer | None, blocks: int
     ) -> None:
         self.device = device = runtime.device
-        self.graph_rows = max(plan.limits.graph_buckets) if plan.graphs else 0
-        self.inputs = StepInputs(device, plan)
+        # Drafts run as decode rows of their own, unless each needs the state after the last.
+        as_decodes = plan.graphs and not plan.model.states
+        self.graph_rows = max(plan.limits.graph_buckets) if as_decodes else 0
+        self.cache = allocate_cache(device, plan, blocks)
+        self.inputs = StepInputs(device, plan, self.cache.pool)
         self.sampler = sampler = Sampler(device, plan, tokenizer)
-        self.cache_planes = allocate_cache(device, plan, blocks)
         body, head = model.bind(
             Step(
                 plan=plan,
@@ -29,7 +31,8 @@ class BoundModel:
                 tokens=self.inputs.tokens,
                 batches=self.inputs.batches,
                 rope_rows=self.inputs.rope_rows,
-                cache_planes=self.cache_planes,
+                cache_planes=self.cache.planes,
+                states=self.inputs.states,
                 sample_rows=sampler.rows,
                 logits=sampler.logits,
                 put_embeddings=self.inputs.put_embeddings,

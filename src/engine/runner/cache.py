@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...domain.cache.groups import plane_bytes
 from ...domain.dtypes import DType, Layout
@@ -15,12 +15,23 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def allocate_cache(device: Device, plan: Plan, blocks: int) -> Sequence[dict[str, Tensor]]:
-    """Each layer's planes."""
-    cache = plan.cache_groups
+class Cache(NamedTuple):
+    planes: Sequence[dict[str, Tensor]]
+    """By layer."""
+    pool: Tensor | None
+    """For a model with state: the same memory as float32 [blocks, floats]."""
+
+
+def allocate_cache(device: Device, plan: Plan, blocks: int) -> Cache:
+    cache, pool = plan.cache_groups, None
     blocks += cache.has_windows  # the blank block
-    planes = (_interleaved if cache.interleaved else _dense)(device, plan, blocks)
-    return [planes[layer] for layer in range(len(planes))]
+    if cache.interleaved:
+        memory = device.zeros((blocks, cache.block_bytes), DType.UINT8)
+        planes = _interleaved(memory, plan)
+        pool = memory.view(torch_dtype(DType.FLOAT32)) if cache.slot else None
+    else:
+        planes = _dense(device, plan, blocks)
+    return Cache([planes[layer] for layer in range(len(planes))], pool)
 
 
 def _dense(device: Device, plan: Plan, blocks: int) -> dict[int, dict[str, Tensor]]:
@@ -35,10 +46,9 @@ def _dense(device: Device, plan: Plan, blocks: int) -> dict[int, dict[str, Tenso
     return {layer: shared[place] for group in groups for place, layer in enumerate(group)}
 
 
-def _interleaved(device: Device, plan: Plan, blocks: int) -> dict[int, dict[str, Tensor]]:
+def _interleaved(memory: Tensor, plan: Plan) -> dict[int, dict[str, Tensor]]:
     """A block is one run of bytes, which each group divides among its planes in its own way."""
     cache, size = plan.cache_groups, plan.block_size
-    memory = device.zeros((blocks, cache.block_bytes), DType.UINT8)
     planes: dict[int, dict[str, Tensor]] = {}
     for group in cache.groups:
         start = 0

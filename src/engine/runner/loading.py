@@ -1,9 +1,9 @@
 """One rank's model, from a plan and opened ports to programs that are ready to run."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
@@ -31,14 +31,12 @@ from ...ports.connector import KVConnector
 from ..parallel.agreement import check_same, check_same_plan, with_smallest_cache
 from ..parallel.broadcast import BroadcastDevice
 from .bound_model import BoundModel, EagerProgram
+from .cache import Cache
 from .replay_check import replay_differs
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _Scales = Sequence[tuple[float, float]]
-Connect = Callable[[Plan, Sequence[Mapping[str, "Tensor"]], _Scales], KVConnector]
-"""Opens a rank's KV connector on each layer's cache planes, and its key and value scales."""
+Connect = Callable[[Plan, Cache, _Scales], KVConnector]
+"""Opens a rank's KV connector on its cache, and each layer's key and value scales."""
 
 _log = logging.getLogger("hexinfer")
 
@@ -104,7 +102,7 @@ def load_rank(
         check_same(ranks, {"their buffers": broadcast.mirror_shapes})
     connector = None
     if startup.connect:
-        connector = startup.connect(plan, bound.cache_planes, kv_scales)
+        connector = startup.connect(plan, bound.cache, kv_scales)
         startup.resources.callback(connector.close)
         if ranks:
             ranks.share(b"")  # a rank that could not connect says so now

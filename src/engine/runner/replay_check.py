@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ...domain.cache.bundle_pool import Bundle
 from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk
-from ...domain.scheduling.sequence import KindTables, TokenSequence
+from ...domain.scheduling.sequence import KindTables, StateSlots, TokenSequence
 from ...ports import Program, StepShape
 from ...ports.program import bucket_shapes
 
@@ -35,11 +35,17 @@ def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: P
     import torch
 
     bound.sampler.rows.copy_(torch.arange(len(bound.sampler.rows)))
-    blocks, vocabulary = plan.memory.blocks, plan.model.vocab_size
+    vocabulary, slots = plan.model.vocab_size, _slots(plan)
+    # Keys never share a block with a state here, where each could be read as the other.
+    blocks = plan.memory.blocks - len(slots) * plan.cache_groups.slot_blocks
     longest = min(_LONGEST, plan.block_size, plan.max_model_len)
     buckets = bucket_shapes(plan.limits.graph_buckets * 2, plan.mixed_buckets)
     for turn, bucket in enumerate(buckets, start=1):
         rows = min(bucket.sequences, blocks // len(plan.cache_groups.groups))
+        # Both ways must start from one state. So the last turn's first target is now no target.
+        slots = slots[1:] + slots[:1]
+        targets, source = (slots[:-1], slots[-1]) if len(slots) > 1 else (slots, None)
+        rows = min(rows, len(targets) or rows)
         unused = (block % blocks for block in itertools.count(turn))
         spare = bucket.tokens - bucket.sequences
         length = longest if spare else 1 + turn % longest
@@ -48,6 +54,7 @@ def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: P
             tokens = [(turn * 101 + row) % vocabulary] * length
             queries = 1 if row else min(length, 1 + spare)
             sequence = _in_one_block(tokens, unused, plan)
+            sequence.state = StateSlots(slot=targets[row], source=source) if slots else None
             chunks.append(Chunk(sequence, length - queries, length, samples=True))
         bound.inputs.write(chunks, {}, bound.sampler.results.tokens)
         found, expected = (_outcome(bound, program, bucket, rows) for program in (replayed, eager))
@@ -57,8 +64,18 @@ def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: P
     return None
 
 
+def _slots(plan: Plan) -> list[Bundle]:
+    """From the pool's end: one more than the largest step has sequences, if they fit."""
+    cache, end = plan.cache_groups, plan.memory.blocks
+    if not (width := cache.slot_blocks):
+        return []
+    count = min(max(plan.limits.graph_buckets) + 1, end // (width + len(cache.groups)))
+    starts = range(end - count * width, end, width)
+    return [Bundle(len(cache.kinds), range(start, start + width)) for start in starts]
+
+
 def _in_one_block(tokens: list[int], unused: Iterator[int], plan: Plan) -> TokenSequence:
-    if not plan.cache_groups.has_windows:
+    if not plan.cache_groups.bundled:
         return TokenSequence(tokens, len(tokens), blocks=[next(unused)])
     tables = []
     for number, kind in enumerate(plan.cache_groups.kinds):

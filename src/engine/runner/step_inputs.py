@@ -11,26 +11,28 @@ from ...domain.dtypes import DType
 from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk, S
 from ...ports import AttentionBatch, Command, Device
+from ...ports.ops.state import StateBatch
 from ..requests.completion import Completion
 from ..requests.prompt_embeds import PutEmbeddings
 from .block_tables import GroupTables, OneTable
+from .state_inputs import StateInputs
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _KNOWN = -1
 # A token, its position, its slot, and the row of the previous step that is sampling it.
-# With windows, the slots are those of `GroupTables`.
+# With windows or state, the slots are those of `GroupTables`.
 _PADDING = (0, 0, -1, _KNOWN)
 
 
 class StepInputs:
-    def __init__(self, device: Device, plan: Plan) -> None:
+    def __init__(self, device: Device, plan: Plan, state_pool: Tensor | None = None) -> None:
         limits = plan.limits
         self._block_size = plan.block_size
         self._tokens = device.mirror(len(_PADDING), limits.tokens, DType.INT32)
         self._sequences = device.mirror(3, limits.sequences, DType.INT32)
-        self._tables = (GroupTables if plan.cache_groups.has_windows else OneTable)(device, plan)
+        self._tables = (GroupTables if plan.cache_groups.bundled else OneTable)(device, plan)
         self._positions = self._tokens.host[1]
         self._by_token = self._tokens.host.T
         self._by_sequence = self._sequences.host.T
@@ -64,6 +66,11 @@ class StepInputs:
             for group_slots, tables in self._tables.by_group(slots)
         ]
         self.batches = [batches[group] for group in plan.cache_groups.group_of]
+        self._states: StateInputs | None = None
+        self.states: Sequence[StateBatch] = ()
+        if state_pool is not None:
+            self._states = StateInputs(device, plan)
+            self.states = self._states.batches(state_pool, starts, counts)
 
     def put_embeddings(self, out: Tensor) -> list[Command]:
         if self._embeds is None or self._extras is None:
@@ -94,6 +101,8 @@ class StepInputs:
         self._tokens.upload()
         self._sequences.upload()
         self._tables.write(chunks, self._positions[:row])
+        if self._states:
+            self._states.write(chunks)
         self._write_extras(chunks)
         self._write_rope_rows(chunks)
         if in_flight:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ...domain import Plan
 from ...domain.cache.block_pool import CacheKey
+from ...domain.cache.resume import SNAPSHOT_INTERVAL
 from ...domain.chat.messages import as_text
 from ...engine import Request
 from ..prompts import PromptReader
@@ -34,7 +35,9 @@ class PromptHistory:
     """The latest prompts, as many as the cache could hold. Any thread may call it."""
 
     def __init__(self, plan: Plan) -> None:
-        self._block_size, self._room = plan.block_size, plan.kv_tokens
+        self._room = plan.kv_tokens
+        # What a cache that has lost nothing may still compute again.
+        self._slack = SNAPSHOT_INTERVAL if plan.state_bytes else plan.block_size
         self._prompts: list[_Prompt] = []
         self._lock = threading.Lock()
 
@@ -68,7 +71,7 @@ class PromptHistory:
             excess = sum(len(each.tokens) for each in self._prompts) - self._room
             while excess > 0:
                 excess -= len(self._prompts.pop(0).tokens)
-        evicted = f"evicted from token {cached}" if shared - cached > self._block_size else ""
+        evicted = f"evicted from token {cached}" if shared - cached > self._slack else ""
         return "; ".join(filter(None, (evicted, parting)))
 
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
+from torch import Tensor
 from torch.distributed import Store
 
 from ....domain.cache.spec import CacheSpec
-from ....domain.kv_transfer.pairing import Hello
+from ....domain.kv_transfer.pairing import STATE_WIRE_VERSION, WIRE_VERSION, Hello
 from ....domain.kv_transfer.plan import Side
 from ....domain.planning.options import EngineOptions
 from ....domain.planning.plan import Plan
@@ -16,7 +17,7 @@ from ....ports import ModelSource
 from ....ports.connector import KVConnector
 from .decode import DecodeConnector
 from .facts import gather_facts
-from .link import Rank
+from .link import Rank, StatePool
 from .prefill import PrefillConnector
 from .staging import Planes, as_bytes
 from .transport import Group, claim_address
@@ -42,12 +43,13 @@ def check_address(options: EngineOptions) -> None:
 def open_connector(
     plan: Plan,
     planes: Planes,
+    state_pool: Tensor | None,
     kv_scales: Sequence[tuple[float, float]],
     source: ModelSource,
     ranks: Ranks | None,
 ) -> KVConnector:
     """Every rank calls it, once its cache is allocated and its graphs are captured."""
-    specs = _whole_specs(plan)
+    specs, slot = _whole_specs(plan), plan.cache_groups.slot
     rank = Rank(
         sends=plan.options.kv_role == "prefill",
         number=plan.rank,
@@ -56,6 +58,7 @@ def open_connector(
         planes=as_bytes(planes, plan.kv_cache_layout),
         windows=[layer.window for layer in plan.model.attention],
         group_of=plan.cache_groups.group_of,
+        state=StatePool(slot, state_pool) if slot and state_pool is not None else None,
     )
     facts = {} if plan.rank else gather_facts(plan, specs, kv_scales, source)
     return connect(rank, facts, plan.options, ranks)
@@ -72,8 +75,9 @@ def connect(
     if group and rank.number:
         return Follower(worker, group)
     kind = PrefillConnector if rank.sends else DecodeConnector
+    version = STATE_WIRE_VERSION if rank.state else WIRE_VERSION
     try:
-        return kind(worker, Hello(secrets.token_hex(16), rank.side, facts), options)
+        return kind(worker, Hello(secrets.token_hex(16), rank.side, facts, version), options)
     except BaseException:
         worker.close()
         raise

@@ -35,4 +35,8 @@ def gather_facts(
     for layer, spec in enumerate(specs):
         for plane in spec.planes:
             facts[f"plane.{layer}.{plane.name}"] = f"{plane.heads} x {plane.width} {plane.dtype}"
+    if plan.model.states:
+        facts["state.ranks"] = str(plan.ranks)
+    for op, state in enumerate(plan.model.states):
+        facts[f"pieces.{op}"] = f"{state.pieces} x {state.piece_size}"
     return facts

@@ -1,16 +1,19 @@
 """One rank's end of a pairing: a gloo group of both servers' ranks, prefill's first."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
+import torch
 from torch import Tensor
 
+from ....domain.cache.groups import SlotLayout
 from ....domain.cache.spec import CacheSpec
 from ....domain.json_fields import Fields
 from ....domain.kv_transfer.pairing import Address, read_side
 from ....domain.kv_transfer.plan import MESSAGE_BYTES, Piece, Side, TransferPlan
+from ....domain.kv_transfer.state import state_messages
 from .staging import Planes, Rows, Spot, open_staging
 from .transport import PATIENCE, Group, dial
 
@@ -22,6 +25,12 @@ _BUFFERS = 3
 _IN_FLIGHT = 16
 # Pieces that are equal in these lie in the same rows: the group, the plane's heads, and their own.
 _Shape = tuple[int, int, range, range]
+
+
+class StatePool(NamedTuple):
+    layout: SlotLayout
+    pool: Tensor
+    """float32 [blocks, floats]."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -36,6 +45,7 @@ class Rank:
     windows: Sequence[int | None] = attrs.field()
     group_of: Sequence[int] = attrs.field()
     """Each layer's block table, among this server's."""
+    state: StatePool | None = None
 
     @windows.default
     def _no_windows(self) -> Sequence[int | None]:
@@ -86,26 +96,37 @@ class Link:
 
     def move(self, tokens: range, blocks: Sequence[int]) -> None:
         """Sends or receives this rank's part. If it raises, the group is closed."""
-        sends, number = self._rank.sends, self._rank.number
-        groups = max(self._rank.group_of) + 1
-        tables = [blocks[group::groups] for group in range(groups)]
-        known: dict[_Shape, Rows] = {}
         flights: deque[_Flight] = deque()
         try:
-            for message in self._plan.messages(
-                tokens, sender=number if sends else None, receiver=None if sends else number
-            ):
-                spots = [self._spot(piece, tables, known) for piece in message.pieces]
+            for spots, nbytes, peer in self._messages(tokens, blocks):
                 in_place = self._staging.in_place(spots)
                 while len(flights) == _IN_FLIGHT or (in_place is None and not self._buffers):
                     self._land(flights.popleft())
-                other = self.first_peer + (message.receiver if sends else message.sender)
-                flights.append(self._launch(spots, in_place, message.nbytes, other))
+                flights.append(self._launch(spots, in_place, nbytes, self.first_peer + peer))
             while flights:
                 self._land(flights.popleft())
         except BaseException:
             self.group.close()
             raise
+
+    def _messages(
+        self, tokens: range, blocks: Sequence[int]
+    ) -> Iterator[tuple[list[Spot], int, int]]:
+        """Where each lies, its bytes, and the peer's rank."""
+        sends, number, state = self._rank.sends, self._rank.number, self._rank.state
+        groups = max(self._rank.group_of) + 1
+        paged = len(blocks) - (state.layout.blocks if state else 0)
+        tables = [blocks[group:paged:groups] for group in range(groups)]
+        known: dict[_Shape, Rows] = {}
+        for message in self._plan.messages(
+            tokens, sender=number if sends else None, receiver=None if sends else number
+        ):
+            spots = [self._spot(piece, tables, known) for piece in message.pieces]
+            yield spots, message.nbytes, message.receiver if sends else message.sender
+        if state:
+            for runs in state_messages(state.layout, state.pool.shape[1], blocks[paged:]):
+                rows = state.pool.view(-1, runs.cells).view(torch.uint8)
+                yield [Spot(rows, Rows(runs, self._device))], len(runs.rows) * rows.shape[1], number
 
     def _launch(
         self, spots: Sequence[Spot], data: Tensor | None, nbytes: int, other: int

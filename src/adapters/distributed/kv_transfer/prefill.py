@@ -136,7 +136,9 @@ class PrefillConnector:
                 self._counter.fail()
                 pairing.say({"refusal": _OTHER_PROMPT if held else _NOT_HELD})
                 return
-            end = whole_number("The peer's end", order.raw("end"), 1, held.tokens)
+            # A state is that of one position: before the last token, which the peer runs.
+            ends = (held.tokens - 1,) * 2 if self._worker.rank.state else (1, held.tokens)
+            end = whole_number("The peer's end", order.raw("end"), *ends)
             first = whole_number("The peer's first", order.raw("first"), 0, end - 1)
             with self._counter.transfer(range(first, end)):
                 pairing.say({})

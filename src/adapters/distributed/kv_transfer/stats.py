@@ -46,6 +46,8 @@ class StatsCounter:
             raise
         layers = zip(self._rank.specs, sent_tokens(tokens, self._rank.windows), strict=True)
         nbytes = sum(spec.bytes_per_token * len(sent) for spec, sent in layers)
+        if state := self._rank.state:
+            nbytes += self._rank.side.size * sum(spec.bytes for spec in state.layout.specs)
         with self._lock:
             self._stats.transfers += 1
             self._stats.tokens += len(tokens)
