@@ -18,7 +18,8 @@ from pathlib import Path
 from hexinfer import LLM
 from hexinfer.adapters.shared.host import host_facts
 from hexinfer.adapters.shared.native.adapter import ISA_VARIABLE, usable_isas
-from hexinfer.cli.measure import Rates, Workload, decode_bytes, measure_rates
+from hexinfer.cli.measure import Rates, Workload, measure_rates
+from hexinfer.domain.planning.decode_speed import decode_bytes
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

@@ -94,7 +94,7 @@ def matmul_rate(products: int) -> float:
 
 
 def show_shares(plan: "Plan", ours: Generate, one: float, prefill: float) -> None:
-    from hexinfer.cli.measure import decode_bytes
+    from hexinfer.domain.planning.decode_speed import decode_bytes
 
     deep, limit = statistics.median(deep_rate(ours) for _ in range(3)), bandwidth()
     print(f"batch {BATCH}, {DEEP} tokens deep: {deep:.0f} tokens/s")

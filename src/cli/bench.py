@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import attrs
 import typer
 
+from ..domain.planning.decode_speed import decode_bytes
 from ..llm import LLM
 from .options import JsonFlag, ModelArgument, with_engine_options
 
@@ -30,7 +31,7 @@ def bench(
         rates = measure.measure_rates(llm, work, repeats)
     limits = measure.measure_limits(plan)
     prefill_limit = limits.multiply_adds / measure.prefill_multiply_adds(plan)
-    decode_limit = limits.read_bytes / measure.decode_bytes(plan)
+    decode_limit = limits.read_bytes / decode_bytes(plan)
     if as_json:
         bounds = attrs.asdict(limits) | {"prefill": prefill_limit, "decode": decode_limit}
         print(json.dumps({"version": 1, **attrs.asdict(rates), "limits": bounds}))

@@ -10,8 +10,6 @@ import torch
 
 from ..adapters.io.progress import terminal_progress
 from ..domain import DType, HexinferError, Plan, SamplingParams
-from ..domain.model.spec import LinearSpec
-from ..domain.planning.footprint import linear_bytes
 from ..domain.units import GIB
 from ..llm import LLM
 from ..ports import KernelSettings, StepShape, Weight
@@ -85,19 +83,9 @@ def measure_rates(llm: LLM, work: Workload, repeats: int) -> Rates:
     return Rates(*medians)
 
 
-def decode_bytes(plan: Plan) -> int:
-    """The weights that one token reads."""
-    layers = (*_active_linears(plan), plan.model.head)
-    return sum(linear_bytes(layer, plan.dtype, plan.quantization) for layer in layers)
-
-
 def prefill_multiply_adds(plan: Plan) -> int:
     """Of one token of a prompt."""
-    return sum(layer.inputs * layer.outputs for layer in _active_linears(plan))
-
-
-def _active_linears(plan: Plan) -> list[LinearSpec]:
-    return [layer for layer in plan.model.linears if not layer.idle]
+    return sum(layer.inputs * layer.outputs for layer in plan.model.linears if not layer.idle)
 
 
 def limit_dtype(plan: Plan) -> DType:

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..domain import EngineOptions, Plan
+from ..domain.planning.decode_speed import assumed_bandwidth, decode_bytes, format_limit
 from ..domain.planning.plan import MEMORY_TERMS
 from ..domain.units import format_bytes
 from ..wiring import plan_model
@@ -45,7 +46,7 @@ def plan(
     with contextlib.redirect_stdout(sys.stderr):
         made = plan_model(model, EngineOptions.from_keywords(options), profile=profile)
     if as_json:
-        print(json.dumps(made.as_json(), indent=2))
+        print(json.dumps(made.as_json() | {"decode_bytes_per_token": decode_bytes(made)}, indent=2))
         return
     console = Console(highlight=False, markup=False, emoji=False)
     requested, total = made.memory.requested, made.memory.total
@@ -65,6 +66,7 @@ def plan(
     console.print(f"\nThe cache holds {made.kv_tokens:,} tokens: {sequences}.")
     if made.cache_groups.bundled:
         console.print(_kinds(made))
+    console.print(f"One sequence decodes {format_limit(made)} {assumed_bandwidth(made)}.")
     notes = Table.grid(padding=(0, 1))
     for note in made.notes:
         notes.add_row("note:", Text(note), style="yellow")

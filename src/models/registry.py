@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from ..domain.errors import HexinferError
 from ..domain.json_fields import Fields
+from ..domain.model.nearest import nearest_family
 from . import families
 from .architecture import Architecture, ArchitectureReader
 from .family import Family
@@ -55,7 +56,7 @@ def _family(config: Fields, installed: Mapping[str, Callable[[], Family]]) -> Fa
         cure = (
             f' If it computes just what {by_class[0]} does, set it to "{by_class[0]}".'
             if by_class
-            else ""
+            else " " + nearest_family(model_type, config, [*built_in, *installed])
         )
         raise HexinferError(
             f"{config.source}: the model_type {model_type}"

@@ -25,6 +25,7 @@ from ..adapters.io.progress import no_progress, terminal_progress
 from ..domain import EngineOptions, Fields, HexinferError, Plan, make_plan
 from ..domain.checks import one_of
 from ..domain.errors import one_line
+from ..domain.planning.advice import plan_or_advise
 from ..engine import Engine
 from ..engine.runner.loading import Connect, Startup
 from ..engine.startup import start_engine, start_follower
@@ -60,7 +61,7 @@ def plan_model(
     architecture = _architecture(open_source(model, options), architectures)
     plugins = _plugins(adapters)
     chosen = select_profile(plugins, profile) if profile else select_device(plugins, options.device)
-    return _planner(architecture, chosen, options)()
+    return plan_or_advise(_planner(architecture, chosen), options)
 
 
 def build_engine(
@@ -162,12 +163,12 @@ def _choose(
     source = open_source(model, options)
     architecture = _architecture(source, architectures)
     chosen = select_device(_plugins(adapters), options.device)
-    planner = _planner(architecture, chosen, options)
+    planner = _planner(architecture, chosen)
     if ranks:
         planner = functools.partial(planner, rank=ranks.rank, neighbours=ranks.neighbours)
         if not chosen.adapter.platform.host_memory:
             require_accelerators(ranks.neighbours)
-    return _Choice(source, architecture, chosen.adapter, planner, planner())
+    return _Choice(source, architecture, chosen.adapter, planner, plan_or_advise(planner, options))
 
 
 def _lead(
@@ -200,7 +201,7 @@ def _startup(
         runtime=_open(choice.adapter, settings),
         plan=plan,
         checkpoint=functools.partial(_checkpoint, source, plan.options),
-        replan=lambda measured: choice.planner(measured=measured),
+        replan=lambda measured: choice.planner(plan.options, measured=measured),
         progress=progress,
         resources=resources,
         ranks=ranks,
@@ -267,15 +268,12 @@ def _plugins(adapters: Sequence[Adapter] | None) -> list[Plugin]:
     return installed_plugins() if adapters is None else [Plugin.of(each) for each in adapters]
 
 
-def _planner(
-    architecture: Architecture, chosen: Selection, options: EngineOptions
-) -> Callable[..., Plan]:
+def _planner(architecture: Architecture, chosen: Selection) -> Callable[..., Plan]:
     return functools.partial(
         make_plan,
         architecture.spec,
         chosen.adapter.platform,
         chosen.device,
-        options,
         environment=dict(os.environ),
         adapter=chosen.decision,
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 
 from ..adapters.io.gguf import GGUFModel, names_gguf
@@ -10,6 +11,9 @@ from ..domain import EngineOptions, Fields, HexinferError
 from ..domain.checks import brief
 from ..ports import ModelSource, Tokenizer
 from .families import installed_conversions
+
+# As Ollama and a browser's address bar name a hub model.
+_HUB_PREFIX = re.compile(r"^(https://)?(hf|huggingface)\.co/")
 
 
 def open_source(model: object, options: EngineOptions) -> ModelSource:
@@ -34,6 +38,8 @@ def open_source(model: object, options: EngineOptions) -> ModelSource:
 def _named(
     name: str, revision: str | None, cache: str | None, *, only_tokenizer: bool = False
 ) -> ModelSource:
+    if not os.path.lexists(name.partition(":")[0]):
+        name = _HUB_PREFIX.sub("", name)
     if names_gguf(name):
         return GGUFModel(name, revision, cache, installed_conversions())
     return HuggingFaceModel(name, revision, cache, only_tokenizer=only_tokenizer)

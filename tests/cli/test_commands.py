@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 
 from hexinfer import LLM, SamplingParams, __version__
 from hexinfer.cli import app
-from hexinfer.cli.measure import decode_bytes, prefill_multiply_adds
+from hexinfer.cli.measure import prefill_multiply_adds
+from hexinfer.domain.planning.decode_speed import decode_bytes
 from hexinfer.wiring import plan_model
 from support.models import SMOLLM_135M
 

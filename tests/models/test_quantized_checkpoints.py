@@ -194,6 +194,23 @@ def test_minimaxs_spelling_of_fp8_with_no_dtype_plans_in_bfloat16(tmp_path):
     assert (plan.quantization.name, plan.dtype, plan.kv_cache_dtype) == ("fp8", *["bfloat16"] * 2)
 
 
+@pytest.mark.parametrize("stored", ["float16", "float32"])
+def test_with_no_dtype_named_it_is_that_of_the_stored_floats(stored, tmp_path):
+    def convert(tensors):
+        table = "model.embed_tokens.weight"
+        tensors[table] = tensors[table].to(getattr(torch, stored))
+
+    folder = edited("gptq", tmp_path, convert)
+    edit_json(folder / "config.json", drop=["dtype", "torch_dtype"])
+    assert plan_model(folder, profile="h100").dtype == stored
+
+
+def test_a_flag_for_another_stored_format_is_refused():
+    assert plan_model(FIXTURES / "gptq", EngineOptions(quantization="gptq_marlin"))
+    with pytest.raises(HexinferError, match="is gptq, and not awq"):
+        plan_model(FIXTURES / "gptq", EngineOptions(quantization="awq"))
+
+
 def test_planning_imports_no_torch():
     code = (
         "import sys; from hexinfer import EngineOptions; from hexinfer.wiring import plan_model\n"

@@ -12,7 +12,12 @@ _log = logging.getLogger("hexinfer")
 _K1 = Profile(
     name="spacemit-k1",
     adapter="cpu_riscv",
-    device=DeviceFacts(name="SpacemiT K1 (8 GB board)", total_memory=8 * GIB, cores=8),
+    device=DeviceFacts(
+        name="SpacemiT K1 (8 GB board)",
+        total_memory=8 * GIB,
+        memory_bandwidth=10_600_000_000,
+        cores=8,
+    ),
 )
 
 

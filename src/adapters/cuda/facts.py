@@ -11,26 +11,31 @@ from ..shared.triton.declaration import require_triton
 _DRIVER_NODES = ("/dev/nvidiactl", "/dev/kfd")
 
 
-def _facts(name: str, total: int, capability: tuple[int, int] | None) -> DeviceFacts:
+def _facts(
+    name: str, total: int, capability: tuple[int, int] | None, bandwidth: int | None = None
+) -> DeviceFacts:
     """An AMD GPU has no `capability`."""
     return DeviceFacts(
         name=name,
         total_memory=total,
+        memory_bandwidth=bandwidth,
         cuda_capability=capability,
         measures_graph_memory=capability is not None,
     )
 
 
 PROFILES = tuple(
-    Profile(name=key, adapter="cuda", device=_facts(name, mebibytes * MIB, capability))
-    for key, name, mebibytes, capability in (
-        ("t4", "NVIDIA T4", 15_360, (7, 5)),
-        ("a100", "NVIDIA A100 80GB", 81_920, (8, 0)),
-        ("rtx3090", "NVIDIA GeForce RTX 3090", 24_576, (8, 6)),
-        ("l4", "NVIDIA L4", 23_034, (8, 9)),
-        ("h100", "NVIDIA H100 80GB", 81_559, (9, 0)),
-        ("h200", "NVIDIA H200", 143_771, (9, 0)),
-        ("mi300x", "AMD Instinct MI300X", 196_608, None),
+    Profile(
+        name=key, adapter="cuda", device=_facts(name, mebibytes * MIB, capability, rate * 10**9)
+    )
+    for key, name, mebibytes, capability, rate in (
+        ("t4", "NVIDIA T4", 15_360, (7, 5), 320),
+        ("a100", "NVIDIA A100 80GB", 81_920, (8, 0), 2039),
+        ("rtx3090", "NVIDIA GeForce RTX 3090", 24_576, (8, 6), 936),
+        ("l4", "NVIDIA L4", 23_034, (8, 9), 300),
+        ("h100", "NVIDIA H100 80GB", 81_559, (9, 0), 3350),
+        ("h200", "NVIDIA H200", 143_771, (9, 0), 4800),
+        ("mi300x", "AMD Instinct MI300X", 196_608, None, 5300),
     )
 )
 

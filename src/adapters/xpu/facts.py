@@ -9,11 +9,15 @@ from .declaration import FLASH_ATTENTION
 from .extension import extension_lacks
 
 PROFILES = tuple(
-    Profile(name=key, adapter="xpu", device=DeviceFacts(name=name, total_memory=gibibytes * GIB))
-    for key, name, gibibytes in (
-        ("arc-b580", "Intel Arc B580", 12),
+    Profile(
+        name=key,
+        adapter="xpu",
+        device=DeviceFacts(name=name, total_memory=gibibytes * GIB, memory_bandwidth=rate * 10**9),
+    )
+    for key, name, gibibytes, rate in (
+        ("arc-b580", "Intel Arc B580", 12, 456),
         # Each of its two stacks shows as a device.
-        ("max-1550", "Intel Data Center GPU Max 1550 (one stack)", 64),
+        ("max-1550", "Intel Data Center GPU Max 1550 (one stack)", 64, 1638),
     )
 )
 

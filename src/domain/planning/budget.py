@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
@@ -23,12 +23,26 @@ _SHORTEST_CONTEXT = 2
 _SPARE_SLOTS = 16
 
 
-class TooLargeError(HexinferError):
-    """No memory flag would make the model fit."""
+Cure = Mapping[str, object]
+"""Engine options. None takes away one that was given."""
 
-    def __init__(self, finding: str) -> None:
-        super().__init__(f"{finding} Free some memory, or use a smaller or quantised model.")
-        self.finding = finding
+
+class DoesNotFitError(HexinferError):
+    """Each of the `cures` fits the same budget. `advice` finds those that change the model."""
+
+    def __init__(self, finding: str, cures: Sequence[Cure] = ()) -> None:
+        super().__init__(finding, cures)
+        self.finding, self.cures = finding, cures
+
+    def __str__(self) -> str:
+        if self.cures:
+            return f"{self.finding} Run with {' or '.join(map(as_flags, self.cures))}."
+        return f"{self.finding} Free some memory, or use a smaller or quantised model."
+
+
+def as_flags(cure: Cure) -> str:
+    named = ((f"--{name.replace('_', '-')}", value) for name, value in cure.items())
+    return " ".join(f"without {flag}" if v is None else f"{flag} {v}" for flag, v in named)
 
 
 def _not_negative(count: int) -> int:
@@ -270,29 +284,29 @@ def _terms(share: _Share) -> str:
     return f"{format_bytes(weights)} of weights and {format_bytes(rest)} of working memory"
 
 
-def _refusal(share: _Share, finding: str, longest: int = 0) -> HexinferError:
-    cures = [f"--max-model-len {longest}"] if longest else []
+def _refusal(share: _Share, finding: str, longest: int = 0) -> DoesNotFitError:
+    """A host may be promised more memory than is free, but no cure asks for it."""
+    cures: list[Cure] = [{"max_model_len": longest}] if longest else []
     total, rest = share.device.total_memory, share.footprint.total
-    percent, cache = 100 * share.ceiling // total, share.ceiling - rest
+    percent, cache = 100 * share.free // total, share.free - rest
     if not share.overdrawn:  # then ask for one context, and not for all that there is
         percent = min(percent, 100 * (rest + share.one_context) // total + 1)
         cache = min(cache, share.one_context)
-    elif not share.host_memory:  # leave a fiftieth, as the measured terms may pass their estimates
+    else:  # leave a fiftieth, as the measured terms may pass their estimates
         percent, cache = percent - 2, cache - total // 50
     if not share.host_memory and percent > 0 and share.given(utilization=percent / 100).starts:
-        cures.append(f"--gpu-memory-utilization {percent / 100:g}")
+        cures.append({"gpu_memory_utilization": percent / 100})
     if cache > 0 and share.given(cache_bytes=cache).starts:
-        cures.append(f"--kv-cache-memory-bytes {cache}")
-    if cures := cures or _shorter_with_all_memory(share):
-        return HexinferError(f"{finding} Run with {' or '.join(cures)}.")
-    return TooLargeError(finding)
+        cures.append({"kv_cache_memory_bytes": cache})
+    return DoesNotFitError(finding, cures or _shorter_with_all_memory(share))
 
 
-def _shorter_with_all_memory(share: _Share) -> list[str]:
-    """Halves the context until it fits all the memory that there is."""
+def _shorter_with_all_memory(share: _Share) -> list[Cure]:
+    """Halves the context until it fits all the memory that is free."""
     context = share.demand.context
     while (context := context // 2) >= _SHORTEST_CONTEXT:
-        shorter = share.given(max_model_len=context)
-        if shorter.given(cache_bytes=shorter.one_context).fits:
-            return [f"--max-model-len {context} --kv-cache-memory-bytes {shorter.one_context}"]
+        cache = share.given(max_model_len=context).one_context
+        shorter = share.given(max_model_len=context, cache_bytes=cache)
+        if shorter.fits and shorter.used <= share.free:
+            return [{"max_model_len": context, "kv_cache_memory_bytes": cache}]
     return []

@@ -50,6 +50,11 @@ def choose_quantization(model: ModelSpec, options: EngineOptions) -> Decision[Qu
                 f"The checkpoint is already quantised ({chosen.name}), and --quantization "
                 f"{options.quantization} needs floats. Drop the flag, or use the float model."
             )
+        if options.quantization not in (None, chosen.name, *METHODS):
+            raise HexinferError(
+                f"The checkpoint is {chosen.name}, and not {options.quantization}. "
+                "Drop --quantization: a quantised checkpoint needs no flag."
+            )
     elif options.quantization in METHODS:
         chosen = quantize_at_load(options.quantization, model)
         reason = chosen.summary

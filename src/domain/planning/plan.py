@@ -1,7 +1,6 @@
 """Every decision for one model on one device, made before any weight is read."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import attrs
@@ -15,7 +14,7 @@ from ..errors import HexinferError
 from ..model.quantization.schemes import Quantization
 from ..model.spec import ModelSpec
 from ..platform.declaration import DeviceFacts, Platform
-from .budget import Budget, CacheDemand, Footprint, TooLargeError, share_memory
+from .budget import Budget, CacheDemand, Footprint, share_memory
 from .choices import (
     borrowed_ops,
     check_weight_formats,
@@ -33,7 +32,6 @@ from .sharding import Sharding, choose_sharding, share_of_host
 
 MEMORY_TERMS = ("weights", "activations", "overhead", "graphs")
 
-_SMALLER = {"none": ("w8a8", "w4a8"), "w8a8": ("w4a8",)}
 # Beside its windows, a sequence is sure of room for a chunk of this many tokens.
 _ASSURED_CHUNK = 1024
 
@@ -200,9 +198,6 @@ def make_plan(
     `neighbours` counts the ranks on this machine, and is by default all of them.
     """
     environment, size = environment or {}, options.tensor_parallel_size
-    replan = functools.partial(
-        make_plan, model, platform, device, environment=environment, neighbours=neighbours
-    )
     if options.enable_prompt_embeds and model.tables:
         raise HexinferError(
             f"{model.architecture} has per-layer embeddings, which prompt embeddings do not bring. "
@@ -263,13 +258,7 @@ def make_plan(
             footprint = attrs.evolve(footprint, activations=footprint.activations + extra)
         return footprint if count_graphs else attrs.evolve(footprint, graphs=0)
 
-    try:
-        memory = share_memory(device, footprint_at, demand, host_memory=platform.host_memory)
-    except TooLargeError as error:
-        for method in _SMALLER.get(quantization.value.name, ()):
-            if _fits(replan, attrs.evolve(options, quantization=method)):
-                raise HexinferError(f"{error.finding} Run with --quantization {method}.") from None
-        raise
+    memory = share_memory(device, footprint_at, demand, host_memory=platform.host_memory)
     return Plan(
         model=model,
         whole_model=whole_model,
@@ -304,14 +293,6 @@ def make_plan(
             **({"tensor_parallel_size": _named(sharding, str(size))} if size > 1 else {}),
         },
     )
-
-
-def _fits(plan: Callable[[EngineOptions], Plan], options: EngineOptions) -> bool:
-    try:
-        plan(options)
-    except HexinferError:
-        return False
-    return True
 
 
 def _named(decision: Decision[object], name: str) -> Decision[str]:

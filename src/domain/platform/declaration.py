@@ -98,6 +98,8 @@ class DeviceFacts:
     """What the device reports. The budget copes with nonsense."""
     free_memory_error: str | None = None
     """Why the device could not report it."""
+    memory_bandwidth: int | None = None
+    """Bytes a second, as its maker states."""
     cuda_capability: tuple[int, int] | None = None
     """NVIDIA's compute capability. No other vendor's number belongs here."""
     measures_graph_memory: bool = False

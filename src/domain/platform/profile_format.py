@@ -27,6 +27,7 @@ def read_profile(document: object, name: str) -> Profile:
         total_memory=device.count("total_memory"),
         free_memory=device.count("free_memory", low=0) if device.has("free_memory") else None,
         free_memory_error=device.text("free_memory_error", "") or None,
+        memory_bandwidth=device.count("memory_bandwidth", 0, low=0) or None,
         cuda_capability=(capability[0], capability[1]) if capability else None,
         measures_graph_memory=device.flag("measures_graph_memory", False),
         isa=device.text("isa", "") or None,

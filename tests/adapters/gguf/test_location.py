@@ -76,6 +76,12 @@ def test_a_plan_fetches_no_file_and_a_load_only_its_own_and_once(hub, tmp_path, 
     assert plan_model(f"us/tiny:{kind}", options).model == plan.model
 
 
+@pytest.mark.parametrize("host", ["hf.co", "https://huggingface.co"])
+def test_a_hub_name_may_begin_with_the_hubs_host(hub, tmp_path, host):
+    options = EngineOptions(device="reference", download_dir=tmp_path / "cache")
+    assert plan_model(f"{host}/us/tiny:Q8_0", options).quantization.name == "gguf"
+
+
 def test_a_hub_name_that_will_not_do_is_refused_with_the_cure(hub, published, tmp_path):
     (published / PARTS[1]).unlink()
     causes = {

@@ -4,7 +4,9 @@ import shutil
 
 import huggingface_hub.constants
 import huggingface_hub.file_download
+import numpy
 import pytest
+from safetensors.numpy import save_file
 
 from hexinfer import EngineOptions, HexinferError
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
@@ -55,6 +57,17 @@ def test_planning_downloads_only_the_config_and_loading_then_fetches_the_rest(hu
     plan_model("us/tiny", EngineOptions(download_dir=tmp_path), profile="h100")
     assert downloads(hub) == {"config.json"}
     assert fetch(tmp_path) == ("main", 257, 2)
+
+
+def test_an_unnamed_dtype_is_read_from_a_header_with_no_download_and_then_offline(hub, tmp_path):
+    save_file({"a.weight": numpy.ones(4, "float16")}, hub.published / "model-1.safetensors")
+    quantised = {"quant_method": "fp8"}
+    edit_json(hub.published / "config.json", ["dtype"], quantization_config=quantised)
+    assert HuggingFaceModel("us/tiny", None, str(tmp_path)).config()["dtype"] == "float16"
+    assert downloads(hub) == {"config.json", "model.safetensors.index.json"}
+    fetch(tmp_path)
+    go_offline(hub)
+    assert HuggingFaceModel("us/tiny", None, str(tmp_path)).config()["dtype"] == "float16"
 
 
 @pytest.mark.parametrize("revision", ["v2", COMMITS["v2"]])

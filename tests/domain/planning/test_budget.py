@@ -177,13 +177,6 @@ def test_only_a_gpu_is_told_to_raise_its_utilisation():
     assert "--gpu-memory-utilization" not in refusal("spacemit-k1", **options)
 
 
-def test_a_model_that_fits_only_quantised_is_told_so():
-    assert suggestions(refusal("t4", LARGE)) == [{"quantization": "w8a8"}]
-    assert suggestions(refusal("spacemit-k1", LARGE)) == [{"quantization": "w4a8"}]
-    twice = attrs.evolve(LARGE, linears=LARGE.linears * 2)
-    assert "use a smaller" in refusal("spacemit-k1", twice)
-
-
 def test_a_length_past_the_models_positions_is_refused():
     short = attrs.evolve(LARGE, max_positions=512)
     assert suggestions(refusal("h100", short, max_model_len=513)) == [{"max_model_len": 512}]

@@ -63,7 +63,7 @@ def test_the_budget_is_one_ranks():
 
 
 def test_a_model_too_large_for_one_gpu_fits_on_two():
-    assert "Run with" in refusal("t4", EIGHT_B, max_model_len=4096)
+    assert "no room" in refusal("t4", EIGHT_B, max_model_len=4096)
     assert plan_on("t4", EIGHT_B, max_model_len=4096, tensor_parallel_size=2).full_sequences > 1
 
 

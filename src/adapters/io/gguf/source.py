@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from ....domain.checks import brief
 from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
+from ....domain.model.nearest import nearest_family
 from ....ports import Checkpoint, Tokenizer
 from .architectures import CONVERSIONS
 from .contents import Contents
@@ -72,9 +73,11 @@ class GGUFModel:
             )
         name = contents.metadata.text("general.architecture")
         if name not in CONVERSIONS and name not in self._installed:
+            supported = sorted([*CONVERSIONS, *self._installed])
             raise HexinferError(
                 f"{contents.name}: the architecture {brief(name)} is not supported. "
-                f"These are: {', '.join(sorted([*CONVERSIONS, *self._installed]))}."
+                f"These are: {', '.join(supported)}. "
+                + nearest_family(name, contents.section(name), supported)
             )
         if not contents.tensors:
             raise HexinferError(

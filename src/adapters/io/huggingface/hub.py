@@ -13,6 +13,7 @@ from ....domain.errors import HexinferError
 from ....domain.units import format_bytes
 from . import folder as files
 from .repository import Repository
+from .stored_dtype import Header, local_header, table_shard
 from .weight_files import WeightFiles, entry_file, files_in, is_index, weight_files
 
 _log = logging.getLogger("hexinfer")
@@ -34,21 +35,37 @@ class HubModel:
 
     def with_weights(self) -> tuple[Path, WeightFiles]:
         folder = self._settled
-        with contextlib.suppress(HexinferError):  # the hub's list decides what is wrong
-            weights = weight_files(folder, entry_file(folder, files_in(folder), self._name))
-            if all((folder / shard).exists() for shard in weights.shards):
-                return folder, weights
-        listed = self._repository.listing(folder.name, "weights")
-        entry = entry_file(folder, listed, self._name)
-        if is_index(entry):
-            self._download([entry])
-        weights = weight_files(folder, entry)
+        weights = self._cached_weights() or self._listed_weights()
         if missing := [shard for shard in weights.shards if not (folder / shard).exists()]:
+            listed = self._repository.listing(folder.name, "weights")
             size = sum(listed.get(shard, 0) for shard in missing)
             amount = f" ({format_bytes(size)})" if size else ""
             print(f"Downloading {self._name}{amount}", file=sys.stderr)
         self._download(missing)
         return folder, weights
+
+    def header(self) -> Header:
+        folder = self._snapshot
+        if weights := self._cached_weights():
+            return local_header(folder / table_shard(weights))
+        if constants.HF_HUB_OFFLINE:
+            return {}
+        return self._repository.header(table_shard(self._listed_weights()), folder.name)
+
+    def _cached_weights(self) -> WeightFiles | None:
+        folder = self._snapshot
+        with contextlib.suppress(HexinferError):  # the hub's list decides what is wrong
+            weights = weight_files(folder, entry_file(folder, files_in(folder), self._name))
+            if all((folder / shard).exists() for shard in weights.shards):
+                return weights
+        return None
+
+    def _listed_weights(self) -> WeightFiles:
+        folder = self._snapshot
+        entry = entry_file(folder, self._repository.listing(folder.name, "weights"), self._name)
+        if is_index(entry):
+            self._download([entry])
+        return weight_files(folder, entry)
 
     @functools.cached_property
     def _snapshot(self) -> Path:

@@ -9,6 +9,7 @@ from huggingface_hub import constants, errors
 
 from ....domain.errors import HexinferError
 from . import folder as files
+from .stored_dtype import Header
 
 _LISTING_SECONDS = 10
 
@@ -62,6 +63,13 @@ class Repository:
                     self.name, name, revision=revision, cache_dir=self._cache
                 )
             )
+
+    def header(self, shard: str, revision: str) -> Header:
+        with self.explaining(shard):
+            found = huggingface_hub.HfApi().parse_safetensors_file_metadata(
+                self.name, shard, revision=revision
+            )
+        return {name: (each.dtype, each.shape) for name, each in found.tensors.items()}
 
     @contextlib.contextmanager
     def explaining(self, wanted: str) -> Iterator[None]:

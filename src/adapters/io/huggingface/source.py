@@ -1,5 +1,6 @@
 """The model source port, for a hub name or a folder."""
 
+import contextlib
 from pathlib import Path
 from typing import Protocol
 
@@ -7,6 +8,7 @@ from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
 from ....ports import Checkpoint, Tokenizer
 from . import folder as files
+from .stored_dtype import Header, float_dtype, local_header, table_shard
 from .weight_files import WeightFiles, entry_file, files_in, weight_files
 
 
@@ -16,6 +18,9 @@ class _Location(Protocol):
     def with_settings(self) -> Path: ...
 
     def with_weights(self) -> tuple[Path, WeightFiles]: ...
+
+    def header(self) -> Header:
+        """Of the file with the embedding table. No weight is fetched."""
 
 
 class _Folder:
@@ -40,6 +45,12 @@ class _Folder:
     def with_weights(self) -> tuple[Path, WeightFiles]:
         folder = self._path
         return folder, weight_files(folder, entry_file(folder, files_in(folder), str(folder)))
+
+    def header(self) -> Header:
+        with contextlib.suppress(HexinferError):  # a config alone is enough for a plan
+            folder, weights = self.with_weights()
+            return local_header(folder / table_shard(weights))
+        return {}
 
 
 class HuggingFaceModel:
@@ -68,7 +79,12 @@ class HuggingFaceModel:
             self._location = HubModel(model, revision, cache, entry)
 
     def config(self) -> Fields:
-        return files.read_json(self._location.with_config() / files.CONFIG)
+        config = files.read_json(self._location.with_config() / files.CONFIG)
+        quantised = config.has("quantization_config") or config.has("compression_config")
+        named = config.has("dtype") or config.has("torch_dtype")
+        if quantised and not named and (stored := float_dtype(self._location.header())):
+            return Fields({**config, "dtype": stored.value}, config.source)
+        return config
 
     def generation_config(self) -> Fields:
         return files.read_json(self._location.with_settings() / files.GENERATION_CONFIG)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from ...errors import HexinferError
 from ...json_fields import Fields
+from ..nearest import nearest_format
 from .compressed_tensors import read_compressed_tensors
 from .fp8 import read_fp8
 from .gguf import read_gguf
@@ -30,7 +31,7 @@ def read_quantization(config: Fields) -> Quantization:
     if method not in _READERS:
         raise HexinferError(
             f"The checkpoint is quantised with {method}, and hexinfer reads {', '.join(_READERS)}. "
-            "Use one of those, or the float model with --quantization w8a8, w4a8 or fp8."
+            + nearest_format(config)
         )
     quantization = _READERS[method](config)
     for pattern in (*quantization.ignore, *(target for target, _ in quantization.targets)):
