@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+import attrs
+
 from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.json_fields import Fields
 from ..domain.model.quantization.compressed_tensors import declares_fp8_cache
@@ -33,12 +35,17 @@ class Architecture:
         dtype_key = "dtype" if config.has("dtype") else "torch_dtype"
         # MiniMax-M2 names none, and float32 would double its cache for nothing.
         unnamed = DType.BFLOAT16 if quantization else DType.FLOAT32
+        schemes = read_quantization(quantization)
+        if schemes.targets:
+            schemes = attrs.evolve(schemes, renames=self.graph.renames)
+        # LFM2's own name for it overrules the usual one.
+        tied = settings.flag("tie_embedding", settings.flag("tie_word_embeddings", False))
         self.spec = describe(
             self.graph,
             architecture=(config.texts("architectures") or (config.text("model_type"),))[0],
             dtype=DType(config.choice(dtype_key, MODEL_DTYPES, unnamed)),
-            tied_embeddings=settings.flag("tie_word_embeddings", False),
-            quantization=read_quantization(quantization),
+            tied_embeddings=tied,
+            quantization=schemes,
             fp8_cache=declares_fp8_cache(quantization),
         )
 

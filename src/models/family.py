@@ -20,6 +20,7 @@ _NOT_TEXT = tuple(
     for outer in ("", "model.")
     for part in (
         "vision_tower",
+        "visual",
         "multi_modal_projector",
         "audio_tower",
         "embed_vision",

@@ -63,7 +63,28 @@ VISION = {
 }
 ROUTED = {"moe_intermediate_size": 32, "num_experts_per_tok": 3}
 QWEN_MOE = ROUTED | {"use_sliding_window": True, "num_experts": 6}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+DELTA_MOE = DELTA | ROUTED | {"num_experts": 6, "shared_expert_intermediate_size": 48}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 4, "patch_size": 2}
+LFM2 = {"layer_types": ["conv", "full_attention"], "conv_bias": True}
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 24, "ssm_state_size": 16, "n_groups": 2}
 MIXTURES = {
+    "qwen3_5_moe_text": DELTA_MOE,
+    "qwen3_5_moe": {
+        "text_config": {"model_type": "qwen3_5_moe_text", **DELTA_MOE},
+        "vision_config": QWEN_VISION,
+    },
+    "qwen3_next": DELTA_MOE | {"mlp_only_layers": [0]},
+    "lfm2_moe": LFM2
+    | ROUTED
+    | {"num_experts": 6, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
     "mixtral": {"num_local_experts": 5},
     "qwen2_moe": QWEN_MOE | {"shared_expert_intermediate_size": 48},
     "qwen3_moe": QWEN_MOE | {"head_dim": 32, "norm_topk_prob": True, "mlp_only_layers": [0]},
@@ -98,6 +119,12 @@ SETTINGS = {
     },
     "qwen2": QWEN,
     "qwen3": QWEN | {"head_dim": 32},
+    "qwen3_5_text": DELTA | {"attention_bias": True},
+    "qwen3_5": {
+        "text_config": {"model_type": "qwen3_5_text", **DELTA},
+        "vision_config": QWEN_VISION,
+    },
+    "lfm2": LFM2 | {"block_multiple_of": 24},
     "gemma2": {
         "query_pre_attn_scalar": 11,
         "attn_logit_softcapping": 4.0,

@@ -62,6 +62,8 @@ class LinearSpec:
     """The order that each head's outputs are loaded in, if it is not the stored one."""
     idle: bool = False
     """It is an expert's, past the number of experts that one token chooses."""
+    runs: int = 1
+    """That tensor holds its layers this many times over, with an equal share of each every time."""
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +77,8 @@ class ModelSpec:
     """Of the layers that have a cache of their own."""
     states: tuple[StateSpec, ...] = ()
     """Of the recurrent ops, in the graph's order."""
+    state_shares: int = 0
+    """They can be split among any number of ranks that divides this."""
     linears: tuple[LinearSpec, ...]
     embedding: str = "model.embed_tokens"
     """The table's name."""

@@ -124,6 +124,9 @@ class Sharding:
                 )
                 for layer in model.attention
             ),
+            states=tuple(
+                attrs.evolve(state, pieces=state.pieces // self.size) for state in model.states
+            ),
             linears=linears,
             head=self._part(model.head),
             activation_width=model.hidden_size + math.ceil(spread * fraction),
@@ -170,9 +173,12 @@ def choose_sharding(
     if not _divides(model, size):
         *others, last = (str(each) for each in range(1, widest.heads + 1) if _divides(model, each))
         sizes = f"{', '.join(others)} or {last}" if others else last
+        shared = f"{widest.heads} heads and {widest.kv_heads} KV heads"
+        if model.state_shares % size:
+            shared = "recurrent layers"
         raise HexinferError(
-            f"{size} ranks cannot share the model's {widest.heads} heads and {widest.kv_heads} KV "
-            f"heads evenly. Run with --tensor-parallel-size {sizes}."
+            f"{size} ranks cannot share the model's {shared} evenly. "
+            f"Run with --tensor-parallel-size {sizes}."
         )
     # On CPUs every size gives the same bits, and a sum of floats over ranks would not.
     sharding = Sharding(
@@ -202,7 +208,7 @@ def share_of_host(device: DeviceFacts, ranks: int) -> DeviceFacts:
 
 
 def _divides(model: ModelSpec, size: int) -> bool:
-    heads = all(
+    heads = model.state_shares % size == 0 and all(
         layer.heads % size == 0 and (layer.kv_heads % size == 0 or size % layer.kv_heads == 0)
         for layer in model.attention
     )

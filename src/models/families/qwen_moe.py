@@ -34,11 +34,7 @@ def qwen2_moe(model: Scope, config: Config) -> Value:
         raise config.refusal("use_sliding_window", f"must be true if layer_types has {SLIDING}")
     windows = [window_of(config, kind) for kind in kinds]
 
-    def add_experts(x: Value, scope: Scope, h: Value, routed: ExpertsSpec) -> Value:
-        inner = config.count("shared_expert_intermediate_size")
-        shared = ExpertsSpec(count=1, chosen=1, width=h.width, inner=inner, sigmoid=True)
-        return x + scope.experts(h, routed) + scope.experts(h, shared, SHARED)
-
+    add_experts = partial(add_gated_shared_expert, config=config)
     attend = partial(attention, qkv_bias=config.flag("qkv_bias", False))
     return _forward(model, config, attend, windows, ("num_experts",), add_experts)
 
@@ -56,6 +52,15 @@ def qwen3_moe(model: Scope, config: Config) -> Value:
         ("num_local_experts", "num_experts"),
         lambda x, scope, h, routed: x + scope.experts(h, routed),
     )
+
+
+def add_gated_shared_expert(
+    x: Value, scope: Scope, h: Value, routed: ExpertsSpec, config: Config
+) -> Value:
+    """`x`, plus the routed experts of `h` and the shared one."""
+    inner = config.count("shared_expert_intermediate_size")
+    shared = ExpertsSpec(count=1, chosen=1, width=h.width, inner=inner, sigmoid=True)
+    return x + scope.experts(h, routed) + scope.experts(h, shared, SHARED)
 
 
 def _forward(

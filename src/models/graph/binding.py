@@ -56,6 +56,12 @@ class Binding:
         """With the values that lie beside it."""
         return self._buffers[node]
 
+    def joined(self, nodes: Sequence[Node]) -> Tensor:
+        """Values that lie side by side, as one."""
+        buffer = self.buffer_of(nodes[0])
+        start = int(self[nodes[0]].storage_offset() - buffer.storage_offset())
+        return buffer[:, start : start + sum(self[node].shape[1] for node in nodes)]
+
     def residual_of(self, node: Node) -> Tensor | None:
         return None if node.residual is None else self[node.residual]
 

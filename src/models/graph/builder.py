@@ -36,6 +36,7 @@ class Trace:
 
     nodes: list[Node] = attrs.Factory(list)
     unused: list[str] = attrs.Factory(list)
+    renames: list[tuple[str, str]] = attrs.Factory(list)
     overflows_float16: bool = False
 
     def add(self, node: Node) -> Value:
@@ -133,6 +134,15 @@ class Scope:
     def layers(self, count: int, name: str = "layers") -> list[Scope]:
         return [self / name / index for index in range(count)]
 
+    def beside(self, name: str) -> Scope:
+        """A module at the top of the checkpoint."""
+        return Scope(self._trace, name)
+
+    def also_stored_as(self, path: str) -> None:
+        """Some checkpoints have its tensors under that path."""
+        ours = f"{self.path}."
+        self._trace.renames += [(f"{path}.", ours), (ours, ours)]
+
     def skip(self) -> None:
         """Its tensors are of no use to the model, and need no warning."""
         self._trace.unused.append(f"{self.path}.")
@@ -164,10 +174,13 @@ class Scope:
         return self._linear(x, LinearSpec(self._name(name), outputs, inputs, bias))
 
     def stacked_linear(
-        self, name: str, x: Value, outputs: Sequence[int], *, bias: bool = False
+        self, name: str, x: Value, outputs: Sequence[int], *, bias: bool = False, runs: int = 1
     ) -> list[Value]:
-        """Layers that are stored as one tensor, one above the other."""
-        layer = partial(LinearSpec, self._name(name), inputs=x.width, bias=bias)
+        """Layers that are stored as one tensor, one above the other.
+
+        With `runs`, the tensor is that many such stacks, each of an equal share of every layer.
+        """
+        layer = partial(LinearSpec, self._name(name), inputs=x.width, bias=bias, runs=runs)
         firsts = itertools.accumulate(outputs[:-1], initial=0)
         return [
             self._linear(x, layer(rows, stacked=(first, sum(outputs))))

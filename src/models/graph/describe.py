@@ -1,5 +1,6 @@
 """The sizes that the plan reads, added up from the graph."""
 
+import math
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from .graph import Graph
 from .nodes.attention import Attention, CachedLayer
 from .nodes.embedding import Lookup
 from .nodes.experts import Experts
+from .nodes.recurrent import Recurrent
 from .nodes.rows import RMSNorm
 
 _T = TypeVar("_T")
@@ -48,6 +50,7 @@ def describe(
     for node in nodes:
         if isinstance(node, Experts):
             _check_alike(node, quantization)
+    recurrent = [node for node in nodes if isinstance(node, Recurrent)]
     spread_norms = (node.width for node in nodes if isinstance(node, RMSNorm) and node.split)
     return ModelSpec(
         architecture=architecture,
@@ -56,6 +59,8 @@ def describe(
         hidden_size=graph.embedding.width,
         max_positions=min(rope.max_positions for rope in ropes),
         attention=tuple(layer.spec for layer in layers),
+        states=tuple(node.state for node in recurrent),
+        state_shares=math.gcd(*(node.shares for node in recurrent)),
         linears=tuple(layer for node in nodes for layer in node.linears),
         embedding=graph.embedding.name,
         tables=tuple(node.table for node in nodes if isinstance(node, Lookup)),

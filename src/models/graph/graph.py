@@ -13,6 +13,7 @@ from .nodes.attention import Attention, CachedLayer, SharedAttention, lineage
 from .nodes.embedding import Embedding
 from .nodes.experts import Experts
 from .nodes.linear import Head
+from .nodes.recurrent import CausalConv, Recurrent
 from .nodes.rows import RMSNorm, Scale
 from .splitting import split
 
@@ -44,11 +45,14 @@ def trace(forward: Callable[[Scope], Value]) -> Graph:
     embedding, head = _ends(nodes)
     for layer, node in enumerate(each for each in nodes if isinstance(each, CachedLayer)):
         node.layer = layer
+    for index, recurrent in enumerate(each for each in nodes if isinstance(each, Recurrent)):
+        recurrent.index = index
     parameters = sum(node.float32_parameters for node in nodes)
     split(nodes)
     nodes = fuse(nodes)
     buffers, places = assign_buffers(nodes[: nodes.index(head)], head.reads)
     _check_attention(nodes, places)
+    _check_convolutions(nodes, places)
     if any(isinstance(n, Experts) and n.stored.spec.gelu and not n.norm for n in nodes):
         raise HexinferError("Experts with GELU must read a norm that nothing else reads.")
     return Graph(
@@ -60,6 +64,7 @@ def trace(forward: Callable[[Scope], Value]) -> Graph:
         float32_parameters=parameters,
         overflows_float16=record.overflows_float16,
         unused=tuple(record.unused),
+        renames=tuple(record.renames),
     )
 
 
@@ -108,8 +113,20 @@ def _check_attention(nodes: Sequence[Node], places: Mapping[Node, Place]) -> Non
                     "attention that it shares must be used."
                 )
             continue
-        side_by_side = [Place(buffer, part) for part in range(len(buffer.parts))]
-        if isinstance(node, Attention) and [places[each] for each in node.inputs] != side_by_side:
+        if isinstance(node, Attention) and not _side_by_side(node.inputs, places):
             raise HexinferError(
                 f"q, k and v of {node.name} must be the three linear layers of one input, in order."
             )
+
+
+def _check_convolutions(nodes: Sequence[Node], places: Mapping[Node, Place]) -> None:
+    for node in nodes:
+        if isinstance(node, CausalConv) and not _side_by_side(node.convolved, places):
+            raise HexinferError(
+                f"{node.name} must convolve consecutive linear layers of one input, in order."
+            )
+
+
+def _side_by_side(values: Sequence[Node], places: Mapping[Node, Place]) -> bool:
+    buffer, first = places[values[0]]
+    return all(places[each] == (buffer, part) for part, each in enumerate(values, first))

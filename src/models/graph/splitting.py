@@ -1,8 +1,9 @@
 """Deriving tensor parallelism from the graph.
 
-Attention's heads and a gated layer's outputs are independent, so the ranks share them out, along
-with the layers that make them. The linear layer that reads either is split by its inputs, and gives
-every rank its whole result. A model that has anything else between the two runs on one device.
+The heads of attention and of recurrent ops, and a gated layer's outputs, are independent. So the
+ranks share them out, along with the layers that make them. The linear layer that reads any is split
+by its inputs, and gives every rank its whole result. A model that has anything else between the two
+runs on one device.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,10 @@ from ...domain.model.spec import Split
 from .node import Node
 from .nodes.attention import Attention, lineage
 from .nodes.linear import GatedLinear, Head, Linear, Matmul
+from .nodes.recurrent import Gated, Recurrent
+
+# The plan admits only sizes that divide a recurrent op's heads, so equal runs are whole heads.
+_EQUAL_RUNS = Split(head_size=1)
 
 
 def split(nodes: Sequence[Node]) -> None:
@@ -24,10 +29,15 @@ def split(nodes: Sequence[Node]) -> None:
             spread |= dict.fromkeys(heads, Split(head_size=node.spec.head_size))
         elif isinstance(node, GatedLinear):
             spread[node] = Split()
+        elif isinstance(node, Recurrent):
+            spread |= dict.fromkeys((*node.inputs, *node.writes), _EQUAL_RUNS)
+        elif isinstance(node, Gated) and node.inputs[0] in spread:
+            spread |= dict.fromkeys((node, *node.inputs), spread[node.inputs[0]])
     if not all(_can_read(node, spread) for node in nodes):
         return
+    for value, share in spread.items():
+        value.split = share
     for node in nodes:
-        node.split = spread.get(node)
         if isinstance(node, GatedLinear):
             node.gate, node.up = (attrs.evolve(each, split=node.split) for each in node.linears)
         elif isinstance(node, Head):

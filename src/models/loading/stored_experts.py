@@ -43,14 +43,14 @@ class StoredExperts:
         return OpName[ExpertsOp](self.spec.op)
 
     def layers(self, index: int) -> list[LinearSpec]:
-        """One expert's gate, up and down."""
+        """One expert's gate, if it has one, up and down."""
         expert = f"{self.module}.{self.names.expert.format(index)}"
         wide, narrow = (self.spec.inner, self.spec.width), (self.spec.width, self.spec.inner)
         bias, idle = bool(self.spec.clamp), index >= self.spec.chosen
         return [
             LinearSpec(f"{expert}.{name}", *shape, bias=bias, idle=idle)
             for name, shape in zip(self.names.layers, (wide, wide, narrow), strict=True)
-        ]
+        ][self.spec.relu2 :]
 
     def router(self, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]) -> Router:
         """Some checkpoints quantise it too, and it is then decoded."""
@@ -75,6 +75,9 @@ class StoredExperts:
         if f"{stack}.gate_up_proj" in tensors.names:
             pairs = tensors.read(f"{stack}.gate_up_proj", (count, 2 * inner, width))
             stacks = [*pairs.chunk(2, 1), tensors.read(f"{stack}.down_proj", (count, width, inner))]
+        elif self.spec.relu2 and f"{stack}.up_proj" in tensors.names:
+            shapes = {"up_proj": (count, inner, width), "down_proj": (count, width, inner)}
+            stacks = [tensors.read(f"{stack}.{name}", shape) for name, shape in shapes.items()]
 
         def read(index: int, part: int, layer: LinearSpec) -> tuple[Weight, Scheme | None]:
             scheme = scheme_of(layer.name)

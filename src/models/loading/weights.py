@@ -125,6 +125,14 @@ class WeightLoader:
         """A float tensor on the device, by default in the plan's dtype. It is never quantised."""
         return self._own(self.tensors.read(name, shape), dtype or self.plan.dtype)
 
+    def share(self, values: Tensor, widths: Sequence[int] = ()) -> Tensor:
+        """This rank's equal run of the columns, or of each of `widths` of them, in float32."""
+        import torch
+
+        parts = values.split(list(widths), -1) if widths else (values,)
+        own = [part.chunk(self.plan.ranks, -1)[self.plan.rank] for part in parts]
+        return self._own(torch.cat(own, -1), DType.FLOAT32)
+
     def dequantized(self, layer: str, shape: tuple[int, int]) -> Tensor:
         """A linear layer that an op absorbs, on the device in the plan's dtype."""
         stored = StoredLayer(self.tensors, layer, *shape, slice(0, shape[0]))
@@ -140,12 +148,13 @@ class WeightLoader:
 
         def expert(layers: Sequence[tuple[Weight, Scheme | None]]) -> Expert:
             stored, schemes = zip(*layers, strict=True)
-            # A clamp does not let up's rows be rescaled.
-            if all(map(is_balanced, schemes)) and not spec.clamp:
+            # Neither a clamp nor a square lets up's rows be rescaled.
+            if all(map(is_balanced, schemes)) and not (spec.clamp or spec.relu2):
                 gains = mlp_gains(stored[0].values, stored[1].values)
                 stored = tuple(map(Gains.applied, gains, stored))
-            gate, up, down = map(layer, stored, schemes)
-            return Expert(gate, up, down, tuple(w.bias for w in stored if w.bias is not None))
+            *gate, up, down = map(layer, stored, schemes)
+            biases = tuple(w.bias for w in stored if w.bias is not None)
+            return Expert(gate[0] if gate else None, up, down, biases)
 
         router = mixture.router(self.tensors, self._scheme)
         experts = map(expert, mixture.experts(self.tensors, self._scheme))
@@ -248,6 +257,15 @@ class WeightLoader:
     def _read(self, layer: LinearSpec, rows: range, stored_as: str | None = None) -> Weight:
         layer = as_stored(layer, self.tensors)
         first, stored_rows = layer.stacked or (0, layer.outputs)
+        if (runs := layer.runs) > 1:
+            whole = attrs.evolve(layer, outputs=stored_rows, stacked=None, runs=1)
+            part = slice(first // runs, (first + layer.outputs) // runs)
+            return map_rows(
+                self._read(whole, range(stored_rows)),
+                lambda each: each.unflatten(0, (runs, -1))[:, part].flatten(0, 1)[
+                    rows.start : rows.stop
+                ],
+            )
         own = slice(first + rows.start, first + rows.stop)
         stored = StoredLayer(self.tensors, stored_as or layer.name, stored_rows, layer.inputs, own)
         weight = read_layer(stored, self._scheme(layer.name))

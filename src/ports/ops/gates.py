@@ -1,4 +1,4 @@
-"""The gates and activations of hybrid models. Each runs on `shape.tokens` rows."""
+"""The gates of hybrid models. Each runs on `shape.tokens` rows."""
 
 from __future__ import annotations
 
@@ -27,23 +27,12 @@ class GatedNormOp(Protocol):
 
 
 class SigmoidProductOp(Protocol):
-    def bind(
-        self, gate: Tensor, x: Tensor, out: Tensor, *, residual: Tensor | None = None
-    ) -> Command:
-        """`out = sigmoid(gate) * x + residual`. `out` may be any of them that is as wide.
-
-        The gate is as wide as `x`, as attention's is, or one column, as a shared expert's is.
-        """
-
-
-class Relu2Op(Protocol):
-    def bind(self, x: Tensor, out: Tensor) -> Command:
-        """`out = max(x, 0) ** 2`. `out` may be `x`."""
+    def bind(self, gate: Tensor, x: Tensor, out: Tensor) -> Command:
+        """`out = sigmoid(gate) * x`. `out` may be either."""
 
 
 GATED_NORM = OpName[GatedNormOp]("gated_norm")
 SIGMOID_PRODUCT = OpName[SigmoidProductOp]("sigmoid_product")
-RELU2 = OpName[Relu2Op]("relu2")
 
 
 def check_gated_norm(x: Tensor, gate: Tensor, norm: Norm, size: int, out: Tensor) -> None:
@@ -54,10 +43,6 @@ def check_gated_norm(x: Tensor, gate: Tensor, norm: Norm, size: int, out: Tensor
         raise HexinferError(f"A row of {out.shape[1]} is not made of runs of {size}.")
 
 
-def check_sigmoid_product(gate: Tensor, x: Tensor, out: Tensor, residual: Tensor | None) -> None:
-    check_rows(x, out, residual)
-    check_tensor("gate", gate, (None, 1 if gate.shape[-1] == 1 else out.shape[1]), MODEL_DTYPES)
-
-
-def check_relu2(x: Tensor, out: Tensor) -> None:
+def check_sigmoid_product(gate: Tensor, x: Tensor, out: Tensor) -> None:
     check_rows(x, out, None)
+    check_tensor("gate", gate, (None, out.shape[1]), MODEL_DTYPES)

@@ -1,11 +1,11 @@
-"""The contracts of the gated norm, the sigmoid product and the squared ReLU."""
+"""The contracts of the gated norm and the sigmoid product."""
 
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from ...ports import Command, StepShape
-from ...ports.ops.gates import GATED_NORM, RELU2, SIGMOID_PRODUCT
+from ...ports.ops.gates import GATED_NORM, SIGMOID_PRODUCT
 from ..harness.harness import EPS32, Harness, assert_close
 from ..harness.variants import Axis, over
 from .refusals import refuses
@@ -13,8 +13,6 @@ from .refusals import refuses
 _ROWS = 4
 # The width, the size of a run, and whether the gate comes first.
 _NORMS = {"heads": (384, 128, False), "groups": (1050, 525, True)}
-# The widths of the gate and of x.
-_PRODUCTS = {"attention": (300, 300), "shared_expert": (1, 77)}
 
 
 class GatesContract:
@@ -35,26 +33,12 @@ class GatesContract:
         _hold(harness, bind(x, gate, norm, size, out, gate_first=first), (x, gate), out, expect)
         refuses({"a part of a run": lambda: bind(x, gate, norm, size - 1, out, gate_first=first)})
 
-    @over(Axis.DTYPES, _PRODUCTS, spread=True)
-    def test_sigmoid_product_matches_float64(self, harness: Harness, case: tuple[int, int]) -> None:
-        gate, x, before = (harness.empty(_ROWS, w, strided=True) for w in (*case, case[1]))
-        adds, bind = case[0] == 1, harness.runtime[SIGMOID_PRODUCT].bind
-        out = before if adds else x
-        command = bind(gate, x, out, residual=before if adds else None)
-        _hold(
-            harness,
-            command,
-            (gate, x, before),
-            out,
-            lambda g, x, r: x / (1 + (-g).exp()) + r * adds,
-        )
-        refuses({"a gate of two columns": lambda: bind(x[:, :2], x, out)})
-
     @over(Axis.DTYPES)
-    def test_relu2_matches_float64(self, harness: Harness) -> None:
-        x, bind = harness.empty(_ROWS, 301, strided=True), harness.runtime[RELU2].bind
-        _hold(harness, bind(x, x), (x,), x, lambda x: x * x * (x > 0))
-        refuses({"a narrow x": lambda: bind(x[:, 1:], x)})
+    def test_sigmoid_product_matches_float64(self, harness: Harness) -> None:
+        gate, x = (harness.empty(_ROWS, 301, strided=True) for _ in range(2))
+        bind = harness.runtime[SIGMOID_PRODUCT].bind
+        _hold(harness, bind(gate, x, x), (gate, x), x, lambda g, x: x / (1 + (-g).exp()))
+        refuses({"a narrow gate": lambda: bind(gate[:, 1:], x, x)})
 
 
 def _hold(

@@ -62,7 +62,7 @@ def _changes(config: Json) -> Iterator[Change]:
     for key, value in _UNDECLARED.items():
         if key not in fields:
             yield _changed(config, **{key: value})
-    layers = range(int(str(config["num_hidden_layers"])))
+    layers = range(int(str(config.get("num_hidden_layers", 2))))
     kinds = [("full_attention", "sliding_attention")[layer % 2] for layer in layers]
     yield _changed(config, layer_types=kinds)
     yield _changed(config, sliding_window_pattern=2, layer_types=_LEFT_OUT)

@@ -13,7 +13,6 @@ from ....domain.model.experts import ClampedGate, ExpertsSpec
 from ....ports import Runtime
 from ....ports.ops.checks import FOREIGN_WEIGHT
 from ....ports.ops.experts import Expert, PackedExperts, Router, router_norm
-from ....ports.ops.gates import RELU2
 from ....ports.ops.latent_checks import check_experts, checked_experts
 from ....ports.ops.linear import GEGLU, GatedLinearOp, Norm, PackedWeight
 from ....ports.program import Command, StepShape
@@ -71,7 +70,7 @@ class ReferenceExperts:
 
         def gating(gate_up: PackedWeight) -> list[Command]:
             if spec.relu2:
-                return [linear.bind(given, gate_up, inner), self._runtime[RELU2].bind(inner, inner)]
+                return [linear.bind(given, gate_up, inner), _bind_relu2(inner)]
             if spec.clamp is None:
                 return [self._gated(spec).bind(given, gate_up, inner)]
             (both,) = unfused
@@ -117,6 +116,13 @@ def _bind_clamped(gate_and_up: Tensor, clamp: ClampedGate, out: Tensor) -> Comma
         gate, up = gate_and_up[: shape.tokens].float().chunk(2, 1)
         gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit)
         out[: shape.tokens] = gate * (clamp.alpha * gate).sigmoid() * (up + 1)
+
+    return HostCommand(run)
+
+
+def _bind_relu2(x: Tensor) -> Command:
+    def run(shape: StepShape) -> None:
+        x[: shape.tokens].relu_().square_()
 
     return HostCommand(run)
 

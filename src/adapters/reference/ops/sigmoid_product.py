@@ -8,15 +8,13 @@ from ..command import HostCommand, leading
 
 
 class ReferenceSigmoidProduct:
-    def bind(
-        self, gate: Tensor, x: Tensor, out: Tensor, *, residual: Tensor | None = None
-    ) -> Command:
-        check_sigmoid_product(gate, x, out, residual)
+    def bind(self, gate: Tensor, x: Tensor, out: Tensor) -> Command:
+        check_sigmoid_product(gate, x, out)
 
         def run(shape: StepShape) -> None:
             rows = shape.tokens
             y = leading(gate, rows).float().sigmoid() * leading(x, rows)
-            leading(out, rows).copy_(y if residual is None else y + leading(residual, rows))
+            leading(out, rows).copy_(y)
 
         return HostCommand(run)
 

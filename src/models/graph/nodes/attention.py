@@ -82,7 +82,7 @@ class Attention(CachedLayer):
             spec, rope = plan.model.attention[self.layer], self.rope_table(binding)
             batch = step.batches[self.layer]
             storing = attrs.evolve(batch, positions=step.rope_rows)
-            qkv, queries = binding.buffer_of(self.inputs[0]), binding[self.inputs[0]]
+            qkv, queries = binding.joined(self.inputs), binding[self.inputs[0]]
             return [
                 *self._norm_values(binding),
                 backend.store(
