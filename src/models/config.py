@@ -15,6 +15,9 @@ class Config(Fields):
     def __init__(self, config: Fields, defaults: Mapping[str, object] | None = None) -> None:
         super().__init__({**(defaults or {}), **config}, config.source)
 
+    def updated(self, values: Mapping[str, object]) -> "Config":
+        return Config(Fields({**self, **values}, self.source))
+
     @property
     def vocab_size(self) -> int:
         return self.count("vocab_size")

@@ -82,6 +82,16 @@ MIXTURES = {
         "vision_config": QWEN_VISION,
     },
     "qwen3_next": DELTA_MOE | {"mlp_only_layers": [0]},
+    "nemotron_h": MAMBA
+    | ROUTED
+    | {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "moe_shared_expert_intermediate_size": 48,
+        "n_group": 2,
+        "routed_scaling_factor": 1.5,
+        "time_step_limit": [0.3, 1.2],
+        "use_bias": True,
+    },
     "lfm2_moe": LFM2
     | ROUTED
     | {"num_experts": 6, "num_dense_layers": 1, "routed_scaling_factor": 1.5},

@@ -1,9 +1,9 @@
 """Deriving tensor parallelism from the graph.
 
-The heads of attention and of recurrent ops, and a gated layer's outputs, are independent. So the
-ranks share them out, along with the layers that make them. The linear layer that reads any is split
-by its inputs, and gives every rank its whole result. A model that has anything else between the two
-runs on one device.
+The heads of attention and of recurrent ops, and an MLP's inner channels, are independent. So
+the ranks share them out, along with the layers that make them. The linear layer that reads any is
+split by its inputs, and gives every rank its whole result. A model that has anything else between
+the two runs on one device.
 """
 
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from .node import Node
 from .nodes.attention import Attention, lineage
 from .nodes.linear import GatedLinear, Head, Linear, Matmul
 from .nodes.recurrent import Gated, Recurrent
+from .nodes.rows import Activate
 
 # The plan admits only sizes that divide a recurrent op's heads, so equal runs are whole heads.
 _EQUAL_RUNS = Split(head_size=1)
@@ -29,6 +30,8 @@ def split(nodes: Sequence[Node]) -> None:
             spread |= dict.fromkeys(heads, Split(head_size=node.spec.head_size))
         elif isinstance(node, GatedLinear):
             spread[node] = Split()
+        elif isinstance(node, Activate):
+            spread |= dict.fromkeys((node, *node.inputs), Split())
         elif isinstance(node, Recurrent):
             spread |= dict.fromkeys((*node.inputs, *node.writes), _EQUAL_RUNS)
         elif isinstance(node, Gated) and node.inputs[0] in spread:

@@ -2,6 +2,7 @@
 
 from .conversion import Config, Conversion, named
 from .gemma4 import GEMMA_4
+from .hybrids import HYBRIDS
 from .mixtures import MIXTRAL_NAMES, MIXTURES, mixtral
 from .settings import Settings
 
@@ -85,6 +86,7 @@ _GEMMA_NAMES = {"ffn_norm": "pre_feedforward_layernorm"}
 _PHI_NAMES = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 
 CONVERSIONS = {
+    **HYBRIDS,
     **MIXTURES,
     "gemma2": Conversion(
         "gemma2", "Gemma2ForCausalLM", _gemma2, _GEMMA_NAMES, permuted=False, norm_shift=1

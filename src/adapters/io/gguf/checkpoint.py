@@ -40,6 +40,8 @@ class GGUFCheckpoint:
         if mapped.permuted_heads:
             pairs = tensor.unflatten(0, (mapped.permuted_heads, -1, 2))
             tensor = pairs.transpose(1, 2).flatten(0, 2)
+        if name.endswith(".A_log"):  # stored as the decay's rate
+            return tensor.double().neg().log().float()
         return tensor.float() - mapped.shift if mapped.shift else tensor
 
     def _floats(self, stored: Stored) -> Tensor:

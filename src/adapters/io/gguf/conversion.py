@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import attrs
 
+from .header import Stored
 from .settings import Settings
 
 Config = dict[str, object]
@@ -52,14 +53,18 @@ class Conversion:
     outer_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
     """As `names`, for tensors of no layer."""
     by_layer: tuple[str, ...] = attrs.field(default=(), kw_only=True)
-    """The settings that may list a value for each layer. The implied keys take the first's."""
+    """The settings that may list a value for each layer. Implied keys take the first not 0."""
+    parts: Callable[[Settings, int, str, Stored], Mapping[str, int]] = attrs.field(
+        default=lambda file, layer, stem, tensor: {}, kw_only=True
+    )
+    """For a tensor that the converter joined from several: their names and rows, in order."""
 
     @property
     def layer_names(self) -> dict[str, str]:
         return {**_LAYER_NAMES, **self.names}
 
     def config(self, file: Settings) -> Config:
-        usual = file.of_layer(0, self.by_layer).usual()
+        usual = file.of_layer(None, self.by_layer).usual()
         return named(self.model_type, self.class_name) | usual | self.settings(file)
 
 

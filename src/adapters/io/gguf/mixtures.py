@@ -52,7 +52,7 @@ def _gpt_oss(file: Settings) -> Config:
 def _glm(file: Settings) -> Config:
     if file.has("rope.dimension_sections"):
         raise file.refusal("rope.dimension_sections", "must be absent: only text models run")
-    return _grouped_experts(file) | {
+    return grouped_experts(file) | {
         "partial_rotary_factor": file.size("rope.dimension_count") / file.head_size,
         "attention_bias": "blk.0.attn_q.bias" in file.tensors,
         "use_qk_norm": "blk.0.attn_q_norm.weight" in file.tensors,
@@ -80,10 +80,10 @@ def _deepseek(file: Settings) -> Config:
 def _deepseek_experts(file: Settings) -> Config:
     """Older files leave the groups out. These are V2's and V3's."""
     groups = {160: (8, 3), 256: (8, 4)}.get(file.size("expert_count"), (1, 1))
-    return _grouped_experts(file, *groups)
+    return grouped_experts(file, *groups)
 
 
-def _grouped_experts(file: Settings, groups: int = 1, chosen: int = 1) -> Config:
+def grouped_experts(file: Settings, groups: int = 1, chosen: int = 1) -> Config:
     return {
         "first_k_dense_replace": file.count("leading_dense_block_count", 0, low=0),
         "num_nextn_predict_layers": 0,
@@ -128,7 +128,7 @@ MIXTRAL_NAMES = {
     "ffn_up_exps": "block_sparse_moe.experts.*.w3",
     "ffn_down_exps": "block_sparse_moe.experts.*.w2",
 }
-_QWEN_NAMES = EXPERT_NAMES | {
+QWEN_NAMES = EXPERT_NAMES | {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
@@ -163,6 +163,6 @@ MIXTURES = {
     "minimax-m2": Conversion(
         "minimax_m2", "MiniMaxM2ForCausalLM", _minimax, MIXTRAL_NAMES, permuted=False
     ),
-    "qwen2moe": Conversion("qwen2_moe", "Qwen2MoeForCausalLM", _qwen2, _QWEN_NAMES, permuted=False),
-    "qwen3moe": Conversion("qwen3_moe", "Qwen3MoeForCausalLM", _qwen3, _QWEN_NAMES, permuted=False),
+    "qwen2moe": Conversion("qwen2_moe", "Qwen2MoeForCausalLM", _qwen2, QWEN_NAMES, permuted=False),
+    "qwen3moe": Conversion("qwen3_moe", "Qwen3MoeForCausalLM", _qwen3, QWEN_NAMES, permuted=False),
 }

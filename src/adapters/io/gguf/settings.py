@@ -38,14 +38,14 @@ class Settings(Fields):
         if not 0 < self.depth <= len(stored) <= blocks:
             raise damaged(contents.name, f"it has tensors for {len(stored)} of {blocks} blocks")
 
-    def of_layer(self, layer: int, keys: Iterable[str]) -> "Settings":
-        """With that layer's value for each of the keys that lists them."""
+    def of_layer(self, layer: int | None, keys: Iterable[str]) -> "Settings":
+        """With that layer's value for each of the keys that lists them, or the first not 0."""
         values = dict(self)
         for key in keys:
             if isinstance(listed := self.raw(key), list):
                 if len(listed) < self.depth:
                     raise self.refusal(key, f"must list {self.depth} layers")
-                values[key] = listed[layer]
+                values[key] = next(filter(None, listed), 0) if layer is None else listed[layer]
         own = copy.copy(self)
         own._values = values
         return own
@@ -67,6 +67,12 @@ class Settings(Fields):
         return self.size("attention.key_length", self.size("embedding_length") // self.heads)
 
     @property
+    def eps(self) -> float:
+        """Nemotron-H's RMS norms have theirs under a layer norm's key."""
+        usual, other = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+        return self.number(other if self.has(other) and not self.has(usual) else usual, zero=True)
+
+    @property
     def window(self) -> int | None:
         return self.count("attention.sliding_window", 0, low=0) or None
 
@@ -75,16 +81,19 @@ class Settings(Fields):
         return {ours: self[key] for ours, key in keys.items() if self.has(key)}
 
     def usual(self) -> dict[str, object]:
+        widths = "feed_forward_length"
+        if not self.has(widths) and self.has(f"expert_{widths}"):
+            widths = f"expert_{widths}"
         return {
             "vocab_size": self.tensors[EMBEDDING].shape[0],
             "hidden_size": self.size("embedding_length"),
-            "intermediate_size": self.count("feed_forward_length"),
+            "intermediate_size": self.count(widths, low=0),
             "num_hidden_layers": self.depth,
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_size,
             "max_position_embeddings": self.count("context_length"),
-            "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon", zero=True),
+            "rms_norm_eps": self.eps,
             "rope_parameters": self.rope(),
             "sliding_window": self.window,
             "attention_bias": "blk.0.attn_output.bias" in self.tensors,

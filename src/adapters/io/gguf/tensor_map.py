@@ -4,6 +4,7 @@ import collections
 import math
 import re
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
 from ....domain.checks import brief
@@ -11,11 +12,13 @@ from ....domain.dtypes import DType
 from ....domain.errors import HexinferError
 from .conversion import Conversion
 from .header import Stored
-from .settings import FREQUENCIES, LONG_FACTORS, SHORT_FACTORS, Settings
+from .settings import EMBEDDING, FREQUENCIES, LONG_FACTORS, SHORT_FACTORS, Settings
 
 _TABLE, _HEAD = "model.embed_tokens", "lm_head"
 _OUTER_NAMES = {"token_embd": _TABLE, "output_norm": "model.norm", "output": _HEAD}
-_NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.+)\.(weight|bias|scale)")
+_NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.+?)(?:\.(weight|bias|scale))?")
+# Every other tensor's name has a last word.
+_BARE = ("ssm_a", "ssm_d")
 # They are floats whatever the rest is, so they say nothing of the model's dtype.
 _ROUTERS = (".gate.weight", ".router.weight", ".router.proj.weight", ".shared_expert_gate.weight")
 _INDEXER_WEIGHTS = ".weights_proj.weight"
@@ -41,13 +44,13 @@ class Mapped(NamedTuple):
 
 
 def map_tensors(file: Settings, conversion: Conversion) -> dict[str, Mapped]:
-    names, outer, mapped = conversion.layer_names, {**conversion.outer_names, **_OUTER_NAMES}, {}
+    names, outer, mapped = conversion.layer_names, {**_OUTER_NAMES, **conversion.outer_names}, {}
     permuted = {"attn_q": file.heads, "attn_k": file.kv_heads} if conversion.permuted else {}
-    for layer, stem, kind, tensor in _unfused(file, names):
+    for layer, stem, kind, tensor in _unfused(file, conversion):
         known, values = (outer if layer is None else names), None
         if stem == "attn_k_b":
             stem, values = "attn_kv_b", _latent_values(file, tensor)
-        implied = kind != "scale" and stem in known and f"{known[stem]}.{kind}"
+        implied = kind != "scale" and stem in known and f"{known[stem]}.{kind}".rstrip(".")
         ours = known.get(f"{stem}.{kind}") or implied
         if not ours:
             raise _foreign(file, tensor)
@@ -55,9 +58,8 @@ def map_tensors(file: Settings, conversion: Conversion) -> dict[str, Mapped]:
         heads = permuted.get(stem, 0)
         if heads and tensor.shape[0] % (2 * heads):
             raise _misshapen(file, tensor)
-        shift = conversion.norm_shift if ours.endswith("norm.weight") else 0
-        if stem == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
-            tensor = tensor._replace(shape=(1, *tensor.shape))
+        shift = conversion.norm_shift if ours.endswith("norm.weight") and stem != "ssm_norm" else 0
+        tensor = tensor._replace(shape=_original_shape(stem, tensor.shape))
         for name, each in _experts(file, ours, stem, tensor) if "*" in ours else [(ours, tensor)]:
             plain = isinstance(each.type.format, DType)
             floats = plain or len(each.shape) != 2 or name.endswith(_ROUTERS)
@@ -74,7 +76,7 @@ def storage_config(mapped: Mapping[str, Mapped]) -> dict[str, object]:
         if not each.floats:
             layers[kind.name].append(name.removesuffix(".weight"))
             weights[kind.name] += size
-            if name == f"{_TABLE}.weight" and f"{_HEAD}.weight" not in mapped:
+            if each.stored.name == EMBEDDING and f"{_HEAD}.weight" not in mapped:
                 layers[kind.name].append(_HEAD)
         elif len(each.stored.shape) > 1 and not name.endswith((*_ROUTERS, _INDEXER_WEIGHTS)):
             floats[kind.format] += size
@@ -86,25 +88,38 @@ def storage_config(mapped: Mapping[str, Mapped]) -> dict[str, object]:
     return {"dtype": dtype.value, "quantization_config": {"quant_method": "gguf", "types": types}}
 
 
+def _original_shape(stem: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The converter drops and adds dimensions."""
+    if stem == "ffn_gate_inp_shexp" and len(shape) == 1:
+        return (1, *shape)
+    if stem in ("ssm_conv1d", "shortconv.conv") and len(shape) == 2:
+        return shape[0], 1, shape[1]
+    return (math.prod(shape),) if stem in (*_BARE, "ssm_norm") else shape
+
+
 def _unfused(
-    file: Settings, names: Mapping[str, str]
+    file: Settings, conversion: Conversion
 ) -> Iterator[tuple[int | None, str, str, Stored]]:
     """Each tensor's layer, stem and last word. What the converter may join comes apart."""
+    names = conversion.layer_names
     for tensor in file.tensors.values():
         if tensor.name in (FREQUENCIES, SHORT_FACTORS, LONG_FACTORS):
             continue
-        if not (found := _NAME.fullmatch(tensor.name)):
+        if not (found := _NAME.fullmatch(tensor.name)) or bool(found[3]) == (found[2] in _BARE):
             raise _foreign(file, tensor)
-        layer, stem, kind = int(found[1]) if found[1] else None, found[2], found[3]
+        layer, stem, kind = int(found[1]) if found[1] else None, found[2], found[3] or ""
         if (layer or 0) >= file.depth or stem == "attn_v_b":
             continue
+        parts = conversion.parts(file, layer or 0, stem, tensor)
         if stem == "attn_qkv" and stem not in names:
-            queries, keys = file.heads * file.head_size, file.kv_heads * file.head_size
-            if tensor.shape[0] != queries + 2 * keys:
+            own = file.of_layer(layer or 0, conversion.by_layer)
+            keys = own.kv_heads * own.head_size
+            parts = {"attn_q": own.heads * own.head_size, "attn_k": keys, "attn_v": keys}
+        if parts:
+            if tensor.shape[0] != sum(parts.values()) or min(parts.values()) < 1:
                 raise _misshapen(file, tensor)
-            yield layer, "attn_q", kind, tensor.rows(0, queries)
-            yield layer, "attn_k", kind, tensor.rows(queries, keys)
-            yield layer, "attn_v", kind, tensor.rows(queries + keys, keys)
+            for (part, rows), end in zip(parts.items(), accumulate(parts.values()), strict=True):
+                yield layer, part, kind, tensor.rows(end - rows, rows)
         elif stem == _GATE_UP and stem not in names:
             yield layer, "ffn_gate_exps", kind, tensor
             yield layer, "ffn_up_exps", kind, tensor
