@@ -1,7 +1,7 @@
 """The KV connector port: a prefill engine holds a prompt's blocks, and a decode one pulls them.
 
 `blocks` has, for each block of the prompt, its number in each group of `Plan.cache_groups`.
-Those of a slot follow, if the model has state: the state before the prompt's last token.
+Those of a slot follow, if the model has state: the state at `state_transfer_end`.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from hexinfer.domain.cache.resume import message_ends
 from support.cache_world import World, random_world, run_random_events, text
 
 STATE = 20
@@ -19,6 +20,13 @@ def test_every_chunk_starts_from_its_own_prefix_no_block_leaks_and_none_starves(
         hits += world.scheduler.prefix_hits
         preemptions += world.scheduler.preemptions
     assert hits > 1000 and preemptions > 20
+
+
+def test_messages_end_at_end_tokens_or_else_where_a_special_token_opens_the_next():
+    end, role, words = -1, -2, text(20, 0)
+    closed = [end, role, *words, end, role, *words, end, role]
+    assert message_ends(closed, {end}, {end, role}) == (22, 44)
+    assert message_ends([role, *words, role, role, *words, role], {end}, {end, role}) == (21, 43)
 
 
 def world_of(spare_slots, tokens=512):
@@ -84,15 +92,24 @@ def test_many_short_requests_leave_a_long_conversation_cached_but_not_for_ever()
     for seed in range(1, 40):  # their states would fill the cache six times over
         world.ask(text(20, seed), 2)
     turn = world.ask(turn + text(8, 0), 2)
-    assert turn.cache_hits == 1008
+    assert turn.cache_hits >= 976, "it may lose its last answer"
     for seed in range(300):
         world.ask(text(100, seed), 2)
     assert not world.ask(turn.tokens).cache_hits
 
 
+def test_questions_after_one_long_system_prompt_do_not_push_out_a_shorter_conversation():
+    world, system = world_of(6), text(1000, 1)
+    other = world.ask(text(410, 0))
+    for seed in range(2, 9):
+        question = world.ask(system + text(40, seed), 2, message_ends=[1000, 1036])
+    assert question.cache_hits == 992
+    assert world.ask(other.tokens + text(8, 2)).cache_hits == 400
+
+
 def test_one_conversations_earlier_turns_do_not_push_out_anothers_last():
     world = world_of(6)
-    other, turn = world.ask(text(400, 0), 5), text(600, 1)
+    other, turn = world.ask(text(410, 0), 5), text(600, 1)
     for seed in range(5):
         turn = world.ask(turn + text(20, seed), 20).tokens
     assert world.ask(other.tokens + text(8, 2)).cache_hits == 400

@@ -15,6 +15,7 @@ from hexinfer.domain import Platform
 from hexinfer.ports import Kernels, StepShape
 from hexinfer.wiring import build_engine, plan_model
 from support.adapters import FakeAdapter
+from support.hybrid import room_for, save_hybrid_model
 from support.kv_transfer import run
 from support.models import oracle_logprobs, random_prompt
 from support.windows import assert_scores_follow_transformers, one_context, save_windowed_model
@@ -165,6 +166,21 @@ def test_graphs_and_drafts_run_while_windows_free_their_blocks(tmp_path):
     assert engine.plan.graphs and device.replays and engine.stats().accepted_tokens
     assert_scores_follow_transformers(model, ids, answer)
     assert not start(model, "block_tables", **options)[0].plan.graphs
+
+
+def test_graphs_replay_snapshots_and_drafts_of_recurrent_state(tmp_path):
+    model = save_hybrid_model(tmp_path)
+    options = room_for(model, 9, max_model_len=96, speculative_config={"num_speculative_tokens": 3})
+    engine, device = start(model, None, mixed=True, **options)
+    ids = random_prompt(20)["prompt_token_ids"]
+    params = SamplingParams(temperature=0, max_tokens=30, allowed_token_ids=[5, 6], logprobs=0)
+    for cached in (0, 48):
+        output = run(engine, engine.prepare({"prompt_token_ids": ids}, params))
+        assert_scores_follow_transformers(model, ids, output.outputs[0])
+        assert output.num_cached_tokens == cached
+        ids = [*ids, *output.outputs[0].token_ids, 1]
+    accepted = engine.stats().accepted_tokens
+    assert engine.plan.graphs and accepted and device.replays == 60 - accepted
 
 
 @pytest.mark.parametrize("stale", ["block_tables", "slots", "positions", "query_counts"])

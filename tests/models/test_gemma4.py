@@ -11,6 +11,7 @@ from hexinfer.models.loading import weights
 from hexinfer.testing.oracles.transformers import TinyModel, tiny_config
 from hexinfer.wiring import build_engine, plan_model
 from support.families import GEMMA_4, GEMMA_4_LARGE
+from support.kv_transfer import decode, engines, prefill
 from support.models import random_prompt
 
 PROMPT = random_prompt(90)["prompt_token_ids"]
@@ -38,6 +39,21 @@ def test_layers_share_a_window_that_frees_its_blocks_and_a_cached_prefix(tmp_pat
     for step, token, row in zip(answer.logprobs, answer.token_ids, expected, strict=False):
         assert step[token].logprob == pytest.approx(row[token].item(), abs=1e-3)
     assert again.num_cached_tokens and again.outputs[0].logprobs == answer.logprobs
+
+
+@pytest.mark.parametrize("settings", [GEMMA_4, GEMMA_4_LARGE], ids=["shared KV", "K as V"])
+def test_a_transferred_prompt_and_drafts_keep_the_bits(tmp_path, settings):
+    model = TinyModel(tiny_config("gemma4_text", settings), tmp_path)
+    prompt, options = {"prompt_token_ids": PROMPT}, {"block_size": 4, "max_num_batched_tokens": 16}
+    params = SamplingParams(max_tokens=38, seed=1, logprobs=2, allowed_token_ids=[5, 6])
+    drafting = {"speculative_config": "ngram", "kv_cache_layout": "NHD", "block_size": 6}
+    with engines(model, decoder=drafting, **SMALL, **options) as (sender, receiver):
+        output = decode(receiver, prompt, params, prefill(sender, prompt))
+        stats = receiver.stats()
+    with LLM(model, **SMALL) as llm:
+        assert output.outputs == llm.generate(prompt, params)[0].outputs
+    assert output.num_cached_tokens == len(PROMPT) - 1
+    assert 0 < stats.accepted_tokens < stats.draft_tokens
 
 
 def test_the_published_keys_give_global_heads_of_512(tmp_path):

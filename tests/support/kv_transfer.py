@@ -1,14 +1,30 @@
 """A prompt taken through `engine.kv_transfer`, and a record of the bytes at each end."""
 
+import contextlib
 import hashlib
 from unittest import mock
 
-from hexinfer import SamplingParams
+from hexinfer import EngineOptions, SamplingParams
 from hexinfer.adapters.distributed import kv_transfer
 from hexinfer.adapters.distributed.kv_transfer.link import Link
 from hexinfer.domain.requests.outputs import join_deltas
+from hexinfer.wiring import build_engine
 
 from .bare_caches import heads_of, token_bytes
+from .server import wait_until
+
+SMALL = {"device": "cpu", "threads": 1, "max_model_len": 256, "max_num_seqs": 4}
+
+
+@contextlib.contextmanager
+def engines(model, other=None, decoder=None, **both):
+    options = SMALL | both
+    with build_engine(model, EngineOptions(kv_role="prefill", kv_port=0, **options)) as sender:
+        options |= {"kv_role": "decode", "kv_peers": sender.kv_transfer.address, **(decoder or {})}
+        with build_engine(other or model, EngineOptions(**options)) as receiver:
+            receiver.kv_transfer.wait_for_peers()
+            yield sender, receiver
+            wait_until(lambda: sender.stats().used_blocks == receiver.stats().used_blocks == 0)
 
 
 def greedy(count, **more):

@@ -34,6 +34,10 @@ _DIFFERENCES = {
         "tensor parallelism",
         "Recurrent state moves only between equal sizes: give both one --tensor-parallel-size.",
     ),
+    "state.block_size": (
+        "block size",
+        "Recurrent state moves at a block's end: give both the same --block-size.",
+    ),
     "": ("cache format", "Give both the same --attention-backend."),
 }
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from ..cache.groups import CacheGroups
+from ..cache.resume import state_transfer_end
 from ..planning.footprint import StepLimits
 from .allocator import Allocator, Loan, Pool
 from .sequence import TokenSequence
@@ -107,6 +108,10 @@ class Scheduler(Generic[S]):
             elif sequence.tables:  # its windows and state were placed for the prompt's end
                 sequence.cache_hits = None
                 self._requeue(sequence)
+
+    def transfer_end(self, prompt: int) -> int:
+        """The tokens of a prompt that one engine computes for another, which runs the rest."""
+        return state_transfer_end(prompt, self._block_size) if self._snapshots else prompt - 1
 
     def hold(self, sequence: S, tokens: int) -> Loan:
         """Keeps those tokens' blocks from reuse, whatever becomes of it, until `drop_hold`."""

@@ -2,7 +2,7 @@
 
 import bisect
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
@@ -47,8 +47,9 @@ class StateSlots:
     """The same, for the end of each draft token."""
     trailing: list[tuple[int, Bundle]] = attrs.Factory(list)
     """Its latest snapshots, which follow the answer as it grows. It does not hold them."""
-    worth: dict[int, int] = attrs.Factory(dict)
-    """Of a snapshot at each of these positions."""
+    points: Collection[int] = ()
+    """The block boundaries where later prompts are likely to go on."""
+    waypoints: Collection[int] = ()
     parting: int = 0
     """Where its prompt leaves a cached one, if no snapshot was there."""
     export: Bundle | None = None
@@ -84,7 +85,7 @@ class TokenSequence:
     """With `tables`: what each published block ends."""
     resume_points: Sequence[int] = ()
     message_ends: Sequence[int] = ()
-    """In its prompt, the position after each token that ends a turn."""
+    """Where each message of its prompt ends."""
     state: StateSlots | None = None
     cache_hits: int | None = None
     """Tokens that the prefix cache supplied when it was first admitted."""

@@ -21,7 +21,11 @@ _SHARED = 2
 
 
 class Snapshots(Windows):
-    """A snapshot's worth is the number of tokens that it saves."""
+    """A snapshot's worth is the number of tokens that it saves, beyond the one before it.
+
+    So the answers that a template will rewrite, and the many questions after one long system
+    prompt, do not push out what saves whole conversations.
+    """
 
     def __init__(self, blocks: int, groups: CacheGroups, *, prefix_caching: bool) -> None:
         super().__init__(blocks, groups)
@@ -46,7 +50,7 @@ class Snapshots(Windows):
         if state.export and (exported := sequence.exported) and start <= exported < end:
             state.export = self._capture(sequence, exported, start, state.export)
             self.pool.share(state.export)
-            self._offer(sequence, exported, state.export, exported)
+            self._offer(sequence, exported, state.export)
         for position in range(start + -start % size, end, size):
             if self._lacks_snapshot(sequence, position):
                 self._snapshot(sequence, position, start)
@@ -67,7 +71,7 @@ class Snapshots(Windows):
                 del self._unsettled[sequence]
                 self._settle(sequence)
             if state.source is state.slot and sequence.computed >= state.fetched:
-                self._offer(sequence, sequence.computed, state.slot, sequence.computed)
+                self._offer(sequence, sequence.computed, state.slot)
             for bundle in filter(None, (state.slot, state.export, state.borrowed)):
                 self.pool.release(bundle)
             self._revalue(sequence, ended=True)
@@ -119,8 +123,6 @@ class Snapshots(Windows):
         if source:
             pool.share(source)
             source.resumes += 1
-            if source.resumes >= _SHARED:
-                source.worth = len(path) * self._block_size
         parting = shared if shared > len(path) else 0
         self._take_blocks(sequence, path, parting)
         if source and cramped:
@@ -128,27 +130,37 @@ class Snapshots(Windows):
         else:
             slot = pool.allocate(self._kind)
         fetched = (sequence.offered or 0) if self._fetches(sequence, len(path)) else 0
+        size = self._block_size
+        points = {point // size * size for point in sequence.resume_points}
+        if source and source.resumes >= _SHARED:
+            points.add(len(path) * size)
         sequence.state = StateSlots(
             slot=slot,
             source=slot if fetched else source,
             fetched=fetched,
-            parting=parting * self._block_size,
+            parting=parting * size,
             export=pool.allocate(self._kind) if exports else None,
-            worth=self._worth_of_points(sequence),
+            points=points,
+            waypoints={point // size * size for point in waypoints(sequence.message_ends)},
         )
         self._revalue(sequence, ended=False)
         return True
 
-    def _worth_of_points(self, sequence: TokenSequence) -> dict[int, int]:
-        """By block boundary. A waypoint saves only the way from the one before it."""
-        size = self._block_size
-        passed = waypoints(len(sequence.tokens), sequence.message_ends)
-        worth = {point // size * size: min(point, WAYPOINT_SPACING) for point in passed}
-        return worth | {point // size * size: point for point in sequence.resume_points}
+    def _saves(self, sequence: TokenSequence, position: int) -> int:
+        earlier = (point for point in _slots(sequence).points if point < position)
+        kept = (point for point in earlier if not self._lacks_snapshot(sequence, point))
+        return position - max(kept, default=0)
 
-    def _worth(self, state: StateSlots, position: int) -> int:
-        interval = 0 if position % self._interval else self._interval
-        return max(interval, state.worth.get(position, 0))
+    def _worth(self, sequence: TokenSequence, position: int) -> int:
+        """Once the sequence has gone past it."""
+        state = _slots(sequence)
+        if position in state.points:
+            most = position
+        elif position % self._interval:
+            most = WAYPOINT_SPACING * (position in state.waypoints)
+        else:
+            most = self._interval
+        return most and min(most, self._saves(sequence, position))
 
     def _lacks_snapshot(self, sequence: TokenSequence, position: int) -> bool:
         path, blocks = sequence.prefixes, position // self._block_size
@@ -156,13 +168,11 @@ class Snapshots(Windows):
 
     def _snapshot(self, sequence: TokenSequence, position: int, start: int) -> None:
         state = _slots(sequence)
-        worth = self._worth(state, position)
+        worth = self._worth(sequence, position)
         if trails := position + self._block_size >= len(sequence.tokens):
-            self._retire_trailing(state)
-        if not (worth or trails):
-            return
-        worth = max(worth, position * trails)
-        if slot := self.pool.allocate_if_worth(self._kind, worth):
+            self._retire_trailing(sequence)
+            worth = max(worth, self._saves(sequence, position))
+        if worth and (slot := self.pool.allocate_if_worth(self._kind, worth)):
             snapshot = self._capture(sequence, position, start, slot)
             self._offer(sequence, position, snapshot, worth)
             if position == state.parting:  # as if the other prompt had gone on from it
@@ -184,17 +194,18 @@ class Snapshots(Windows):
         self._unwritten.add(slot)
         return slot
 
-    def _retire_trailing(self, state: StateSlots) -> None:
+    def _retire_trailing(self, sequence: TokenSequence) -> None:
         """The answer has gone on. Its oldest snapshot makes room, and the next is first to go."""
+        state = _slots(sequence)
         for age, (position, snapshot) in enumerate(reversed(state.trailing), 1):
             if snapshot.prefix and not snapshot.resumes:
-                worth = self._worth(state, position)
+                worth = self._worth(sequence, position)
                 self.pool.revalue(snapshot, worth)
                 if age >= _TRAILING and not (worth or snapshot.references):
                     self.pool.evict(snapshot)
         del state.trailing[: 1 - _TRAILING]
 
-    def _offer(self, sequence: TokenSequence, position: int, slot: Bundle, worth: int) -> None:
+    def _offer(self, sequence: TokenSequence, position: int, slot: Bundle, worth: int = 0) -> None:
         """Makes a snapshot of it, if it is at the end of a block whose tokens are known."""
         blocks, within = divmod(position, self._block_size)
         if self._prefix_caching and not within and position <= len(sequence.tokens):
@@ -202,7 +213,7 @@ class Snapshots(Windows):
                 self.publish(sequence, sequence.published)
                 sequence.published += 1
             if self._lacks_snapshot(sequence, position):
-                slot.worth = worth
+                slot.worth = worth or self._saves(sequence, position)
                 self.pool.publish(slot, sequence.prefixes[blocks - 1])
 
     def _settle(self, sequence: TokenSequence) -> None:
@@ -222,21 +233,23 @@ class Snapshots(Windows):
                 state.slot = slot
                 continue
             if position < sequence.computed:
-                self._offer(sequence, position, slot, position)
+                self._offer(sequence, position, slot)
             if slot.prefix:
-                self._retire_trailing(state)
+                self._retire_trailing(sequence)
                 state.trailing.append((position, slot))
             self.pool.release(slot)
 
     def _revalue(self, sequence: TokenSequence, *, ended: bool) -> None:
         """This turn's snapshots take over from an earlier one's, and outlast none of their keys."""
-        state, most = _slots(sequence), 0
+        most = 0
         for blocks, prefix in reversed(list(enumerate(sequence.prefixes, 1))):
             position = blocks * self._block_size
             if snapshot := prefix.bundles[self._kind]:
-                worth = position if ended and not most else self._worth(state, position)
+                worth = self._worth(sequence, position)
+                if ended and not most:
+                    worth = max(worth, self._saves(sequence, position))
                 if snapshot.resumes < _SHARED or worth >= snapshot.worth:
-                    self.pool.revalue(snapshot, max(worth, min(position, WAYPOINT_SPACING)))
+                    self.pool.revalue(snapshot, worth or min(position, WAYPOINT_SPACING))
                 most = max(most, snapshot.worth, 1)
             for kind, window in enumerate(self._windows):
                 if most and window is None and (bundle := prefix.bundles[kind]):

@@ -28,8 +28,11 @@ class TransferBlocks:
     def enqueue(self, completions: Sequence[Completion]) -> None:
         """While a request's first answer fetches, the others wait to share its blocks."""
         first, *others = completions
+        end = self._scheduler.transfer_end(first.prompt_length)
         if first.export is not None:
-            first.exported = first.prompt_length - 1  # the other engine runs the last token
+            first.exported = end
+        if first.offered:
+            first.offered = end
         self._scheduler.add(first)
         if first.fetch is None:
             self._add(others)

@@ -8,6 +8,7 @@ from typing import Protocol, cast
 import attrs
 
 from ...domain.cache.block_pool import CacheKey
+from ...domain.cache.resume import message_ends
 from ...domain.chat.parser import ReplyParser
 from ...domain.chat.reply import Phase, Reply
 from ...domain.checks import as_list, brief, whole_number
@@ -97,7 +98,7 @@ class RequestReader:
     max_model_len: int
     end_ids: Collection[int] = ()
     finds_messages: bool = False
-    """Whether the cache needs to know where they end, which is after each of `end_ids`."""
+    """Whether the cache needs to know where they end."""
     grammars: GrammarCompiler | None = None
     embed_width: int | None = None
     """None unless prompts may be embeddings."""
@@ -142,14 +143,10 @@ class RequestReader:
             *(text, ids, params, token_filter, self, embeds, ranges, keys, ends, edits),
             hidden=hidden,
             reply=reply,
-            message_ends=self._message_ends(ids),
+            message_ends=(
+                message_ends(ids, self.end_ids, self._special) if self.finds_messages else ()
+            ),
         )
-
-    def _message_ends(self, ids: Sequence[int]) -> tuple[int, ...]:
-        if not self.finds_messages:
-            return ()
-        # Some templates begin with an end token.
-        return tuple(at for at, token in enumerate(ids, 1) if token in self.end_ids and at > 1)
 
     @functools.cached_property
     def _shared_filter(self) -> Callable[..., TokenFilter | None]:

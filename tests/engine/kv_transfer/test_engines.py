@@ -1,6 +1,5 @@
 """`engine.kv_transfer`, between two engines in this process."""
 
-import contextlib
 import threading
 
 import attrs
@@ -12,23 +11,10 @@ from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
 from hexinfer.adapters.distributed.fingerprint import fingerprint
 from hexinfer.adapters.distributed.kv_transfer.link import Link
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
-from hexinfer.wiring import build_engine, plan_model
-from support.kv_transfer import decode, greedy, prefill, run
+from hexinfer.wiring import plan_model
+from support.kv_transfer import SMALL, decode, engines, greedy, prefill, run
 from support.models import edit_json, random_prompt, save_tiny_model
 from support.server import wait_until
-
-SMALL = {"device": "cpu", "threads": 1, "max_model_len": 256, "max_num_seqs": 4}
-
-
-@contextlib.contextmanager
-def engines(model, other=None, decoder=None, **both):
-    options = SMALL | both
-    with build_engine(model, EngineOptions(kv_role="prefill", kv_port=0, **options)) as sender:
-        options |= {"kv_role": "decode", "kv_peers": sender.kv_transfer.address, **(decoder or {})}
-        with build_engine(other or model, EngineOptions(**options)) as receiver:
-            receiver.kv_transfer.wait_for_peers()
-            yield sender, receiver
-            wait_until(lambda: sender.stats().used_blocks == receiver.stats().used_blocks == 0)
 
 
 @pytest.fixture(scope="module")

@@ -37,6 +37,7 @@ def gather_facts(
             facts[f"plane.{layer}.{plane.name}"] = f"{plane.heads} x {plane.width} {plane.dtype}"
     if plan.model.states:
         facts["state.ranks"] = str(plan.ranks)
+        facts["state.block_size"] = str(plan.block_size)
     for op, state in enumerate(plan.model.states):
         facts[f"pieces.{op}"] = f"{state.pieces} x {state.piece_size}"
     return facts

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from ....domain.cache.resume import state_transfer_end
 from ....domain.checks import brief, whole_number
 from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
@@ -136,8 +137,9 @@ class PrefillConnector:
                 self._counter.fail()
                 pairing.say({"refusal": _OTHER_PROMPT if held else _NOT_HELD})
                 return
-            # A state is that of one position: before the last token, which the peer runs.
-            ends = (held.tokens - 1,) * 2 if self._worker.rank.state else (1, held.tokens)
+            rank, ends = self._worker.rank, (1, held.tokens)
+            if rank.state:  # it is that of one position
+                ends = (state_transfer_end(held.tokens, rank.side.block_size),) * 2
             end = whole_number("The peer's end", order.raw("end"), *ends)
             first = whole_number("The peer's first", order.raw("first"), 0, end - 1)
             with self._counter.transfer(range(first, end)):
