@@ -221,8 +221,13 @@ void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
                     const std::vector<py::tuple>& experts, py::handle bias, py::handle scales,
                     py::handle x, py::handle logits, py::handle out, py::handle norm) {
         std::vector<ExpertLayers> layers;
-        for (const py::tuple& each : experts)
-          layers.push_back({layer_from(each[0]), layer_from(each[1]), layer_from(each[2])});
+        for (const py::tuple& each : experts) {
+          ExpertLayers& expert = layers.emplace_back();
+          for (py::handle layer : each) expert.wide.push_back(layer_from(layer));
+          require(!expert.wide.empty(), "An expert needs its layers.");
+          expert.down = expert.wide.back();
+          expert.wide.pop_back();
+        }
         const ExpertsTensors tensors = {tensor_from(x),        tensor_from(logits),
                                         tensor_from(out),      norm_from(norm),
                                         optional_tensor(bias), optional_tensor(scales)};

@@ -19,6 +19,7 @@ constexpr Index kLargestPackedHead = 256;
 struct GroupLayout;
 struct GroupKernels;
 struct EncoderKernels;
+struct RecurrentKernels;
 
 // A panel holds its channels' weights as [inputs / group][kPanel][group], in the order they are
 // read. The group is 1 for floats, and the ISA's own for int8. groups/abi.h has the rest.
@@ -208,6 +209,7 @@ struct Kernels {
   const MatrixUnit* matrix_unit;  // or null
   const GroupKernels* groups;
   const EncoderKernels* encoder;
+  const RecurrentKernels* recurrent;
 
   // work: padded inputs
   void (*extremes)(const float* x, Index inputs, Index rotation, float* work, float* out);

@@ -1,11 +1,13 @@
 // A routed mixture of experts. A *pair* is one token's j-th choice. The pairs are sorted by expert,
 // so each chosen expert is one matmul over its own rows, and the threads share the panels of all of
 // them, even for one token. A token's results are added in the order of its choices.
-// A clamped gate is applied as the inner row is prepared, from gate and up side by side.
+// A squared ReLU is applied as the inner row is prepared, and so is a clamped gate, from gate and
+// up side by side.
 #include "ops/experts.h"
 
 #include <numeric>
 
+#include "kernels/encoder/abi.h"
 #include "ops/matmul.h"
 
 namespace hexinfer {
@@ -85,13 +87,15 @@ class Experts final : public Op {
         starts_(experts.size() + 1) {
     require(Index(experts.size()) == rule.count, "The router has ", rule.count, " experts, and ",
             experts.size(), " were given.");
-    inner_ = experts[0].gate.outputs;
+    inner_ = experts[0].down.inputs;
+    gated_ = clamp || experts[0].wide.size() > 1;
     inner_stride_ = clamp ? 2 * inner_ : inner_;
     std::optional<Activation> fused;
-    if (!clamp) fused = activation;
+    if (gated_ && !clamp) fused = activation;
     for (ExpertLayers& each : experts) {
-      require(each.gate.outputs == inner_, "A layer's experts must have one shape.");
-      gate_up_.add(Matmul(isa, {each.gate, each.up}, fused), x_.columns, inner_stride_);
+      require(each.wide.size() == 1u + gated_ && each.wide[0].outputs == inner_,
+              "A layer's experts must have one shape.");
+      gate_up_.add(Matmul(isa, each.wide, fused), x_.columns, inner_stride_);
       down_.add(Matmul(isa, {each.down}, std::nullopt), inner_, x_.columns);
     }
   }
@@ -147,6 +151,7 @@ class Experts final : public Op {
         return for_each(pairs_, task_pairs_, [&](Index pair) {
           float* row = inner + sorted_row(pair) * inner_stride_;
           if (clamp_) kernels.clamped_gate(row, row + inner_, inner_, *clamp_, row);
+          if (!gated_) kernels.encoder->activate(row, inner_, RowActivation::relu2, row);
           down_.prepare(row, {}, expert_of(pair), own_row(pair), work);
         });
       case kDown:
@@ -183,6 +188,7 @@ class Experts final : public Op {
   const Matrix<float> x_, logits_, out_;
   const CheckedNorm norm_;
   Index inner_ = 0, inner_stride_ = 0;
+  bool gated_ = true;
   ExpertMatmuls gate_up_, down_;
 
   // Of the current run.

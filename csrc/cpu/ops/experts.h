@@ -7,7 +7,8 @@
 namespace hexinfer {
 
 struct ExpertLayers {
-  Layer gate, up, down;
+  std::vector<Layer> wide;  // gate and up; or up alone, which then goes through a squared ReLU
+  Layer down;
 };
 
 struct ExpertsTensors {

@@ -44,9 +44,9 @@ class NativeExperts(NativeOp):
         layers = (
             each.weights(quantize=quantize) for each in checked_experts(spec, router, experts)
         )
+        gated = not (spec.clamp or spec.relu2)
         packed = tuple(
-            (pack((gate, up), gated=not spec.clamp), pack((down,), gated=False))
-            for gate, up, down in layers
+            (pack(wide, gated=gated), pack((down,), gated=False)) for *wide, down in layers
         )
         bias, gains, scales = (
             None if each is None else each.clone()
