@@ -40,7 +40,7 @@ install(TARGETS _kernels LIBRARY DESTINATION ${destination})
 function(add_isa name header family)
   cmake_parse_arguments(PARSE_ARGV 3 isa "" GROUPS_OF "")
   add_library(isa_${name} OBJECT kernels/kernels.cpp kernels/encoder/kernels.cpp
-    kernels/recurrent/kernels.cpp)
+    kernels/recurrent/kernels.cpp kernels/lora/kernels.cpp)
   if(NOT isa_GROUPS_OF)
     set(isa_GROUPS_OF ${name})
     target_sources(isa_${name} PRIVATE kernels/groups/kernels.cpp)
@@ -51,7 +51,8 @@ function(add_isa name header family)
   target_compile_definitions(isa_${name} PRIVATE
     HEXINFER_ISA_HEADER="isa/${header}" HEXINFER_ISA_NAME="${name}" HEXINFER_ISA_TABLE=${name}_kernels
     HEXINFER_GROUPS_HEADER="isa/${family}_groups.h" HEXINFER_GROUPS_TABLE=${isa_GROUPS_OF}_groups
-    HEXINFER_ENCODER_TABLE=${name}_encoder HEXINFER_RECURRENT_TABLE=${name}_recurrent)
+    HEXINFER_ENCODER_TABLE=${name}_encoder HEXINFER_RECURRENT_TABLE=${name}_recurrent
+    HEXINFER_LORA_TABLE=${name}_lora)
   target_sources(cpu_core PRIVATE $<TARGET_OBJECTS:isa_${name}>)
   set_property(SOURCE runtime/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS HEXINFER_HAS_${name})
 endfunction()

@@ -20,6 +20,7 @@ struct GroupLayout;
 struct GroupKernels;
 struct EncoderKernels;
 struct RecurrentKernels;
+struct LoraKernels;
 
 // A panel holds its channels' weights as [inputs / group][kPanel][group], in the order they are
 // read. The group is 1 for floats, and the ISA's own for int8. groups/abi.h has the rest.
@@ -210,6 +211,7 @@ struct Kernels {
   const GroupKernels* groups;
   const EncoderKernels* encoder;
   const RecurrentKernels* recurrent;
+  const LoraKernels* lora;
 
   // work: padded inputs
   void (*extremes)(const float* x, Index inputs, Index rotation, float* work, float* out);

@@ -14,6 +14,7 @@ namespace hexinfer {
 extern const GroupKernels HEXINFER_GROUPS_TABLE;
 extern const EncoderKernels HEXINFER_ENCODER_TABLE;
 extern const RecurrentKernels HEXINFER_RECURRENT_TABLE;
+extern const LoraKernels HEXINFER_LORA_TABLE;
 extern const Kernels HEXINFER_ISA_TABLE;
 constinit const Kernels HEXINFER_ISA_TABLE = {
     .name = HEXINFER_ISA_NAME,
@@ -31,6 +32,7 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
     .groups = &HEXINFER_GROUPS_TABLE,
     .encoder = &HEXINFER_ENCODER_TABLE,
     .recurrent = &HEXINFER_RECURRENT_TABLE,
+    .lora = &HEXINFER_LORA_TABLE,
     .extremes = extremes,
     .choose_scale = choose_scale,
     .finish_sums = finish_sums,

@@ -93,13 +93,6 @@ HEXINFER_INLINE FP32Vec16 dequantize(const std::int32_t* sums, RowScale input, c
   return scaled(exact, input.scale, panels, channel);
 }
 
-// Both are y times a sigmoid: GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
-HEXINFER_INLINE FP32Vec16 gate(Activation activation, const FP32Vec16& y, const FP32Vec16& up) {
-  const FP32Vec16 z =
-      activation == Activation::silu ? y : y * fma(y * y, all(0.0713548163f), all(1.59576912f));
-  return y / (all(1) + exp(all(0) - z)) * up;
-}
-
 HEXINFER_INLINE void write_output(const LinearArgs& args, FP32Vec16 y, Index row, Index column) {
   const Index count = args.outputs - column;
   if (args.residual) y = y + load(args.residual + row * args.residual_stride + column, count);
