@@ -44,6 +44,8 @@ class Split:
     """False if each rank keeps some outputs to itself. True for the layer that reads those."""
     head_size: int | None = None
     """The share is of whole heads of this size, and not just any run."""
+    expert: str | None = None
+    """For an expert's layers, the name of its last one, whose scales a share must keep to."""
 
 
 @attrs.frozen

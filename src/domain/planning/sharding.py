@@ -5,6 +5,8 @@ inputs spread over the ranks, and has two ways on. It can *sum*: each rank multi
 inputs, and the ranks add up, which is exact in int32 and rounds in floats. Or it can *gather*: the
 ranks swap inputs, each computes some of the outputs, and they swap those. Then one rank makes each
 sum, as at size 1, so the bits are the same.
+
+Experts always sum, in floats: each rank has a run of every expert's inner channels.
 """
 
 import math
@@ -18,11 +20,12 @@ from ..errors import HexinferError
 from ..model.quantization.schemes import (
     ROTATION_BLOCK,
     UNQUANTIZED,
+    Encoded,
     Grouped,
     Quantization,
     rotation_block,
 )
-from ..model.spec import LinearSpec, ModelSpec
+from ..model.spec import LinearSpec, ModelSpec, Split
 from ..platform.declaration import DeviceFacts, Platform
 from .footprint import StepLimits
 
@@ -42,9 +45,18 @@ def share_of(width: int, size: int, rank: int, head_size: int | None = None) -> 
         heads = kv_heads_of(width // head_size, size, rank)
         return range(heads.start * head_size, heads.stop * head_size)
     unit = next((each for each in _ALIGNMENTS if width >= size * each), 1)
+    return _whole_units(width, size, rank, unit)
+
+
+def _whole_units(width: int, size: int, rank: int, unit: int) -> range:
     units = -(-width // unit)
     start, stop = (min(width, -(-units * edge // size) * unit) for edge in (rank, rank + 1))
     return range(start, stop)
+
+
+def _keeps_to(run: range, span: int) -> bool:
+    """Whether a run's spans, counted from its start, are each within one of the whole row's."""
+    return bool(run) and (run.start % span == 0 or run.start // span == run[-1] // span)
 
 
 class Cut(NamedTuple):
@@ -76,6 +88,8 @@ class Sharding:
         """A grouped layer never does, nor a rotated one if a rank's inputs end within a block."""
         if layer.split is None or not layer.split.inputs:
             return False
+        if layer.split.expert:
+            return True
         if (scheme := self.quantization.scheme(layer.name)) is None:
             return self.sums_floats
         if isinstance(scheme, Grouped):
@@ -85,7 +99,8 @@ class Sharding:
         return self.sums_int8 and all(share.start % block == 0 for share in shares)
 
     def sums_exactly(self, layer: LinearSpec) -> bool:
-        return self.sums(layer) and self.quantization.scheme(layer.name) is not None
+        expert = layer.split and layer.split.expert
+        return not expert and self.sums(layer) and self.quantization.scheme(layer.name) is not None
 
     def shares(self, layer: LinearSpec) -> tuple[list[range], list[range]]:
         """Every rank's share of the outputs that it computes, and of the inputs that it finds."""
@@ -93,8 +108,8 @@ class Sharding:
         if layer.split is None:
             return outputs, inputs
         if not layer.split.inputs:
-            return self.runs(layer.outputs, layer.split.head_size), inputs
-        inputs = self.runs(layer.inputs, layer.split.head_size)
+            return self._runs_of(layer.outputs, layer.split), inputs
+        inputs = self._runs_of(layer.inputs, layer.split)
         return outputs if self.sums(layer) else self.runs(layer.outputs), inputs
 
     def cut(self, layer: LinearSpec) -> Cut:
@@ -146,12 +161,29 @@ class Sharding:
                 sent = max(sent, *(column * len(shares[0]) for shares in self.shares(layer)))
                 joined = max(joined, column * layer.inputs)
         sent = max(sent, extremes, column * -(-model.spread_norm_width // self.size))
-        joined = max(joined, column * model.spread_norm_width)
+        joined = max(
+            joined, column * model.spread_norm_width, *(column * e.width for e in model.experts)
+        )
         return ExchangeBytes(sent, self.size * sent, joined, self.size * extremes)
 
     def runs(self, width: int, head_size: int | None = None) -> list[range]:
         """Every rank's share of a width."""
         return [share_of(width, self.size, rank, head_size) for rank in range(self.size)]
+
+    def _runs_of(self, width: int, split: Split) -> list[range]:
+        even = self.runs(width, split.head_size)
+        scheme = self.quantization.scheme(split.expert) if split.expert else None
+        if not isinstance(scheme, Encoded):
+            return even
+        spans = (scheme.format.group, scheme.format.block)
+        blocks = [_whole_units(width, self.size, rank, spans[1]) for rank in range(self.size)]
+        for runs in (even, blocks):
+            if all(_keeps_to(run, span) for run in runs for span in spans):
+                return runs
+        raise HexinferError(
+            f"{self.size} ranks cannot share the {width} inputs of {split.expert}, which is "
+            f"quantised in blocks of {spans[1]}. Run with a smaller --tensor-parallel-size."
+        )
 
     def _part(self, layer: LinearSpec) -> LinearSpec:
         outputs, inputs = self.cut(layer)
@@ -166,7 +198,7 @@ def choose_sharding(
     if model.head.split is None or not any(layer.split for layer in model.linears):
         raise HexinferError(
             f"{model.architecture} has layers that cannot be split, such as latent attention, "
-            "experts, shared KV or per-layer embeddings, so it runs on one device. "
+            "shared KV or per-layer embeddings, so it runs on one device. "
             "Run with --tensor-parallel-size 1."
         )
     widest = max(model.attention, key=lambda layer: layer.heads)

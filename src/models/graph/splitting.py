@@ -3,7 +3,7 @@
 The heads of attention and of recurrent ops, and an MLP's inner channels, are independent. So
 the ranks share them out, along with the layers that make them. The linear layer that reads any is
 split by its inputs, and gives every rank its whole result. A model that has anything else between
-the two runs on one device.
+the two runs on one device. Each expert is split as an MLP is, within the op.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ import attrs
 from ...domain.model.spec import Split
 from .node import Node
 from .nodes.attention import Attention, lineage
+from .nodes.experts import Experts
 from .nodes.linear import GatedLinear, Head, Linear, Matmul
 from .nodes.recurrent import Gated, Recurrent
 from .nodes.rows import Activate
@@ -43,6 +44,8 @@ def split(nodes: Sequence[Node]) -> None:
     for node in nodes:
         if isinstance(node, GatedLinear):
             node.gate, node.up = (attrs.evolve(each, split=node.split) for each in node.linears)
+        elif isinstance(node, Experts):
+            node.stored = attrs.evolve(node.stored, split=True)
         elif isinstance(node, Head):
             node.spec = attrs.evolve(node.spec, split=Split())
         elif isinstance(node, Linear):

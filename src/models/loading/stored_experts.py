@@ -1,16 +1,16 @@
 """Finding a layer's router and experts in a checkpoint, in either way that they are stored."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
 from ...domain.model.experts import ExpertsSpec
 from ...domain.model.quantization.schemes import Scheme
-from ...domain.model.spec import LinearSpec
+from ...domain.model.spec import LinearSpec, Split
 from ...ports import ExpertsOp, OpName, Router, Weight
 from .encodings.stored import StoredLayer
-from .layers import as_floats, read_layer
+from .layers import as_floats, map_rows, read_layer
 from .tensors import TensorReader
 
 
@@ -33,6 +33,8 @@ class StoredExperts:
     module: str
     spec: ExpertsSpec
     names: ExpertNames
+    split: bool = False
+    """Whether ranks share out the inner channels."""
 
     @property
     def has_bias(self) -> bool:
@@ -47,10 +49,13 @@ class StoredExperts:
         expert = f"{self.module}.{self.names.expert.format(index)}"
         wide, narrow = (self.spec.inner, self.spec.width), (self.spec.width, self.spec.inner)
         bias, idle = bool(self.spec.clamp), index >= self.spec.chosen
-        return [
-            LinearSpec(f"{expert}.{name}", *shape, bias=bias, idle=idle)
-            for name, shape in zip(self.names.layers, (wide, wide, narrow), strict=True)
-        ][self.spec.relu2 :]
+        *names, down = (f"{expert}.{name}" for name in self.names.layers[self.spec.relu2 :])
+
+        def layer(name: str, shape: tuple[int, int]) -> LinearSpec:
+            split = Split(inputs=name == down, expert=down) if self.split else None
+            return LinearSpec(name, *shape, bias=bias, split=split, idle=idle)
+
+        return [*(layer(name, wide) for name in names), layer(down, narrow)]
 
     def router(self, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]) -> Router:
         """Some checkpoints quantise it too, and it is then decoded."""
@@ -101,3 +106,18 @@ class StoredExperts:
         """transformers holds every family's mixture as `mlp`, and can save it so."""
         held = f"{self.module.rpartition('.')[0]}.mlp"
         return held if f"{held}.{self.names.router}.weight" in tensors.names else self.module
+
+
+def inner_share(layers: Sequence[Weight], run: range) -> tuple[Weight, ...]:
+    """An expert of just these inner channels. The first run alone keeps down's bias."""
+    *wide, down = layers
+    columns, groups, bias = slice(run.start, run.stop), down.groups, down.bias
+    # Where down's columns are reordered, the rows that feed them take that order instead.
+    rows = columns if groups is None or groups.order is None else groups.order[columns].long()
+    down = attrs.evolve(
+        down,
+        values=down.values[:, columns],
+        groups=groups and groups.of_columns(run),
+        bias=bias.new_zeros(len(bias)) if bias is not None and run.start else bias,
+    )
+    return (*(map_rows(layer, lambda each: each[rows]) for layer in wide), down)

@@ -27,7 +27,7 @@ from ..parallel.ops import SplitNorm, SplitTable, SplitWeight
 from .balance import Gains, attention_gains, is_balanced, mlp_gains
 from .encodings.stored import StoredLayer
 from .layers import as_floats, as_stored, map_rows, read_layer
-from .stored_experts import StoredExperts
+from .stored_experts import StoredExperts, inner_share
 from .tensors import TensorReader
 
 if TYPE_CHECKING:
@@ -140,6 +140,7 @@ class WeightLoader:
 
     def experts(self, mixture: StoredExperts) -> PackedWeight:
         spec, quantize = mixture.spec, isinstance(self._scheme(mixture.layers(0)[0].name), W8A8)
+        own = self.plan.sharding.cut(mixture.layers(0)[-1]).inputs
 
         def layer(stored: Weight, scheme: Scheme | None) -> Tensor | Weight:
             self._advance(stored.values.numel())
@@ -152,14 +153,16 @@ class WeightLoader:
             if all(map(is_balanced, schemes)) and not (spec.clamp or spec.relu2):
                 gains = mlp_gains(stored[0].values, stored[1].values)
                 stored = tuple(map(Gains.applied, gains, stored))
+            if len(own) < spec.inner:
+                stored = inner_share(stored, own)
             *gate, up, down = map(layer, stored, schemes)
             biases = tuple(w.bias for w in stored if w.bias is not None)
             return Expert(gate[0] if gate else None, up, down, biases)
 
         router = mixture.router(self.tensors, self._scheme)
         experts = map(expert, mixture.experts(self.tensors, self._scheme))
-        op = self._runtime[mixture.op]
-        return self._counted(op.pack(spec, router, experts, quantize=quantize))
+        op, part = self._runtime[mixture.op], attrs.evolve(spec, inner=len(own))
+        return self._counted(op.pack(part, router, experts, quantize=quantize))
 
     def embedding(self, name: str) -> Tensor | PackedWeight:
         """It loads the head too: the largest tensors go first, while memory is still empty."""

@@ -1,25 +1,30 @@
-"""The embedding, linear and norm ops of one rank among several, behind the usual ports."""
+"""The embedding, linear, norm and experts ops of one rank among several, behind the usual ports."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
 
 from ...domain.dtypes import DType
 from ...domain.errors import HexinferError
+from ...domain.model.experts import ExpertsSpec
 from ...domain.planning.plan import Plan
 from ...ports import (
     RMS_NORM,
     Command,
     Device,
     EmbedOp,
+    Expert,
+    ExpertsOp,
     Int8SumsOp,
     LinearOp,
     Norm,
+    OpName,
     PackedWeight,
     RMSNormOp,
+    Router,
     Runtime,
     StepShape,
     Weight,
@@ -79,6 +84,8 @@ def split_runtime(runtime: Runtime, collective: Collective, plan: Plan) -> Runti
     linear = _SplitLinear(
         runtime.linear, runtime.int8_sums, collective, exchange, plan.rank, plan.ranks
     )
+    for name in {OpName[ExpertsOp](spec.op) for spec in plan.model.experts}:
+        runtime = runtime.replacing(name, _SplitExperts(runtime[name], collective, exchange))
     return (
         runtime.replacing(EMBED, _SplitEmbed(runtime.embed, runtime.device, collective))
         .replacing(LINEAR, linear)
@@ -176,6 +183,40 @@ class _SplitLinear:
             if shape.tokens:
                 matmul.run(shape)
                 self._collective.all_reduce(out[: shape.tokens])
+
+        return _Command(run)
+
+
+@attrs.frozen
+class _SplitExperts:
+    """Every rank routes alike, and has a term of each expert's result."""
+
+    _op: ExpertsOp
+    _collective: Collective
+    _exchange: Exchange
+
+    def pack(
+        self,
+        spec: ExpertsSpec,
+        router: Router,
+        experts: Iterable[Expert],
+        *,
+        quantize: bool = False,
+    ) -> PackedWeight:
+        return self._op.pack(spec, router, experts, quantize=quantize)
+
+    def bind(
+        self, x: Tensor, weight: PackedWeight, out: Tensor, *, norm: Norm | None = None
+    ) -> Command:
+        terms = self._exchange.buffer("joined", len(out), weight.outputs, out.dtype)
+        add = self._op.bind(x, weight, terms, norm=norm)
+
+        def run(shape: StepShape) -> None:
+            if rows := shape.tokens:
+                terms[:rows].zero_()
+                add.run(shape)
+                self._collective.all_reduce(terms[:rows])
+                out[:rows] += terms[:rows]
 
         return _Command(run)
 

@@ -56,6 +56,21 @@ class Groups:
             subminimums=changed("subminimums"),
         )
 
+    def of_columns(self, run: range) -> Groups:
+        """For those columns of the codes, as inputs in order. No group of theirs may span two."""
+
+        def cut(values: Tensor | None, span: int) -> Tensor | None:
+            return None if values is None else values[:, run.start // span : run[-1] // span + 1]
+
+        return attrs.evolve(
+            self,
+            scales=cut(self.scales, self.format.block),
+            minimums=cut(self.minimums, self.format.block),
+            subscales=cut(self.subscales, self.format.group),
+            subminimums=cut(self.subminimums, self.format.group),
+            order=None,
+        )
+
     def dequantize(self, codes: Tensor) -> Tensor:
         """The float32 weights of uint8 [outputs, inputs], still in the codes' order and basis."""
         import torch

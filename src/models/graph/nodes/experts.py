@@ -22,7 +22,6 @@ from .linear import Matmul
 @attrs.define(kw_only=True, eq=False)
 class Experts(Matmul):
     takes_residual = True
-    splittable = False
 
     stored: StoredExperts
 
