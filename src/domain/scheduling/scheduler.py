@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,6 +12,7 @@ from ..planning.footprint import StepLimits
 from .allocator import Allocator, Loan, Pool
 from .sequence import TokenSequence
 from .snapshots import Snapshots
+from .waiting import WaitingQueue
 from .whole_history import WholeHistory
 from .windows import Windows
 
@@ -66,7 +67,7 @@ class Scheduler(Generic[S]):
             else WholeHistory(blocks, block_size)
         )
         self.running: dict[S, None] = {}
-        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.waiting: WaitingQueue[S] = WaitingQueue()
         self.parked: set[S] = set()
         """They have their blocks, and wait for `resume`."""
         self.arrivals: list[Arrival[S]] = []
@@ -90,10 +91,10 @@ class Scheduler(Generic[S]):
         return self._allocator.pool
 
     def add(self, sequence: S) -> None:
-        self.waiting[sequence] = None
+        self.waiting.append(sequence)
 
     def remove(self, sequence: S) -> None:
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
         self.running.pop(sequence, None)
         self.parked.discard(sequence)
         self._release(sequence)
@@ -138,30 +139,17 @@ class Scheduler(Generic[S]):
             and self._grow(sequence)
         ]
         may_admit = self.preemptions == preemptions
-        chunks: list[Chunk[S]] = []
         room = self._limits.tokens
-
-        def take(sequence: S, most: int) -> int:
-            chunk = self._take(sequence, most)
-            if chunk.end > chunk.start:
-                chunks.append(chunk)
-            return chunk.end - chunk.start
-
-        prefill = next((sequence for sequence in ready if sequence.remaining > 1), None)
-        kept = min(prefill.remaining, room // 2, room - len(ready) + 1) if prefill else 0
-        if prefill and prefill.ranges:
-            kept = max(kept, prefill.range_around(prefill.computed + 1)[1] - prefill.computed)
-        for sequence in sorted(ready, key=lambda each: each.remaining):
-            if sequence is not prefill and room > kept:
-                room -= take(sequence, room - kept)
-        if prefill:
-            # Another answer to the same prompt is never so short, and waits to share its blocks.
-            while may_admit and room > kept and (short := self._admit(prefill)):
-                room -= take(short, room - kept)
-            room -= take(prefill, room)
+        if prefill := next((sequence for sequence in ready if sequence.remaining > 1), None):
+            chunks = self._around_prefill(prefill, ready, may_admit)
+            room -= sum(chunk.end - chunk.start for chunk in chunks)
+        else:
+            chunks = [self._take(sequence, 1) for sequence in ready[:room]]
+            room -= len(chunks)
         while may_admit and room and (admitted := self._admit()):
-            room -= take(admitted, room)
-        return chunks
+            chunks.append(chunk := self._take(admitted, room))
+            room -= chunk.end - chunk.start
+        return [chunk for chunk in chunks if chunk.end > chunk.start]
 
     def with_draft(self, chunk: Chunk[S], draft: Sequence[int]) -> Chunk[S]:
         """As much of the draft as free blocks hold. It counts as computed only once it is right."""
@@ -180,20 +168,38 @@ class Scheduler(Generic[S]):
             group.clear()
         self._stuck = None
 
+    def _around_prefill(self, prefill: S, ready: Sequence[S], may_admit: bool) -> list[Chunk[S]]:
+        """The oldest unfinished prompt keeps part of the step, and takes what the others leave."""
+        chunks: list[Chunk[S]] = []
+        room = self._limits.tokens
+
+        def take(sequence: S, most: int) -> int:
+            chunks.append(chunk := self._take(sequence, most))
+            return chunk.end - chunk.start
+
+        kept = min(prefill.remaining, room // 2, room - len(ready) + 1)
+        if prefill.ranges:
+            kept = max(kept, prefill.range_around(prefill.computed + 1)[1] - prefill.computed)
+        for sequence in sorted(ready, key=lambda each: each.remaining):
+            if sequence is not prefill and room > kept:
+                room -= take(sequence, room - kept)
+        # Another answer to the same prompt is never so short, and waits to share its blocks.
+        while may_admit and room > kept and (short := self._admit(prefill)):
+            room -= take(short, room - kept)
+        take(prefill, room)
+        return chunks
+
     def _share_batch(self) -> None:
         self._oversized, places = None, self._limits.sequences
-        if not self.waiting or not self.running:
+        half = -(-places // 2)
+        if len(self.running) <= half or not self.waiting:
             return
         [(group, count)] = Counter(each.group for each in self.running).most_common(1)
-        if count > -(-places // 2):
+        if count > half:
             self._oversized = group
             full = len(self.running) + len(self.parked) >= places
-            if full and self._first_waiting(group):
+            if full and self.waiting.first(self._deferred, group):
                 self._preempt(next(each for each in reversed(self.running) if each.group is group))
-
-    def _first_waiting(self, *passed_over: object) -> S | None:
-        fit = (each for each in self.waiting if not each.paused and each not in self._deferred)
-        return next((each for each in fit if each.group not in passed_over), None)
 
     def _grow(self, sequence: S) -> bool:
         if sequence.length > self._long_rope_after and not sequence.long_rope:
@@ -212,8 +218,7 @@ class Scheduler(Generic[S]):
     def _requeue(self, sequence: S) -> None:
         del self.running[sequence]
         self._release(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.waiting.prepend(sequence)
         self._last_admitted = None  # it keeps its place at the head of the queue
 
     def _release(self, sequence: S) -> None:
@@ -240,9 +245,9 @@ class Scheduler(Generic[S]):
             return None
         served = lender.group if lender else self._last_admitted
         sequence = (
-            self._first_waiting(served, self._oversized)
-            or self._first_waiting(self._oversized)
-            or self._first_waiting()
+            self.waiting.first(self._deferred, served, self._oversized)
+            or self.waiting.first(self._deferred, self._oversized)
+            or self.waiting.first(self._deferred)
         )
         free = self.pool.free  # it grows with no release where windows pass blocks
         if sequence is None or (sequence is self._stuck and free <= self._free_when_stuck):
@@ -263,7 +268,7 @@ class Scheduler(Generic[S]):
             sequence.cache_hits = sequence.computed
             self.prefix_queries += sequence.length
             self.prefix_hits += sequence.computed
-        del self.waiting[sequence]
+        self.waiting.discard(sequence)
         self._last_admitted = sequence.group
         return sequence
 
