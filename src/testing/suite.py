@@ -21,6 +21,7 @@ from .contracts.int8 import Int8Contract
 from .contracts.int8_sums import Int8SumsContract
 from .contracts.latent import LatentContract
 from .contracts.linear import EmbedContract, LinearContract
+from .contracts.lora import LoraContract
 from .contracts.recurrent import RecurrentContract
 from .contracts.refusals import RefusalContract
 from .contracts.rms_norm import RMSNormContract
@@ -52,6 +53,7 @@ class AdapterContract(
     GatesContract,
     RecurrentContract,
     EncoderContract,
+    LoraContract,
     RMSNormContract,
     ScaleContract,
     SampleContract,
