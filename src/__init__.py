@@ -13,6 +13,13 @@ from .domain import (
     ToolCall,
 )
 from .domain.requests.outputs import FinishReason
+from .domain.requests.pooling import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingParams,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from .domain.requests.sampling import RequestOutputKind, SamplingKeywords
 from .library.async_llm import AsyncLLM
 from .library.engine_args import EngineArgs
@@ -32,6 +39,8 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EmbedsPrompt",
     "EngineArgs",
     "EngineKeywords",
@@ -40,11 +49,14 @@ __all__ = [
     "HexinferError",
     "Logprob",
     "OutputDelta",
+    "PoolingParams",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingKeywords",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

@@ -20,14 +20,22 @@ from .domain import (
 )
 from .domain.errors import naming_prompt
 from .domain.requests.outputs import join_deltas
-from .engine import Prompt, Request
+from .domain.requests.pooling import (
+    EmbeddingRequestOutput,
+    PoolingParams,
+    ScoringRequestOutput,
+    cannot,
+)
+from .engine import Engine, Prompt, Request
+from .engine.pooling.core import PoolingEngine
+from .library import pooling
 from .library.engine_args import EngineArgs
 from .library.keywords import EngineKeywords
 from .library.tokenizer import ScriptTokenizer
 from .library.vllm_keywords import read_options
 from .models import ArchitectureReader
 from .ports import Adapter, Message
-from .wiring import build_engine
+from .wiring import build_any_engine
 
 T = TypeVar("T")
 _log = logging.getLogger("hexinfer")
@@ -51,7 +59,9 @@ class LLM:
         **options: Unpack[EngineKeywords],
     ) -> None:
         settings = read_options(options)
-        self.engine = build_engine(model, settings, adapters=adapters, architectures=architectures)
+        self._engine = build_any_engine(
+            model, settings, adapters=adapters, architectures=architectures
+        )
         self._turn = RLock()
         self._inboxes: dict[str, list[OutputDelta]] = {}
 
@@ -60,11 +70,18 @@ class LLM:
         return cls(**vars(engine_args))
 
     @property
+    def engine(self) -> Engine:
+        """Only a model that generates text has one."""
+        if not isinstance(self._engine, Engine):
+            raise cannot(self.plan.model, "generate text")
+        return self._engine
+
+    @property
     def plan(self) -> Plan:
-        return self.engine.plan
+        return self._engine.plan
 
     def get_tokenizer(self) -> ScriptTokenizer:
-        return ScriptTokenizer(self.engine.tokenizer)
+        return ScriptTokenizer(self._engine.tokenizer)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model suggests, as a copy that is yours to change."""
@@ -151,9 +168,40 @@ class LLM:
             raise RequestError("A prepared request has its sampling settings already.")
         return self._stream(request)
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """An embedding for each prompt. One that is too long is refused, unless it may be cut."""
+        params = pooling.with_truncation(pooling_params, truncate_prompt_tokens)
+        return pooling.embed(self._pooler("embed text"), prompts, params, use_tqdm=use_tqdm)
+
+    def score(
+        self,
+        queries: Prompt | Sequence[Prompt],
+        documents: Prompt | Sequence[Prompt],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        chat_template: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[ScoringRequestOutput]:
+        """Scores each document against the one query, or against its own.
+
+        A reranker reads each pair together. An embedding model gives the pair's cosine.
+        """
+        engine = self._pooler("score pairs of texts")
+        params = pooling.with_truncation(pooling_params, truncate_prompt_tokens)
+        return pooling.score(engine, queries, documents, params, chat_template, use_tqdm=use_tqdm)
+
     def close(self) -> None:
         """Releases the weights and the cache."""
-        self.engine.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -165,6 +213,11 @@ class LLM:
         traceback: TracebackType | None,
     ) -> None:
         self.close()
+
+    def _pooler(self, wish: str) -> PoolingEngine:
+        if not isinstance(self._engine, PoolingEngine):
+            raise cannot(self.plan.model, wish)
+        return self._engine
 
     def _stream(self, request: Request) -> Generator[OutputDelta, None, None]:
         inbox: list[OutputDelta] = []

@@ -46,7 +46,8 @@ def plan(
     with contextlib.redirect_stdout(sys.stderr):
         made = plan_model(model, EngineOptions.from_keywords(options), profile=profile)
     if as_json:
-        print(json.dumps(made.as_json() | {"decode_bytes_per_token": decode_bytes(made)}, indent=2))
+        speed = {} if made.model.pooling else {"decode_bytes_per_token": decode_bytes(made)}
+        print(json.dumps(made.as_json() | speed, indent=2))
         return
     console = Console(highlight=False, markup=False, emoji=False)
     requested, total = made.memory.requested, made.memory.total
@@ -59,19 +60,27 @@ def plan(
         style="bold",
     )
     sizes = {term: getattr(made.memory.footprint, term) for term in MEMORY_TERMS}
-    sizes["kv_cache"] = made.memory.kv_cache
+    if made.model.pooling:
+        del sizes["graphs"]
+    else:
+        sizes["kv_cache"] = made.memory.kv_cache
     sizes["not used"] = total - sum(sizes.values())
     console.print(_bar(sizes, min(console.width, _BAR_WIDTH) - 2), _legend(made, sizes), sep="\n")
-    sequences = f"{made.full_sequences:,} full-length sequence{'s' * (made.full_sequences != 1)}"
-    console.print(f"\nThe cache holds {made.kv_tokens:,} tokens: {sequences}.")
-    if made.cache_groups.bundled:
-        console.print(_kinds(made))
-    console.print(f"One sequence decodes {format_limit(made)} {assumed_bandwidth(made)}.")
+    if not made.model.pooling:
+        _print_decoding(console, made)
     notes = Table.grid(padding=(0, 1))
     for note in made.notes:
         notes.add_row("note:", Text(note), style="yellow")
     if made.notes:
         console.print("", notes)
+
+
+def _print_decoding(console: Console, made: Plan) -> None:
+    sequences = f"{made.full_sequences:,} full-length sequence{'s' * (made.full_sequences != 1)}"
+    console.print(f"\nThe cache holds {made.kv_tokens:,} tokens: {sequences}.")
+    if made.cache_groups.bundled:
+        console.print(_kinds(made))
+    console.print(f"One sequence decodes {format_limit(made)} {assumed_bandwidth(made)}.")
 
 
 def _decisions(made: Plan) -> Table:

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from ..domain import EngineOptions, HexinferError
 from ..domain.checks import brief
 from ..domain.units import parse_bytes
-from ..engine import AsyncEngine
+from ..engine import Engine
 from ..server import settings as limits
-from ..wiring import build_engine
+from ..wiring import build_any_engine
 from ..wiring.build import follow_if_asked
 from . import answering
 from . import listening as flags
@@ -108,7 +108,7 @@ def serve(
     engine_options = EngineOptions.from_keywords(options)
     follow_if_asked(model, engine_options)
 
-    from ..server.app import build_app
+    from ..server.app import build_app, driven
     from ..server.http.listener import Listener, ListenerSettings
 
     listening = ListenerSettings(
@@ -125,9 +125,10 @@ def serve(
         if not (settings.api_keys or listener.is_loopback):
             _log.warning("Anyone who can reach %s may use the model. Set --api-key.", host)
         with listener.loading(root_path):
-            engine = AsyncEngine(build_engine(model, engine_options))
+            engine = driven(built := build_any_engine(model, engine_options))
             resources.callback(engine.close)
             app = build_app(engine, settings)
-        if engine_options.kv_role == "prefill" and (transfer := engine.engine.kv_transfer):
+        transfer = built.kv_transfer if isinstance(built, Engine) else None
+        if engine_options.kv_role == "prefill" and transfer:
             print(f"Sending KV from {transfer.address}", file=sys.stderr)
         listener.serve(app)

@@ -14,3 +14,6 @@ class Decision(Generic[T_co]):
     value: T_co
     reason: str
     warnings: tuple[str, ...] = ()
+
+    def named(self, name: str) -> "Decision[str]":
+        return Decision(name, self.reason, self.warnings)

@@ -22,6 +22,9 @@ class EngineKeywords(IgnoredKeywords, total=False):
     revision: str | None
     download_dir: _Path | None
     hf_overrides: Mapping[str, object] | str | None
+    runner: str | None
+    convert: str | None
+    pooler_config: Mapping[str, object] | str | None
     load_format: str | None
     device: str | None
     dtype: "str | torch.dtype | None"

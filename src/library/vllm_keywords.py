@@ -6,7 +6,7 @@ from typing import TypedDict
 import attrs
 
 from ..domain import EngineOptions, HexinferError
-from ..domain.checks import brief
+from ..domain.checks import brief, one_of
 
 
 class IgnoredKeywords(TypedDict, total=False):
@@ -35,6 +35,8 @@ class IgnoredKeywords(TypedDict, total=False):
     safetensors_load_strategy: str | None
     skip_tokenizer_init: bool | None
     swap_space: float | None
+    task: str | None
+    """vLLM's older way to say `runner` and `convert`, which it is read as."""
     trust_remote_code: bool | None
     use_tqdm_on_load: bool | None
 
@@ -68,6 +70,13 @@ REFUSED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "tokenizer_mode": (("auto", "hf"), "The model's tokenizer.json is used."),
     "tokenizer_revision": ((), "Name a folder that has it in tokenizer."),
 }
+_TASKS: Mapping[str, Mapping[str, str]] = {
+    "auto": {},
+    "generate": {"runner": "generate"},
+    "embed": {"convert": "embed"},
+    "embedding": {"convert": "embed"},
+    "score": {"runner": "pooling"},
+}
 
 
 def read_options(keywords: Mapping[str, object]) -> EngineOptions:
@@ -77,4 +86,7 @@ def read_options(keywords: Mapping[str, object]) -> EngineOptions:
         neutral, cure = REFUSED[name]
         if keywords[name] is not None and keywords[name] not in neutral:
             raise HexinferError(f"vLLM's {name}={brief(keywords[name])} is not supported. {cure}")
-    return EngineOptions.from_keywords({k: v for k, v in keywords.items() if k not in foreign})
+    given = {name: value for name, value in keywords.items() if name not in foreign}
+    for name, value in _TASKS[one_of("task", keywords.get("task") or "auto", _TASKS)].items():
+        given[name] = value if given.get(name) in (None, "auto") else given[name]
+    return EngineOptions.from_keywords(given)

@@ -2,7 +2,15 @@
 
 from .adapter import PORTS_VERSION, Adapter, Kernels, KernelSettings, Runtime, hookimpl
 from .device import Device, GraphMeter, HostArray, Mirror
-from .files import Checkpoint, Message, ModelSource, OpenTokenizer, Progress, Tokenizer
+from .files import (
+    Checkpoint,
+    Message,
+    ModelSource,
+    OpenTokenizer,
+    PairTokenizer,
+    Progress,
+    Tokenizer,
+)
 from .grammar import GrammarCompiler, Matcher
 from .ops.activate import ACTIVATE, ActivateOp, Activation
 from .ops.attention import AttentionBackend, AttentionBatch, LayerCache, SinkAttentionBackend
@@ -91,6 +99,7 @@ __all__ = [
     "OpName",
     "OpenTokenizer",
     "PackedWeight",
+    "PairTokenizer",
     "Program",
     "Progress",
     "QuantizeOp",

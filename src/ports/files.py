@@ -67,6 +67,22 @@ class OpenTokenizer(Tokenizer, Protocol):
 
 
 @runtime_checkable
+class PairTokenizer(Tokenizer, Protocol):
+    """A tokenizer that shows its special tokens' places. A pooling model needs one."""
+
+    @property
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text."""
+
+    @property
+    def pair_wrapping(self) -> tuple[list[int], list[int], list[int], bool]:
+        """Those before, between and after two texts, and whether the second has type 1."""
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """With no special tokens, and on several threads."""
+
+
+@runtime_checkable
 class ModelSource(Protocol):
     """A model's files. Nothing is fetched before it is asked for."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..domain import OutputDelta
 from ..engine import AsyncEngine
-from .http.errors import ApiError, shut_down
+from .http.errors import ApiError, engine_failed, queue_full, shut_down
 from .http.pacing import Pacer
 from .job import Deltas, Job, Usage
 from .monitoring.metrics import CompletionTimes, Metrics
@@ -39,7 +39,7 @@ class Dispatcher:
         if not self._failure_logged:
             self._failure_logged = True
             _log.error("The engine failed.", exc_info=self.engine.failure)
-        return ApiError(503, "The engine has failed, and the server must be restarted.")
+        return engine_failed()
 
     def take(self, places: int) -> None:
         if places > self._capacity:
@@ -49,7 +49,7 @@ class Dispatcher:
                 "Split it, or raise --max-queue-length.",
             )
         if self._taken + places > self._capacity:
-            raise ApiError(429, "The queue is full. Try again, or raise --max-queue-length.")
+            raise queue_full()
         self._taken += places
 
     def release(self, places: int) -> None:

@@ -10,6 +10,7 @@ from ..domain.chat.messages import tool_calls
 from ..domain.chat.reply import Reply
 from ..domain.requests.isolation import with_owner, with_salt
 from ..engine import Engine, Request
+from ..engine.pooling.core import PoolingEngine
 from ..engine.requests.chat_template import ChatPrompt, ChatTemplate
 from ..engine.requests.token_count import count_past
 from ..ports import Tokenizer
@@ -35,7 +36,36 @@ def effort_variables(effort: str | None) -> JsonObject:
 
 
 @attrs.define
-class PromptReader:
+class TextReader:
+    """What the tokenizer's routes need, of any kind of model."""
+
+    engine: Engine | PoolingEngine
+    settings: ServerSettings
+    client: Client
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.engine.tokenizer is None:
+            raise _no_tokenizer()
+        return self.engine.tokenizer
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The text need not fit the context, unlike that of `Engine.prepare`."""
+        self.client.check_present()
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("The text has a lone surrogate, which is not Unicode.") from None
+        limit = max(MAX_TEXT_TOKENS, self.engine.plan.max_model_len)
+        if not count_past(self.tokenizer, text, limit):
+            tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            if len(tokens) <= limit:
+                return tokens
+        raise RequestError(f"The text has over {limit} tokens. Cut or split it before sending it.")
+
+
+@attrs.define
+class PromptReader(TextReader):
     """One for each HTTP request, whose prompts it counts together."""
 
     engine: Engine
@@ -47,12 +77,6 @@ class PromptReader:
     """Once it has been rendered."""
     _group: object = attrs.field(factory=object, init=False)
     _tokens: int = attrs.field(default=0, init=False)
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        if self.engine.tokenizer is None:
-            raise _no_tokenizer()
-        return self.engine.tokenizer
 
     @property
     def template(self) -> ChatTemplate:
@@ -82,20 +106,6 @@ class PromptReader:
             variables[name] = variables.get(name) or self.settings.chat_template_kwargs.get(name)
         self.conversation = attrs.evolve(conversation, variables=variables)
         return self.template.prompt(self.conversation)
-
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """The text need not fit the context, unlike that of `Engine.prepare`."""
-        self.client.check_present()
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The text has a lone surrogate, which is not Unicode.") from None
-        limit = max(MAX_TEXT_TOKENS, self.engine.plan.max_model_len)
-        if not count_past(self.tokenizer, text, limit):
-            tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-            if len(tokens) <= limit:
-                return tokens
-        raise RequestError(f"The text has over {limit} tokens. Cut or split it before sending it.")
 
     def prepare_chat(
         self, conversation: Conversation, params: SamplingParams, body: GenerationBody

@@ -14,7 +14,7 @@ from ..engine import AsyncEngine
 from ..engine.requests.chat_template import ChatTemplate
 from .generation import Dispatcher, Generation
 from .http.auth import owner_of
-from .http.bodies import checked_body, parse_json, read_bytes
+from .http.bodies import SMALL_BODY, checked_body, parse_json, read_bytes
 from .http.client import Client
 from .http.errors import ApiError, json_response
 from .job import Job
@@ -31,7 +31,6 @@ from .streaming import GenerationResponse
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 Route = Callable[[Request], Awaitable[Response]]
-_SMALL_BODY = 1 << 15
 _FILTER_HINT = re.compile(
     rb'"(response_format|structured_outputs|guided_|tools|format|output_format|bad_words'
     rb"|previous_response_id|item_reference)"
@@ -45,7 +44,6 @@ class Routes:
         self.store = ResponseStore(settings.max_store_bytes)
         self._defaults = sampling_defaults(engine.engine, settings)
         self._dispatcher = Dispatcher(engine, self.metrics, settings)
-        self._started = int(time.time())
         self._template = None
         if tokenizer := engine.engine.tokenizer:
             parsers = (settings.tool_call_parser, settings.reasoning_parser)
@@ -86,7 +84,7 @@ class Routes:
 
     async def release(self, request: Request) -> Response:
         # It takes no place in the queue: a full server needs its blocks back the most.
-        values = parse_json(await read_bytes(request, _SMALL_BODY))
+        values = parse_json(await read_bytes(request, SMALL_BODY))
         params = checked_body(ReleaseBody, values, self._settings).kv_transfer_params
         transfer = need_transfer(self._engine.kv_transfer)
         transfer.release(params.model_dump(), owner=owner_of(request.scope))
@@ -104,32 +102,13 @@ class Routes:
         self.store.delete(owner_of(request.scope), response_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
-    async def models(self) -> Response:
-        cards = [self._card(name) for name in self._settings.names]
-        return json_response({"object": "list", "data": cards})
-
-    async def model(self, name: str) -> Response:
-        if name not in self._settings.names:
-            raise ApiError(404, "There is no such model. /v1/models lists them.", "model")
-        return json_response(self._card(name))
-
     async def health(self) -> Response:
         self._dispatcher.check_health()
         return Response()
 
-    def _card(self, name: str) -> JsonObject:
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "hexinfer",
-            "root": self._settings.model,
-            "max_model_len": self._engine.plan.max_model_len,
-        }
-
     async def _read(self, request: Request, use: Callable[[JsonObject, PromptReader], T]) -> T:
         raw = await read_bytes(request, self._settings.max_body_bytes)
-        lane = "large" if len(raw) > _SMALL_BODY else "small"
+        lane = "large" if len(raw) > SMALL_BODY else "small"
         if lane == "small" and _FILTER_HINT.search(raw):
             lane = "grammar"
         client = Client(owner_of(request.scope))

@@ -13,6 +13,7 @@ MAX_ALLOWED_TOKENS = 1 << 19
 MAX_BUFFERED_TOKENS = 3_000_000
 MAX_N = 128
 MAX_COMPLETIONS = 1024
+MAX_POOLING_INPUTS = 2048
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_BAD_WORDS = 128
@@ -27,6 +28,10 @@ MAX_STORE_BYTES = 256 << 20
 KEEP_ALIVE_INTERVAL = 15.0
 LOG_STATS_INTERVAL = 10.0
 MARKDOWN_PATH = "/page/markdown"
+GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+EMBEDDINGS_PATH = "/v1/embeddings"
+SCORE_PATHS = ("/v1/score", "/score")
+RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
 
 
 @attrs.frozen(kw_only=True)

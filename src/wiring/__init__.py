@@ -1,5 +1,5 @@
 """The composition root: discover an adapter, plan, and build. Only here do ports meet adapters."""
 
-from .build import build_engine, open_runtime, plan_model
+from .build import build_any_engine, build_engine, open_runtime, plan_model
 
-__all__ = ["build_engine", "open_runtime", "plan_model"]
+__all__ = ["build_any_engine", "build_engine", "open_runtime", "plan_model"]

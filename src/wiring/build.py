@@ -26,10 +26,16 @@ from ..domain import EngineOptions, Fields, HexinferError, Plan, make_plan
 from ..domain.checks import one_of
 from ..domain.errors import one_line
 from ..domain.planning.advice import plan_or_advise
+from ..domain.planning.pooling import make_pooling_plan
+from ..domain.requests.pooling import cannot
 from ..engine import Engine
+from ..engine.pooling.core import PoolingEngine
+from ..engine.pooling.startup import start_pooling_engine
 from ..engine.runner.loading import Connect, Startup
 from ..engine.startup import start_engine, start_follower
 from ..models import Architecture, ArchitectureReader
+from ..models.pooling.architecture import PoolingArchitecture
+from ..models.pooling.registry import read_pooling_architecture
 from ..models.registry import read_architecture
 from ..ports import Adapter, Checkpoint, KernelSettings, ModelSource, Progress, Runtime
 from ..ports.collective import Ranks
@@ -58,7 +64,7 @@ def plan_model(
     `profile` is a device's name or a file from `hexinfer doctor --json`, in place of this machine.
     """
     options = options or EngineOptions()
-    architecture = _architecture(open_source(model, options), architectures)
+    architecture = _architecture(open_source(model, options), options, architectures)
     plugins = _plugins(adapters)
     chosen = select_profile(plugins, profile) if profile else select_device(plugins, options.device)
     return plan_or_advise(_planner(architecture, chosen), options)
@@ -78,6 +84,28 @@ def build_engine(
     the class name in `config.json`. With a `tensor_parallel_size`, it starts the other ranks. Under
     torchrun they are there already: on them it never returns, and exits once rank 0 has closed.
     """
+    engine = build_any_engine(
+        model,
+        options,
+        adapters=adapters,
+        architectures=architectures,
+        progress=progress,
+        pools=False,
+    )
+    assert isinstance(engine, Engine)
+    return engine
+
+
+def build_any_engine(
+    model: _Model,
+    options: EngineOptions | None = None,
+    *,
+    adapters: Sequence[Adapter] | None = None,
+    architectures: Mapping[str, ArchitectureReader] | None = None,
+    progress: Progress = terminal_progress,
+    pools: bool = True,
+) -> Engine | PoolingEngine:
+    """As `build_engine`, but a model that embeds or scores gets its own kind, if `pools`."""
     options = options or EngineOptions()
     follow_if_asked(model, options, adapters=adapters, architectures=architectures)
     with contextlib.ExitStack() as resources:
@@ -87,6 +115,10 @@ def build_engine(
         choice = _choose(model, options, adapters, architectures, ranks)
         for note in choice.plan.notes:
             _log.warning(note)
+        if isinstance(choice.architecture, PoolingArchitecture):
+            if not pools:
+                raise cannot(choice.plan.model, "generate text")
+            return _pooling_engine(choice, choice.architecture, progress)
         if choice.plan.ranks > 1 and ranks is None:
             if isinstance(model, ModelSource) or adapters is not None or architectures:
                 raise HexinferError(
@@ -147,7 +179,7 @@ def open_runtime(device: str | Adapter = "auto", settings: KernelSettings | None
 
 class _Choice(NamedTuple):
     source: ModelSource
-    architecture: Architecture
+    architecture: Architecture | PoolingArchitecture
     adapter: Adapter
     planner: Callable[..., Plan]
     plan: Plan
@@ -161,7 +193,7 @@ def _choose(
     ranks: Ranks | None,
 ) -> _Choice:
     source = open_source(model, options)
-    architecture = _architecture(source, architectures)
+    architecture = _architecture(source, options, architectures)
     chosen = select_device(_plugins(adapters), options.device)
     planner = _planner(architecture, chosen)
     if ranks:
@@ -183,22 +215,36 @@ def _lead(
     return engine
 
 
-def _startup(
-    choice: _Choice, ranks: "TorchRanks | None", progress: Progress, resources: contextlib.ExitStack
-) -> Startup:
+def _pooling_engine(
+    choice: _Choice, architecture: PoolingArchitecture, progress: Progress
+) -> PoolingEngine:
     source, plan = choice.source, choice.plan
-    settings = KernelSettings(
+    with _ordinary_tensors():
+        runtime, tokenizer = _open(choice.adapter, _kernel_settings(plan)), source.tokenizer()
+        checkpoint = _checkpoint(source, plan.options)
+        return start_pooling_engine(architecture, plan, runtime, tokenizer, checkpoint, progress)
+
+
+def _kernel_settings(plan: Plan) -> KernelSettings:
+    return KernelSettings(
         activation_dtype=plan.activation_dtype,
         linear_backend=plan.linear_backend,
         threads=plan.threads,
         graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
         mixed_buckets=plan.mixed_buckets,
     )
+
+
+def _startup(
+    choice: _Choice, ranks: "TorchRanks | None", progress: Progress, resources: contextlib.ExitStack
+) -> Startup:
+    source, plan = choice.source, choice.plan
+    assert isinstance(choice.architecture, Architecture)
     apart = ranks and ranks.neighbours < ranks.size and plan.options.load_format != "dummy"
     return Startup(
         architecture=choice.architecture,
         source=source,
-        runtime=_open(choice.adapter, settings),
+        runtime=_open(choice.adapter, _kernel_settings(plan)),
         plan=plan,
         checkpoint=functools.partial(_checkpoint, source, plan.options),
         replan=lambda measured: choice.planner(plan.options, measured=measured),
@@ -258,9 +304,12 @@ def _local_workers(model: str, choice: _Choice) -> contextlib.AbstractContextMan
 
 
 def _architecture(
-    source: ModelSource, extra: Mapping[str, ArchitectureReader] | None
-) -> Architecture:
-    config = Fields.of(source.config(), "config.json")
+    source: ModelSource, options: EngineOptions, extra: Mapping[str, ArchitectureReader] | None
+) -> Architecture | PoolingArchitecture:
+    config, tokenizer = Fields.of(source.config(), "config.json"), functools.cache(source.tokenizer)
+    own = not set(config.texts("architectures")).isdisjoint(extra or ())
+    if not own and (pooling := read_pooling_architecture(config, options, tokenizer)):
+        return pooling
     return read_architecture(config, extra or {}, installed_families())
 
 
@@ -268,9 +317,11 @@ def _plugins(adapters: Sequence[Adapter] | None) -> list[Plugin]:
     return installed_plugins() if adapters is None else [Plugin.of(each) for each in adapters]
 
 
-def _planner(architecture: Architecture, chosen: Selection) -> Callable[..., Plan]:
+def _planner(
+    architecture: Architecture | PoolingArchitecture, chosen: Selection
+) -> Callable[..., Plan]:
     return functools.partial(
-        make_plan,
+        make_pooling_plan if architecture.spec.pooling else make_plan,
         architecture.spec,
         chosen.adapter.platform,
         chosen.device,

@@ -123,7 +123,7 @@ def test_a_huge_body_is_refused_whether_or_not_it_declares_its_size(server):
 
 
 def test_unknown_routes_and_methods_are_refused_in_the_same_shape(server):
-    assert refusal(server.ask("/v1/embeddings", {}))[0] == 404
+    assert refusal(server.ask("/v1/moderations", {}))[0] == 404
     assert refusal(server.ask(TEXT))[0] == 405
 
 

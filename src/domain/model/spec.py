@@ -7,6 +7,7 @@ import attrs
 
 from ..dtypes import DType
 from .experts import ExpertsSpec
+from .pooling import PoolingSpec
 from .quantization.schemes import UNQUANTIZED, Quantization
 from .state import StateSpec
 
@@ -109,3 +110,5 @@ class ModelSpec:
     quantization: Quantization = UNQUANTIZED
     fp8_cache: bool = False
     """Whether the checkpoint was calibrated for an fp8 KV cache."""
+    pooling: PoolingSpec | None = None
+    """Of a model that embeds or scores whole texts. It has no cache, and its head no outputs."""

@@ -245,6 +245,12 @@ class _Share:
         return self.longest_context() > 0
 
 
+def usable_memory(device: DeviceFacts, utilization: float | None) -> int:
+    """What a model with no cache may take."""
+    share = int(device.total_memory * (utilization or _DEVICE_UTILIZATION))
+    return min(share, _usable_free_memory(device)[0])
+
+
 def _usable_free_memory(device: DeviceFacts) -> tuple[int, tuple[str, ...]]:
     free, total = device.free_memory, device.total_memory
     if device.free_memory_error is not None:

@@ -1,6 +1,6 @@
 """The plan's smaller decisions: quantisation, backends, graphs and the number of sequences."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..cache.groups import CacheGroups
 from ..checks import one_of
@@ -36,6 +36,10 @@ def borrowed_ops(
     borrowed += [
         op for op in dict.fromkeys((*Op, *sorted(model.ops))) if op not in platform.own_ops
     ]
+    return reference_ops(platform, borrowed)
+
+
+def reference_ops(platform: Platform, borrowed: Sequence[str]) -> Decision[str]:
     if borrowed:
         return Decision(", ".join(borrowed), f"{platform.name} has no kernels for them")
     return Decision("none", f"{platform.name} implements every op")

@@ -83,6 +83,19 @@ class EngineOptions:
     hf_overrides: str | None = _option(
         None, _json_text, "Keys that replace those of config.json, as a dict or as JSON."
     )
+    runner: str = _option(
+        "auto",
+        _choice(("auto", "generate", "pooling")),
+        "auto, generate, or pooling to embed or score text. The model's files decide.",
+    )
+    convert: str = _option(
+        "auto",
+        _choice(("auto", "embed", "classify"), none="auto"),
+        "auto, embed, or classify for a reranker: what a pooling model gives.",
+    )
+    pooler_config: str | None = _option(
+        None, _json_text, "Pooling settings that replace the model's, as a dict or as JSON."
+    )
     load_format: str = _option(
         "auto",
         _choice(("auto", "dummy"), safetensors="auto", gguf="auto"),

@@ -113,11 +113,13 @@ class Plan:
 
     @property
     def kv_tokens(self) -> int:
-        return self.cache_groups.tokens_in(self.memory.blocks, self.max_model_len)
+        blocks = self.memory.blocks
+        return blocks and self.cache_groups.tokens_in(blocks, self.max_model_len)
 
     @property
     def full_sequences(self) -> int:
-        return self.memory.blocks // self.cache_groups.blocks_for(self.max_model_len)
+        blocks = self.memory.blocks
+        return blocks and blocks // self.cache_groups.blocks_for(self.max_model_len)
 
     @property
     def kv_kinds(self) -> list[KindShare]:
@@ -282,21 +284,17 @@ def make_plan(
         decisions={
             "adapter": adapter or Decision(platform.name, "as requested"),
             "reference_ops": borrowed_ops(platform, model, backend.value),
-            "dtype": _named(dtype, dtype.value.value),
-            "quantization": _named(quantization, quantization.value.name),
-            "linear_backend": _named(linear, linear.value.name),
-            "kv_cache_dtype": _named(kv_dtype, kv_dtype.value.value),
-            "attention_backend": _named(backend, backend.value.name),
-            "kv_cache_layout": _named(layout, layout.value.value),
+            "dtype": dtype.named(dtype.value.value),
+            "quantization": quantization.named(quantization.value.name),
+            "linear_backend": linear.named(linear.value.name),
+            "kv_cache_dtype": kv_dtype.named(kv_dtype.value.value),
+            "attention_backend": backend.named(backend.value.name),
+            "kv_cache_layout": layout.named(layout.value.value),
             **_grown_block(demand.groups, options),
-            "graphs": _named(graphs, "on" if graphs.value else "off"),
-            **({"tensor_parallel_size": _named(sharding, str(size))} if size > 1 else {}),
+            "graphs": graphs.named("on" if graphs.value else "off"),
+            **({"tensor_parallel_size": sharding.named(str(size))} if size > 1 else {}),
         },
     )
-
-
-def _named(decision: Decision[object], name: str) -> Decision[str]:
-    return Decision(name, decision.reason, decision.warnings)
 
 
 def _grown_block(groups: CacheGroups, options: EngineOptions) -> dict[str, Decision[str]]:

@@ -14,6 +14,8 @@ from ..settings import MAX_JSON_DEPTH, MAX_JSON_ITEMS, ServerSettings
 from .errors import ApiError
 
 B = TypeVar("B", bound=Body)
+SMALL_BODY = 1 << 15
+"""Bytes that are read in no time."""
 # Token ids lie no deeper than this: in a prompt, in a list of them, in the body.
 _PROMPT_DEPTH = 3
 

@@ -90,6 +90,14 @@ async def error_response(request: Request, error: Exception) -> Response:
     return ApiError(error.status_code, message).response(path, error.headers)
 
 
+def engine_failed() -> ApiError:
+    return ApiError(503, "The engine has failed, and the server must be restarted.")
+
+
+def queue_full() -> ApiError:
+    return ApiError(429, "The queue is full. Try again, or raise --max-queue-length.")
+
+
 def shut_down() -> ApiError:
     return ApiError(503, "The server shut down before the answer was complete.")
 

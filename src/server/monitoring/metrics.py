@@ -1,5 +1,6 @@
 """Prometheus metrics, under vLLM's names and labels."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -8,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ...engine import AsyncEngine, KVTransfer
+from ...engine.pooling.core import PoolingEngine
 
 _Figure = tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], str, str, float]
 _LABELS = ("engine", "model_name")
@@ -31,13 +33,49 @@ class CompletionTimes:
     tokens: int = 0
 
 
-class Metrics:
-    def __init__(self, engine: AsyncEngine, model: str) -> None:
+class _ModelMetrics:
+    """What every kind of model has."""
+
+    def __init__(self, model: str) -> None:
         self._labels = ("0", model)
         self.registry = prometheus.CollectorRegistry()
-        self.registry.register(_EngineCollector(engine, self._labels))
         prometheus.ProcessCollector(registry=self.registry)
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
+        self._whole = self._histogram("e2e_request_latency_seconds", "From arrival to the end.")
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(_WithOlderNames(self.registry))
+
+    def _counter(self, name: str, meaning: str) -> prometheus.Counter:
+        counter = prometheus.Counter(f"vllm:{name}", meaning, _LABELS, registry=self.registry)
+        return counter.labels(*self._labels)
+
+    def _histogram(
+        self, name: str, meaning: str, buckets: Sequence[float] = SECONDS
+    ) -> prometheus.Histogram:
+        return prometheus.Histogram(
+            f"vllm:{name}", meaning, _LABELS, registry=self.registry, buckets=buckets
+        ).labels(*self._labels)
+
+
+class PoolingMetrics(_ModelMetrics):
+    def __init__(self, engine: PoolingEngine, model: str) -> None:
+        super().__init__(model)
+        for state, meaning in (("running", "Inputs in the step."), ("waiting", "Inputs queued.")):
+            gauge = prometheus.Gauge(
+                f"vllm:num_requests_{state}", meaning, _LABELS, registry=self.registry
+            )
+            gauge.labels(*self._labels).set_function(functools.partial(getattr, engine, state))
+
+    def note_end(self, tokens: int, seconds: float) -> None:
+        self.prompt_tokens.inc(tokens)
+        self._whole.observe(seconds)
+
+
+class Metrics(_ModelMetrics):
+    def __init__(self, engine: AsyncEngine, model: str) -> None:
+        super().__init__(model)
+        self.registry.register(_EngineCollector(engine, self._labels))
         self.generation_tokens = self._counter("generation_tokens", "Tokens of answers.")
         ended = prometheus.Counter(
             "vllm:request_success",
@@ -51,7 +89,6 @@ class Metrics:
         self._first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._gaps = histogram("inter_token_latency_seconds", "From one token to the next.")
         self._pace = histogram("request_time_per_output_token_seconds", "An answer's mean gap.")
-        self._whole = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self._queue = histogram("request_queue_time_seconds", "From arrival to the first step.")
         self._prefill = histogram("request_prefill_time_seconds", "First step to first token.")
         self._decode = histogram("request_decode_time_seconds", "First token to last token.")
@@ -94,20 +131,6 @@ class Metrics:
         counters = (self.prompt_tokens, self.generation_tokens)
         prompts, answers = (next(iter(each.collect())).samples[0].value for each in counters)
         return prompts, answers
-
-    def render(self) -> bytes:
-        return prometheus.generate_latest(_WithOlderNames(self.registry))
-
-    def _counter(self, name: str, meaning: str) -> prometheus.Counter:
-        counter = prometheus.Counter(f"vllm:{name}", meaning, _LABELS, registry=self.registry)
-        return counter.labels(*self._labels)
-
-    def _histogram(
-        self, name: str, meaning: str, buckets: Sequence[float] = SECONDS
-    ) -> prometheus.Histogram:
-        return prometheus.Histogram(
-            f"vllm:{name}", meaning, _LABELS, registry=self.registry, buckets=buckets
-        ).labels(*self._labels)
 
 
 class _WithOlderNames(Collector):

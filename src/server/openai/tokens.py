@@ -3,20 +3,25 @@
 from ...domain import RequestError
 from ...ports import OpenTokenizer
 from ..http.bodies import checked_body
-from ..prompts import PromptReader
+from ..prompts import PromptReader, TextReader
 from ..schema import JsonObject
 from .chat import read_conversation
 from .schema import DetokenizeBody, TokenizeChat, TokenizeText
 
 
 def tokenize(values: JsonObject, reader: PromptReader) -> JsonObject:
-    body: TokenizeChat | TokenizeText
-    if "messages" in values:
-        body = checked_body(TokenizeChat, values, reader.settings)
-        text = reader.render(read_conversation(body, body.tools)).text
-    else:
-        body = checked_body(TokenizeText, values, reader.settings)
-        text = body.prompt
+    if "messages" not in values:
+        return tokenize_text(values, reader)
+    body = checked_body(TokenizeChat, values, reader.settings)
+    return _tokens(reader.render(read_conversation(body, body.tools)).text, body, reader)
+
+
+def tokenize_text(values: JsonObject, reader: TextReader) -> JsonObject:
+    body = checked_body(TokenizeText, values, reader.settings)
+    return _tokens(body.prompt, body, reader)
+
+
+def _tokens(text: str, body: TokenizeChat | TokenizeText, reader: TextReader) -> JsonObject:
     tokens = reader.encode(text, add_special_tokens=body.add_special_tokens)
     pieces = None
     if body.return_token_strs and isinstance(tokenizer := reader.tokenizer, OpenTokenizer):
@@ -29,7 +34,7 @@ def tokenize(values: JsonObject, reader: PromptReader) -> JsonObject:
     }
 
 
-def detokenize(values: JsonObject, reader: PromptReader) -> JsonObject:
+def detokenize(values: JsonObject, reader: TextReader) -> JsonObject:
     tokens = checked_body(DetokenizeBody, values, reader.settings).tokens
     plan = reader.engine.plan
     # Decoding holds the GIL, so its length is bounded.

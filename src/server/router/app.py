@@ -13,19 +13,18 @@ from starlette.types import ASGIApp
 
 from ..http.application import add_operator_routes, guarded
 from ..http.auth import KEY_HEADERS, OWNER_HEADER, owner_of
-from ..http.bodies import read_bytes
+from ..http.bodies import SMALL_BODY, read_bytes
 from ..http.errors import json_response
 from ..http.origins import foreign_origin
 from ..monitoring.requests import ID_HEADER, notes_of
 from ..page.routes import add_page_routes
-from ..settings import RouterSettings
+from ..settings import EMBEDDINGS_PATH, GENERATING_PATHS, RERANK_PATHS, SCORE_PATHS, RouterSettings
 from .relay import Relay, Servers
 from .split_body import SplitBody
 from .upstreams import Pool
 
 _CONNECT_SECONDS = 3
 _IDLE_CONNECTIONS = 64
-_SMALL_BODY = 1 << 15
 
 
 def build_router(settings: RouterSettings) -> ASGIApp:
@@ -61,7 +60,7 @@ def build_router(settings: RouterSettings) -> ASGIApp:
     async def generate(request: Request) -> Response:
         raw, path = await read_bytes(request, settings.max_body_bytes), request.scope["route"].path
         split = functools.partial(SplitBody, raw, path)
-        body = split() if len(raw) <= _SMALL_BODY else await asyncio.to_thread(split)
+        body = split() if len(raw) <= SMALL_BODY else await asyncio.to_thread(split)
         return relay(request, path, body)
 
     async def forward(request: Request) -> Response:
@@ -82,9 +81,10 @@ def build_router(settings: RouterSettings) -> ASGIApp:
     app.get("/v1/models")(forward)
     app.get("/v1/models/{name:path}")(named)
     app.api_route("/v1/responses/{name}", methods=["GET", "DELETE"])(named)
-    for path in ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"):
+    for path in GENERATING_PATHS:
         app.post(path)(generate)
-    for path in ("/v1/messages/count_tokens", "/tokenize", "/detokenize"):
+    pooling = (EMBEDDINGS_PATH, *SCORE_PATHS, *RERANK_PATHS)
+    for path in ("/v1/messages/count_tokens", "/tokenize", "/detokenize", *pooling):
         app.post(path)(forward)
     return guarded(app, registry, settings.api_keys, settings.root_path)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from ..harness.variants import Axis, over
 from ..oracles.linear import normed
 from .refusals import refuses
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: lambda x: x * (x / -math.sqrt(2)).erfc() / 2,
     Activation.GELU_TANH: lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
     Activation.RELU: lambda x: x.clamp(min=0),
@@ -56,7 +57,7 @@ class EncoderContract:
         out = x if case > 5 else harness.empty(4, case)
         weight, bias = harness.between(0.5, 1.5, case), harness.between(-1, 1, case)
         norm, bind = (
-            LayerNorm(*map(harness.put, (weight, bias)), 0.25),
+            LayerNorm(harness.put(weight), harness.put(bias), 0.25),
             harness.runtime[LAYER_NORM].bind,
         )
         command = bind(x, norm, out)

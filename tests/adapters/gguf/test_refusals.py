@@ -27,7 +27,7 @@ def refused(path, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"general.architecture": "mamba"}, "'mamba' is not supported. These are: deepseek2"),
+        ({"general.architecture": "mamba"}, "'mamba' is not supported. These are: bert, deepseek2"),
         ({"general.type": "adapter"}, "no language model"),
         ({"llama.block_count": 2}, "1 of 2 blocks"),
         ({"llama.context_length": None}, "llama has no context_length"),
@@ -36,7 +36,7 @@ def refused(path, cause):
         ({"llama.attention.causal": False}, "only causal models"),
         ({"llama.rope.dimension_count": 4}, "dimension_count must be the head's size"),
         ({"llama.rope.scaling.type": "other"}, "scaling.type must be one of"),
-        ({"tokenizer.ggml.model": "bert"}, "unknown tokenizer 'bert'.*--tokenizer"),
+        ({"tokenizer.ggml.model": "rwkv"}, "unknown tokenizer 'rwkv'.*--tokenizer"),
         ({"tokenizer.ggml.pre": None}, "'default', a pre-tokenizer"),
         ({"tokenizer.ggml.merges": ["a q"]}, "makes no token"),
         ({"tokenizer.ggml.token_type": [1]}, "token_type must list 260"),

@@ -236,7 +236,9 @@ def test_a_setting_that_transformers_ignores_is_ignored(compared, unchanged, cha
     assert [compared(family, **changes) for family in FAMILIES] == unchanged
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize(
+    "name", [name for name in PIPELINES if PIPELINES[name].model is models.BPE]
+)
 def test_every_keyword_of_a_class_is_honoured_or_refused_by_name(oracle, tmp_path, name):
     family = ("llama", name, "pieces" if PIPELINES[name].byte_fallback else "bytes")
     keys = oracle("settings", [name, "PreTrainedTokenizerBase"] if name == AS_STORED else [name])

@@ -4,6 +4,7 @@ from .conversion import Config, Conversion, named
 from .gemma4 import GEMMA_4
 from .hybrids import HYBRIDS
 from .mixtures import MIXTRAL_NAMES, MIXTURES, mixtral
+from .pooling import POOLING
 from .settings import Settings
 
 
@@ -88,6 +89,7 @@ _PHI_NAMES = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 CONVERSIONS = {
     **HYBRIDS,
     **MIXTURES,
+    **POOLING,
     "gemma2": Conversion(
         "gemma2", "Gemma2ForCausalLM", _gemma2, _GEMMA_NAMES, permuted=False, norm_shift=1
     ),
@@ -101,6 +103,5 @@ CONVERSIONS = {
     "olmo2": Conversion("olmo3", "Olmo3ForCausalLM", _olmo, permuted=False),
     "phi3": Conversion("phi3", "Phi3ForCausalLM", _phi3, _PHI_NAMES, permuted=False),
     "qwen2": Conversion("qwen2", "Qwen2ForCausalLM", permuted=False),
-    "qwen3": Conversion("qwen3", "Qwen3ForCausalLM", permuted=False),
     "smollm3": Conversion("smollm3", "SmolLM3ForCausalLM", _smollm3, permuted=True),
 }

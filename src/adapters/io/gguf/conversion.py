@@ -50,6 +50,8 @@ class Conversion:
     """The converter interleaves the two halves of each head of q and k, as it does Llama's."""
     norm_shift: float = attrs.field(default=0, kw_only=True)
     """What it adds to every norm's weights."""
+    layers: str = attrs.field(default="model.layers", kw_only=True)
+    """The module that holds the layers."""
     outer_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
     """As `names`, for tensors of no layer."""
     by_layer: tuple[str, ...] = attrs.field(default=(), kw_only=True)

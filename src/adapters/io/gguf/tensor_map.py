@@ -22,6 +22,7 @@ _BARE = ("ssm_a", "ssm_d")
 # They are floats whatever the rest is, so they say nothing of the model's dtype.
 _ROUTERS = (".gate.weight", ".router.weight", ".router.proj.weight", ".shared_expert_gate.weight")
 _INDEXER_WEIGHTS = ".weights_proj.weight"
+_ONE_ROW = ("ffn_gate_inp_shexp", "token_types", "cls.output")
 _GATE_UP = "ffn_gate_up_exps"
 _MOST_EXPERTS = 4096
 
@@ -54,12 +55,12 @@ def map_tensors(file: Settings, conversion: Conversion) -> dict[str, Mapped]:
         ours = known.get(f"{stem}.{kind}") or implied
         if not ours:
             raise _foreign(file, tensor)
-        ours = ours if layer is None else f"model.layers.{layer}.{ours}"
+        ours = ours if layer is None else f"{conversion.layers}.{layer}.{ours}"
         heads = permuted.get(stem, 0)
         if heads and tensor.shape[0] % (2 * heads):
             raise _misshapen(file, tensor)
         shift = conversion.norm_shift if ours.endswith("norm.weight") and stem != "ssm_norm" else 0
-        tensor = tensor._replace(shape=_original_shape(stem, tensor.shape))
+        tensor = tensor._replace(shape=_original_shape(stem, kind, tensor.shape))
         for name, each in _experts(file, ours, stem, tensor) if "*" in ours else [(ours, tensor)]:
             plain = isinstance(each.type.format, DType)
             floats = plain or len(each.shape) != 2 or name.endswith(_ROUTERS)
@@ -88,9 +89,9 @@ def storage_config(mapped: Mapping[str, Mapped]) -> dict[str, object]:
     return {"dtype": dtype.value, "quantization_config": {"quant_method": "gguf", "types": types}}
 
 
-def _original_shape(stem: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _original_shape(stem: str, kind: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The converter drops and adds dimensions."""
-    if stem == "ffn_gate_inp_shexp" and len(shape) == 1:
+    if stem in _ONE_ROW and kind == "weight" and len(shape) == 1:
         return (1, *shape)
     if stem in ("ssm_conv1d", "shortconv.conv") and len(shape) == 2:
         return shape[0], 1, shape[1]

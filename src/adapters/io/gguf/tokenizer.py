@@ -12,6 +12,7 @@ from ..huggingface.chat_template import ChatTemplates
 from ..huggingface.pipelines import SPACE, sentencepiece_decoder, split_on, wrap
 from ..huggingface.tokenizer import FastTokenizer
 from .contents import Contents
+from .encoder_tokenizers import ENCODER_MODELS
 from .header import damaged
 from .pre_tokenizers import PRE_TOKENIZERS
 from .vocabulary import Kind, Vocabulary
@@ -26,12 +27,15 @@ def read_tokenizer(contents: Contents, vocabulary: Vocabulary) -> FastTokenizer 
     model = keys.text("model", "none")
     if model in ("none", "no_vocab"):
         return None
-    if model not in _MODELS:
+    if model not in (*_MODELS, *ENCODER_MODELS):
         raise HexinferError(f"{contents.name} has the unknown tokenizer {brief(model)}. {_CURE}")
     if not vocabulary.tokens:
         raise damaged(contents.name, "its tokenizer has no tokens")
     try:
-        tokenizer, adds_bos = _MODELS[model](vocabulary, _ids(vocabulary))
+        if model in ENCODER_MODELS:
+            tokenizer = ENCODER_MODELS[model](vocabulary)
+        else:
+            tokenizer, adds_bos = _MODELS[model](vocabulary, _ids(vocabulary))
     except HexinferError:
         raise
     except Exception as error:  # tokenizers raises nothing narrower
@@ -50,11 +54,12 @@ def read_tokenizer(contents: Contents, vocabulary: Vocabulary) -> FastTokenizer 
             if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
         ]
     )
-    before, after = (
-        [named[name]] if keys.flag(f"add_{name}", default) and name in named else []
-        for name, default in (("bos_token", adds_bos), ("eos_token", False))
-    )
-    wrap(tokenizer, before, after)
+    if model in _MODELS:
+        before, after = (
+            [named[name]] if keys.flag(f"add_{name}", default) and name in named else []
+            for name, default in (("bos_token", adds_bos), ("eos_token", False))
+        )
+        wrap(tokenizer, before, after)
     return FastTokenizer(tokenizer, named, ChatTemplates(_templates(contents), named))
 
 

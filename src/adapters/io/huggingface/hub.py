@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -26,6 +26,7 @@ class HubModel:
         """`entry` is the file that the repository must have."""
         self._name, self._entry = name, entry
         self._repository = Repository(name, revision, cache, entry=entry)
+        self._asked: set[str] = set()
 
     def with_config(self) -> Path:
         return self._snapshot
@@ -43,6 +44,12 @@ class HubModel:
             print(f"Downloading {self._name}{amount}", file=sys.stderr)
         self._download(missing)
         return folder, weights
+
+    def with_file(self, name: str) -> Path:
+        if name not in self._asked and self._are_unknown([name]):
+            self._settle([name], name)
+        self._asked.add(name)
+        return self._snapshot / name
 
     def header(self) -> Header:
         folder = self._snapshot
@@ -83,28 +90,38 @@ class HubModel:
     def _settled(self) -> Path:
         """The snapshot, once each setting is either in it or known not to exist."""
         folder = self._snapshot
+        if unknown := self._are_unknown(files.settings_read(folder)):
+            listed = self._repository.listing(folder.name, unknown)
+            # First, because only a missing setting brings a later start back here.
+            templates = f"{files.MORE_CHAT_TEMPLATES}/"
+            self._download(name for name in listed if name.startswith(templates))
+            self._settle(files.SETTINGS, unknown)
+        return folder
+
+    def _are_unknown(self, names: Iterable[str]) -> str:
+        """Those to ask the hub about, as a list in words."""
+        folder = self._snapshot
         unknown = ", ".join(
             name
-            for name in files.settings_read(folder)
+            for name in names
             if not ((folder / name).exists() or _absence(folder, name).exists())
         )
-        if not unknown:
-            return folder
-        if constants.HF_HUB_OFFLINE:
+        if unknown and constants.HF_HUB_OFFLINE:
             _log.warning(
                 f"HF_HUB_OFFLINE is set, so {self._name} starts without these files, which it may "
                 f"have on the hub: {unknown}. One start with the hub in reach settles that."
             )
-            return folder
-        listed = self._repository.listing(folder.name, unknown)
-        # First, because only a missing setting brings a later start back here.
-        self._download(name for name in listed if name.startswith(f"{files.MORE_CHAT_TEMPLATES}/"))
-        self._download(name for name in files.SETTINGS if name in listed)
-        for marker in (_absence(folder, name) for name in files.SETTINGS if name not in listed):
+            return ""
+        return unknown
+
+    def _settle(self, names: Sequence[str], wanted: str) -> None:
+        folder = self._snapshot
+        listed = self._repository.listing(folder.name, wanted)
+        self._download(name for name in names if name in listed)
+        for marker in (_absence(folder, name) for name in names if name not in listed):
             with contextlib.suppress(OSError):  # a read-only cache asks again next time
                 marker.parent.mkdir(parents=True, exist_ok=True)
                 marker.touch()
-        return folder
 
     def _download(self, names: Iterable[str]) -> None:
         folder = self._snapshot

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ....domain.json_fields import Fields
 from .word_patterns import cased_words, words
@@ -22,7 +22,7 @@ _TEKKEN_MIN_VOCABULARY = 100_001
 
 class Pipeline(NamedTuple):
     configure: Callable[[Tokenizer, Fields], None] | None
-    """Sets up a bare BPE tokenizer. None keeps the file's."""
+    """Sets up a bare tokenizer. None keeps the file's."""
     tokens: Mapping[str, str | None]
     """The special tokens that a config need not name."""
     byte_fallback: bool = False
@@ -31,6 +31,11 @@ class Pipeline(NamedTuple):
     """The tokens to put before a text, in place of the file's post-processor."""
     resets_special_tokens: bool = False
     """Every token that the config calls special loses its other flags, such as `lstrip`."""
+    model: type[models.Model] = models.BPE
+    closing: tuple[str, ...] = ()
+    """With `wrapping`, the tokens to put after a text."""
+    between: tuple[str, ...] = ()
+    """And those between the two texts of a pair."""
 
 
 def sentencepiece_decoder(*, strip: bool) -> decoders.Decoder:
@@ -80,20 +85,44 @@ def _qwen(letters: str, tokenizer: Tokenizer, config: Fields) -> None:
     tokenizer.decoder = decoders.ByteLevel()
 
 
+def _bert(tokenizer: Tokenizer, config: Fields) -> None:
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=config.flag("tokenize_chinese_chars", True),
+        strip_accents=config.flag("strip_accents") if config.has("strip_accents") else None,
+        lowercase=config.flag("do_lower_case", True),
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+
+
+def _xlm_roberta(tokenizer: Tokenizer, config: Fields) -> None:
+    scheme = "always" if config.flag("add_prefix_space", True) else "never"
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    )
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
+
+
 def split_on(pattern: str) -> pre_tokenizers.PreTokenizer:
     return pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
-def wrap(tokenizer: Tokenizer, before: Sequence[str], after: Sequence[str] = ()) -> None:
-    """Sets the special tokens that go around a text."""
+def wrap(
+    tokenizer: Tokenizer,
+    before: Sequence[str],
+    after: Sequence[str] = (),
+    between: Sequence[str] = (),
+) -> None:
+    """Sets the special tokens that go around a text, and between a pair. Its second has type 1."""
     # The template has a syntax of its own, so a token's text stays out of it.
-    tokens = {f"t{place}": text for place, text in enumerate((*before, *after))}
-    names = list(tokens)
+    names = {text: f"t{place}" for place, text in enumerate((*before, *between, *after))}
+    first, middle, last = ([names[text] for text in each] for each in (before, between, after))
     tokenizer.post_processor = processors.TemplateProcessing(
-        [*names[: len(before)], "$A", *names[len(before) :]],
+        [*first, "$A", *last],
+        [*first, "$A", *middle, *(f"{name}:1" for name in ("$B", *last))],
         special_tokens=[
             {"id": name, "ids": [tokenizer.token_to_id(text)], "tokens": [text]}
-            for name, text in tokens.items()
+            for text, name in names.items()
         ],
     )
 
@@ -110,6 +139,15 @@ _INFILLING_TOKENS = {
 _GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}
 _GPT2_TOKENS = {"unk_token": _END, "bos_token": _END, "eos_token": _END, "pad_token": None}
 _QWEN_TOKENS = {"unk_token": _END, "eos_token": _END, "pad_token": _END}
+_BERT_TOKENS = {
+    f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")
+}
+_ROBERTA_TOKENS = {
+    "sep_token": "</s>",
+    "cls_token": "<s>",
+    "pad_token": "<pad>",
+    "mask_token": "<mask>",
+}
 
 PIPELINES = {
     AS_STORED: Pipeline(None, {}),
@@ -130,6 +168,22 @@ PIPELINES = {
         functools.partial(_qwen, r"\p{L}"), _QWEN_TOKENS, resets_special_tokens=True
     ),
     "Qwen3_5Tokenizer": Pipeline(functools.partial(_qwen, r"\p{L}\p{M}"), _QWEN_TOKENS),
+    "BertTokenizer": Pipeline(
+        _bert,
+        _BERT_TOKENS,
+        model=models.WordPiece,
+        wrapping=("cls_token",),
+        closing=("sep_token",),
+        between=("sep_token",),
+    ),
+    "XLMRobertaTokenizer": Pipeline(
+        _xlm_roberta,
+        _LLAMA_TOKENS | _ROBERTA_TOKENS,
+        model=models.Unigram,
+        wrapping=("bos_token",),
+        closing=("eos_token",),
+        between=("eos_token", "eos_token"),
+    ),
 }
 
 

@@ -8,6 +8,7 @@ from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
 from ....ports import Checkpoint, Tokenizer
 from . import folder as files
+from .sentence_transformers import with_pooler_config
 from .stored_dtype import Header, float_dtype, local_header, table_shard
 from .weight_files import WeightFiles, entry_file, files_in, weight_files
 
@@ -18,6 +19,9 @@ class _Location(Protocol):
     def with_settings(self) -> Path: ...
 
     def with_weights(self) -> tuple[Path, WeightFiles]: ...
+
+    def with_file(self, name: str) -> Path:
+        """The file's own path. It is there if the model has one."""
 
     def header(self) -> Header:
         """Of the file with the embedding table. No weight is fetched."""
@@ -45,6 +49,9 @@ class _Folder:
     def with_weights(self) -> tuple[Path, WeightFiles]:
         folder = self._path
         return folder, weight_files(folder, entry_file(folder, files_in(folder), str(folder)))
+
+    def with_file(self, name: str) -> Path:
+        return self._path / name
 
     def header(self) -> Header:
         with contextlib.suppress(HexinferError):  # a config alone is enough for a plan
@@ -80,6 +87,7 @@ class HuggingFaceModel:
 
     def config(self) -> Fields:
         config = files.read_json(self._location.with_config() / files.CONFIG)
+        config = with_pooler_config(config, self._location.with_file)
         quantised = config.has("quantization_config") or config.has("compression_config")
         named = config.has("dtype") or config.has("torch_dtype")
         if quantised and not named and (stored := float_dtype(self._location.header())):

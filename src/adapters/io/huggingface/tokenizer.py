@@ -54,10 +54,14 @@ class FastTokenizer:
         ids = self._control.encode(text) if self._control else encode(self._tokenizer, text)
         if not add_special_tokens:
             return ids
-        before, after = self._wrapping
+        before, after = self.wrapping
         if ids[: len(before)] != before:
             ids = before + ids
         return ids if ids[len(ids) - len(after) :] == after else ids + after
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [each.ids for each in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
@@ -86,11 +90,18 @@ class FastTokenizer:
         return bytes(map(_BYTES.__getitem__, piece)) if {*piece} <= {*_BYTES} else piece.encode()
 
     @functools.cached_property
-    def _wrapping(self) -> tuple[list[int], list[int]]:
-        """The special tokens that go before and after a text."""
+    def wrapping(self) -> tuple[list[int], list[int]]:
         encoding = self._tokenizer.encode("a", add_special_tokens=True)
         own = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+    @functools.cached_property
+    def pair_wrapping(self) -> tuple[list[int], list[int], list[int], bool]:
+        (length,) = map(len, self.encode_batch(["a"]))
+        pair = self._tokenizer.encode("a", "a", add_special_tokens=True)
+        own = [place for place, added in enumerate(pair.special_tokens_mask) if not added]
+        ids, second = pair.ids, own[length]
+        return ids[: own[0]], ids[own[0] + length : second], ids[own[-1] + 1 :], any(pair.type_ids)
 
 
 def folder_tokenizer(folder: Path) -> FastTokenizer:

@@ -11,11 +11,13 @@ _MODEL_TYPES = {
         granite granitemoe granitemoehybrid granitemoeshared hyperclovax internlm3 iquestcoder
         jamba kimi_linear mimo_v2_flash minicpm3 minimax_m2 ministral ministral3 mistral mistral3
         mixtral nemotron olmo2 olmo3 olmo_hybrid persimmon phi3 phimoe smolvlm stablelm""",
+    "BertTokenizer": "bert",
     "GemmaTokenizer": "gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text recurrent_gemma",
     "GPT2Tokenizer": "codegen dbrx gpt2 gpt_neo gptj jais2 opt phi starcoder2",
     "GPTNeoXTokenizer": "falcon_mamba gpt_neox mamba mamba2 mpt olmo olmoe",
     "Qwen2Tokenizer": "qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next",
     "Qwen3_5Tokenizer": "qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text",
+    "XLMRobertaTokenizer": "xlm-roberta",
 }
 CLASS_OF_MODEL_TYPE = {
     model_type: name for name, types in _MODEL_TYPES.items() for model_type in types.split()

@@ -36,10 +36,11 @@ def read_tokenizer(folder: Path, config: Fields) -> tuple[Tokenizer, dict[str, s
 
     tokenizer = stored
     if pipeline.configure:
-        if not isinstance(stored.model, models.BPE):
+        if not isinstance(stored.model, pipeline.model):
             raise HexinferError(
-                f"The tokenizer_class is {name}, which needs a BPE model, and {path} has a "
-                f"{type(stored.model).__name__} one. Set it to {AS_STORED} in {config.source}."
+                f"The tokenizer_class is {name}, which needs a {pipeline.model.__name__} model, "
+                f"and {path} has a {type(stored.model).__name__} one. Set it to {AS_STORED} in "
+                f"{config.source}."
             )
         tokenizer = _bare(stored, pipeline, added.names)
         pipeline.configure(tokenizer, config)
@@ -47,8 +48,8 @@ def read_tokenizer(folder: Path, config: Fields) -> tuple[Tokenizer, dict[str, s
     if pipeline.resets_special_tokens:
         tokenizer.add_tokens([AddedToken(text, special=True) for text in added.special])
     if pipeline.wrapping is not None:
-        before = [added.names[name] for name in pipeline.wrapping if name in added.names]
-        wrap(tokenizer, before)
+        places = (pipeline.wrapping, pipeline.closing, pipeline.between)
+        wrap(tokenizer, *([added.names[n] for n in names if n in added.names] for names in places))
     if config.flag("fix_mistral_regex", False):
         fix_mistral_regex(tokenizer, model)
     tokenizer.encode_special_tokens = config.flag("split_special_tokens", False)
@@ -64,13 +65,16 @@ def encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def _bare(stored: Tokenizer, pipeline: Pipeline, names: Mapping[str, str]) -> Tokenizer:
-    """Only the file's vocabulary, merges and post-processor."""
-    bpe = stored.model
-    bpe.dropout = bpe.continuing_subword_prefix = bpe.end_of_word_suffix = None
-    bpe.ignore_merges = False
-    bpe.byte_fallback = bpe.fuse_unk = pipeline.byte_fallback
-    bpe.unk_token = names.get("unk_token") if pipeline.uses_unk else None
-    tokenizer = Tokenizer(bpe)
+    """Only the file's vocabulary, merges and post-processor, and a Unigram's character map."""
+    model = stored.model
+    if isinstance(model, models.BPE):
+        model.dropout = model.continuing_subword_prefix = model.end_of_word_suffix = None
+        model.ignore_merges = False
+        model.byte_fallback = model.fuse_unk = pipeline.byte_fallback
+        model.unk_token = names.get("unk_token") if pipeline.uses_unk else None
+    tokenizer = Tokenizer(model)
+    if isinstance(model, models.Unigram) and stored.normalizer is not None:
+        tokenizer.normalizer = stored.normalizer
     if stored.post_processor is not None:
         tokenizer.post_processor = stored.post_processor
     return tokenizer

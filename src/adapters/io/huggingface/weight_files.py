@@ -27,7 +27,7 @@ def entry_file(folder: Path, present: Collection[str], model: str) -> str:
     """The one weights file, or else the index of the shards."""
     config = files.read_json(folder / files.CONFIG)
     if config.has(_CHOICE):
-        name = _inside(config.text(_CHOICE), f"{config.source}: {_CHOICE}")
+        name = inside(config.text(_CHOICE), f"{config.source}: {_CHOICE}")
         if not (name.endswith(".safetensors") or is_index(name)):
             raise HexinferError(
                 f"{config.source}: {_CHOICE} is {brief(name)}. "
@@ -57,10 +57,10 @@ def weight_files(folder: Path, entry: str) -> WeightFiles:
         raise HexinferError(f"The index {folder / entry} is missing. Fetch it again.")
     weight_map = files.read_json(folder / entry).section("weight_map")
     shard_of = {tensor: weight_map.text(tensor) for tensor in weight_map}
-    return WeightFiles([_inside(name, entry) for name in sorted({*shard_of.values()})], shard_of)
+    return WeightFiles([inside(name, entry) for name in sorted({*shard_of.values()})], shard_of)
 
 
-def _inside(name: str, source: str) -> str:
+def inside(name: str, source: str) -> str:
     path = PureWindowsPath(name)  # it knows both separators, and drives
     if path.anchor or ".." in path.parts:
         raise HexinferError(

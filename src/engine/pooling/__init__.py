@@ -1,0 +1,1 @@
+"""The engine of models that embed or score whole texts."""

@@ -1,0 +1,1 @@
+"""The families that embed or score a whole text, and generate nothing."""

@@ -1,0 +1,34 @@
+"""`/v1/models`."""
+
+import time
+
+from fastapi import Response
+
+from .http.errors import ApiError, json_response
+from .schema import JsonObject
+from .settings import ServerSettings
+
+
+class ModelCards:
+    def __init__(self, settings: ServerSettings, max_model_len: int) -> None:
+        self._settings, self._max_model_len = settings, max_model_len
+        self._started = int(time.time())
+
+    async def models(self) -> Response:
+        cards = [self._card(name) for name in self._settings.names]
+        return json_response({"object": "list", "data": cards})
+
+    async def model(self, name: str) -> Response:
+        if name not in self._settings.names:
+            raise ApiError(404, "There is no such model. /v1/models lists them.", "model")
+        return json_response(self._card(name))
+
+    def _card(self, name: str) -> JsonObject:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "hexinfer",
+            "root": self._settings.model,
+            "max_model_len": self._max_model_len,
+        }
