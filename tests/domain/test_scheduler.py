@@ -24,10 +24,10 @@ class World:
         self.tokens_run = 0
         self.plain = True
 
-    def add(self, prompt, new_tokens, span=None, offered=False):
+    def add(self, prompt, new_tokens, span=None, offered=False, **fields):
         room = self.scheduler.pool.total * self.block_size
         prompt = prompt[: room - 1]
-        sequence = TokenSequence(list(prompt), min(room, len(prompt) + new_tokens))
+        sequence = TokenSequence(list(prompt), min(room, len(prompt) + new_tokens), **fields)
         if span and span[0] + span[1] <= len(prompt) and span[1] <= self.limits.tokens:
             sequence.ranges = [(span[0], span[0] + span[1])]
             sequence.keys = cache_keys(prompt, None, sequence.ranges)
@@ -172,9 +172,7 @@ def test_answers_to_one_long_prompt_compute_it_once():
 def test_a_request_of_many_prompts_takes_turns_with_the_next():
     world = World(blocks=64, block_size=4, tokens=8, sequences=4)
     world.plain = False
-    many = [world.add([token] * 8, 1) for token in range(50)]
-    for sequence in many:
-        sequence.group = many[0].group
+    many = [world.add([token] * 8, 1, group=world) for token in range(50)]
     world.step()
     world.add([99] * 8, 1)
     world.step()
@@ -192,7 +190,7 @@ def test_requests_that_take_turns_all_finish(blocks, tokens, sequences, events):
     world, groups = World(blocks, 4, tokens, sequences), [object() for _ in range(3)]
     world.plain = False
     for add, group, steps in events:
-        world.add(*add).group = groups[group]
+        world.add(*add, group=groups[group])
         if steps:
             world.step()
     world.drain()
