@@ -12,6 +12,7 @@ from .domain import (
     StructuredOutputsParams,
     ToolCall,
 )
+from .domain.requests.lora import LoRARequest
 from .domain.requests.outputs import FinishReason
 from .domain.requests.pooling import (
     EmbeddingOutput,
@@ -47,6 +48,7 @@ __all__ = [
     "EngineOptions",
     "FinishReason",
     "HexinferError",
+    "LoRARequest",
     "Logprob",
     "OutputDelta",
     "PoolingParams",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import RLock
 from types import TracebackType
-from typing import Self, TypeVar, Unpack, cast
+from typing import Self, Unpack, cast
 
 from .adapters.io.progress import no_progress, terminal_progress
 from .domain import (
@@ -19,6 +19,7 @@ from .domain import (
     SamplingParams,
 )
 from .domain.errors import naming_prompt
+from .domain.requests.lora import LoRARequest
 from .domain.requests.outputs import join_deltas
 from .domain.requests.pooling import (
     EmbeddingRequestOutput,
@@ -37,9 +38,9 @@ from .models import ArchitectureReader
 from .ports import Adapter, Message
 from .wiring import build_any_engine
 
-T = TypeVar("T")
 _log = logging.getLogger("hexinfer")
 _Params = SamplingParams | Sequence[SamplingParams] | None
+_Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -97,6 +98,7 @@ class LLM:
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: _Loras = None,
     ) -> list[RequestOutput]:
         """Completes the prompts together, in their order.
 
@@ -104,11 +106,12 @@ class LLM:
         After Ctrl-C, the `KeyboardInterrupt` has `outputs`: each result, or None if unfinished.
 
         `sampling_params` is one for all or one for each; by default, what the model suggests.
+        So is `lora_request`, where None is the base model.
         An answer that cannot go on ends with `finish_reason="error"`, and the others are kept.
         `use_tqdm=False` hides the progress bar.
         """
         listed = cast(Sequence[Prompt], prompts if isinstance(prompts, list | tuple) else [prompts])
-        return self._complete(self.engine.prepare, listed, sampling_params, use_tqdm)
+        return self._complete(self.engine.prepare, listed, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -126,6 +129,7 @@ class LLM:
         continue_final_message: bool = False,
         cache_salt: str | None = None,
         use_tqdm: bool = True,
+        lora_request: _Loras = None,
     ) -> list[RequestOutput]:
         """Answers a conversation, or a list of them, through the model's chat template.
 
@@ -151,22 +155,24 @@ class LLM:
             continue_final_message=continue_final_message,
             cache_salt=cache_salt,
         )
-        return self._complete(prepare, conversations, sampling_params, use_tqdm)
+        return self._complete(prepare, conversations, sampling_params, lora_request, use_tqdm)
 
     def stream(
-        self, prompt: Prompt | Request, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Request,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Generator[OutputDelta, None, None]:
         """Yields one prompt's answer as it comes. Closing the generator aborts it.
 
         For a conversation, pass what `llm.engine.prepare_chat` returns.
         """
-        ready = isinstance(prompt, Request)
-        request = (
-            prompt if isinstance(prompt, Request) else self.engine.prepare(prompt, sampling_params)
-        )
-        if ready and sampling_params is not None:
-            raise RequestError("A prepared request has its sampling settings already.")
-        return self._stream(request)
+        if not isinstance(prompt, Request):
+            prompt = self.engine.prepare(prompt, sampling_params, lora_request=lora_request)
+        elif sampling_params is not None or lora_request is not None:
+            raise RequestError("A prepared request has its sampling settings and adapter already.")
+        return self._stream(prompt)
 
     def embed(
         self,
@@ -234,9 +240,10 @@ class LLM:
 
     def _complete(
         self,
-        prepare: Callable[[T, SamplingParams | None], Request],
-        prompts: Sequence[T],
+        prepare: Callable[..., Request],
+        prompts: Sequence[object],
         sampling_params: _Params,
+        lora_request: _Loras,
         show_progress: bool,
     ) -> list[RequestOutput]:
         requests: list[Request] = []
@@ -245,9 +252,10 @@ class LLM:
         places: dict[str, int] = {}
         count = len(prompts)
         try:
-            for place, params in enumerate(_one_each(sampling_params, count)):
+            loras = _one_each(lora_request, count, "LoRARequests")
+            for place, params in enumerate(_one_each(sampling_params, count, "SamplingParams")):
                 with naming_prompt(place, count):
-                    requests.append(prepare(prompts[place], params))
+                    requests.append(prepare(prompts[place], params, lora_request=loras[place]))
             with self._queued(requests, inbox, places):
                 self._wait(inbox, places, show_progress and count > 1)
             return list(_finished(requests, inbox, places).values())
@@ -322,9 +330,9 @@ def _output(deltas: Sequence[OutputDelta], request: Request) -> RequestOutput:
     return result
 
 
-def _one_each(params: _Params, count: int) -> Sequence[SamplingParams | None]:
-    if not isinstance(params, Sequence):
-        return [params] * count
-    if len(params) != count:
-        raise RequestError(f"There are {count} prompts and {len(params)} SamplingParams.")
-    return params
+def _one_each(given: object, count: int, name: str) -> Sequence[object]:
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"There are {count} prompts and {len(given)} {name}.")
+    return given

@@ -18,9 +18,11 @@ from ..domain.chat.reply import Phase, Reply
 from ..domain.errors import HexinferError, RequestError
 from ..domain.planning.plan import Plan
 from ..domain.requests.generation_config import GenerationRules
+from ..domain.requests.lora import LoRARequest
 from ..domain.requests.outputs import OutputDelta
 from ..domain.requests.sampling import SamplingParams
 from ..domain.scheduling.scheduler import Scheduler
+from ..models.lora.adapter import Lora
 from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
 from ..ports.connector import KVConnector
 from .kv_transfer.blocks import TransferBlocks
@@ -28,6 +30,7 @@ from .kv_transfer.transfer import KVTransfer
 from .requests.chat_template import ChatTemplate
 from .requests.completion import Completion
 from .requests.grammar_workers import GrammarWorkers, NewToken
+from .requests.lora_library import LoraLibrary
 from .requests.model_rules import ModelRules
 from .requests.reader import Prompt, Request, RequestReader
 from .runner.model_runner import LaunchedStep, Runner
@@ -73,6 +76,7 @@ class Engine:
         suggested_params: Callable[[], SamplingParams],
         rules: GenerationRules,
         grammars: GrammarCompiler | None,
+        loras: LoraLibrary,
         connector: KVConnector | None = None,
         resources: ExitStack | None = None,
         fault: Callable[[], BaseException | None] = lambda: None,
@@ -85,6 +89,7 @@ class Engine:
         self._resources = resources or ExitStack()
         self._fault = fault  # what broke outside any step, as when a rank dies
         self._suggested_params = suggested_params
+        self._loras = loras
         self._rules = None
         if rules != GenerationRules():
             self._rules = ModelRules(rules, plan.model.vocab_size, end_ids)
@@ -110,6 +115,7 @@ class Engine:
             prefix_caching=plan.options.enable_prefix_caching,
             long_rope_after=plan.long_rope_after,
             groups=plan.cache_groups,
+            lora_slots=plan.options.max_loras if plan.options.enable_lora else 0,
         )
         self._transfer_blocks = TransferBlocks(self._scheduler)
         self._drafter = Drafter(plan, self._scheduler)
@@ -129,6 +135,10 @@ class Engine:
         """What the model's `generation_config.json` suggests. Raises if hexinfer cannot do that."""
         return copy.copy(self._suggested_params())
 
+    def load_lora(self, lora_request: LoRARequest) -> Lora:
+        """Reads and checks an adapter. The result can stand for it, and keeps it in memory."""
+        return self._loras.load(lora_request)
+
     def prepare(
         self,
         prompt: Prompt,
@@ -136,13 +146,17 @@ class Engine:
         *,
         add_special_tokens: bool = True,
         reply: Reply | None = None,
+        lora_request: LoRARequest | Lora | None = None,
     ) -> Request:
         """Tokenises and checks a prompt and compiles its grammar, or raises `RequestError`.
 
         A `reply` comes with the prompt that a `ChatTemplate` made.
         """
         params = self._suggested_params() if params is None else params
-        return self._reader.read(prompt, params, add_special_tokens=add_special_tokens, reply=reply)
+        request = self._reader.read(
+            prompt, params, add_special_tokens=add_special_tokens, reply=reply
+        )
+        return self._loras.adapted(request, lora_request)
 
     def prepare_chat(
         self,
@@ -159,6 +173,7 @@ class Engine:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         cache_salt: str | None = None,
+        lora_request: LoRARequest | Lora | None = None,
     ) -> Request:
         variables = {
             "tools": tools,
@@ -182,7 +197,9 @@ class Engine:
             reply = attrs.evolve(reply, phase=Phase.ANSWER)
         # The template has written the special tokens already.
         salted = {"prompt": text, "cache_salt": cache_salt}
-        return self._reader.read(salted, params, add_special_tokens=False, reply=reply)
+        return self.prepare(
+            salted, params, add_special_tokens=False, reply=reply, lora_request=lora_request
+        )
 
     def add(self, request: Request, request_id: str | None = None) -> str:
         """Queues a prepared request, and returns its id."""

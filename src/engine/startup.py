@@ -20,6 +20,7 @@ from ..ports.collective import Ranks
 from ..ports.ops.sample import SAMPLE
 from .core import Engine
 from .parallel.broadcast import BroadcastDevice
+from .requests.lora_library import LoraLibrary
 from .runner.bound_model import EagerProgram
 from .runner.loading import Startup, load_rank
 from .runner.model_runner import Runner
@@ -29,7 +30,9 @@ _log = logging.getLogger("hexinfer")
 _FEWEST_TOKENS, _MOST_TOKENS = 0.9, 1.01
 
 
-def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCompiler]) -> Engine:
+def start_engine(
+    startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCompiler], loras: LoraLibrary
+) -> Engine:
     """Loads the weights, plans again with what they really took, and allocates the cache."""
     source, ranks = startup.source, startup.ranks
     tokenizer = source.tokenizer()
@@ -56,6 +59,7 @@ def start_engine(startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCo
         suggested_params=functools.cache(lambda: suggested_params(generation)),
         rules=rules,
         grammars=grammars(tokenizer) if isinstance(tokenizer, OpenTokenizer) else None,
+        loras=loras,
         connector=connector,
         resources=startup.resources,
         fault=lambda: ranks.failure if ranks else None,

@@ -15,6 +15,7 @@ from ..domain import (
     RequestOutput,
     SamplingParams,
 )
+from ..domain.requests.lora import LoRARequest
 from ..domain.requests.sampling import RequestOutputKind
 from ..engine import AsyncEngine, Engine, Prompt, Request
 from ..wiring import build_engine
@@ -39,7 +40,11 @@ class AsyncLLM:
         return cls(build_engine(engine_args.model, engine_args.options))
 
     async def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams, request_id: str
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams,
+        request_id: str,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields as `sampling_params.output_kind` says. Closing or cancelling it aborts."""
         if request_id in self._inboxes:
@@ -47,7 +52,9 @@ class AsyncLLM:
         inbox = self._inboxes[request_id] = _Inbox()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._inboxes.pop, request_id)
-            request = await asyncio.to_thread(self.engine.prepare, prompt, sampling_params)
+            request = await asyncio.to_thread(
+                self.engine.prepare, prompt, sampling_params, lora_request=lora_request
+            )
             self._aborts[request_id] = self._streams.submit(request, inbox.put_nowait)
             cleanup.callback(lambda: self._aborts.pop(request_id)())
             progress = _Progress(request_id, request)

@@ -42,6 +42,10 @@ class EngineKeywords(IgnoredKeywords, total=False):
     kv_cache_memory_bytes: int | str | None
     enable_prefix_caching: bool | None
     enable_prompt_embeds: bool | None
+    enable_lora: bool | None
+    max_loras: int | None
+    max_lora_rank: int | None
+    max_cpu_loras: int | None
     speculative_config: SpeculativeConfig | Mapping[str, object] | str | None
     enforce_eager: bool | None
     tensor_parallel_size: int | None

@@ -25,7 +25,9 @@ class IgnoredKeywords(TypedDict, total=False):
     enable_chunked_prefill: bool | None
     enable_expert_parallel: bool | None
     enable_log_requests: bool | None
+    fully_sharded_loras: bool | None
     long_prefill_token_threshold: int | None
+    lora_extra_vocab_size: int | None
     max_logprobs: int | None
     max_parallel_loading_workers: int | None
     max_seq_len_to_capture: int | None
@@ -58,6 +60,7 @@ REFUSED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "kv_transfer_config": ((), "Use kv_role and kv_peers."),
     "logits_processors": (([],), "Use logit_bias, allowed_token_ids or structured_outputs."),
     "logprobs_mode": (("raw_logprobs",), "Log-probabilities are the model's own."),
+    "lora_dtype": (("auto",), "Adapters take the model's dtype."),
     "mm_processor_kwargs": (({},), _LEAVE_OUT),
     "model_impl": (("auto", "vllm"), _LEAVE_OUT),
     "num_gpu_blocks_override": ((), "Set kv_cache_memory_bytes."),

@@ -27,10 +27,12 @@ from ..domain.checks import one_of
 from ..domain.errors import one_line
 from ..domain.planning.advice import plan_or_advise
 from ..domain.planning.pooling import make_pooling_plan
+from ..domain.requests.lora import LoRARequest
 from ..domain.requests.pooling import cannot
 from ..engine import Engine
 from ..engine.pooling.core import PoolingEngine
 from ..engine.pooling.startup import start_pooling_engine
+from ..engine.requests.lora_library import LoraLibrary
 from ..engine.runner.loading import Connect, Startup
 from ..engine.startup import start_engine, start_follower
 from ..models import Architecture, ArchitectureReader
@@ -41,6 +43,7 @@ from ..ports import Adapter, Checkpoint, KernelSettings, ModelSource, Progress, 
 from ..ports.collective import Ranks
 from .discovery import Plugin, installed_plugins
 from .families import installed_families
+from .loras import open_loras
 from .selection import Selection, select_device, select_profile
 from .sources import open_source
 
@@ -77,12 +80,14 @@ def build_engine(
     adapters: Sequence[Adapter] | None = None,
     architectures: Mapping[str, ArchitectureReader] | None = None,
     progress: Progress = terminal_progress,
+    loras: Sequence[LoRARequest] = (),
 ) -> Engine:
     """An engine for a hub name, a folder, a GGUF file, or your own `ModelSource`.
 
     `adapters` are used in place of the installed plugins. `architectures` adds models, keyed by
     the class name in `config.json`. With a `tensor_parallel_size`, it starts the other ranks. Under
     torchrun they are there already: on them it never returns, and exits once rank 0 has closed.
+    `loras` are checked before the model's weights are read.
     """
     engine = build_any_engine(
         model,
@@ -90,6 +95,7 @@ def build_engine(
         adapters=adapters,
         architectures=architectures,
         progress=progress,
+        loras=loras,
         pools=False,
     )
     assert isinstance(engine, Engine)
@@ -103,6 +109,7 @@ def build_any_engine(
     adapters: Sequence[Adapter] | None = None,
     architectures: Mapping[str, ArchitectureReader] | None = None,
     progress: Progress = terminal_progress,
+    loras: Sequence[LoRARequest] = (),
     pools: bool = True,
 ) -> Engine | PoolingEngine:
     """As `build_engine`, but a model that embeds or scores gets its own kind, if `pools`."""
@@ -119,6 +126,7 @@ def build_any_engine(
             if not pools:
                 raise cannot(choice.plan.model, "generate text")
             return _pooling_engine(choice, choice.architecture, progress)
+        library = open_loras(model, choice.architecture, choice.plan, loras)
         if choice.plan.ranks > 1 and ranks is None:
             if isinstance(model, ModelSource) or adapters is not None or architectures:
                 raise HexinferError(
@@ -126,7 +134,7 @@ def build_any_engine(
                     "Run this script under torchrun, where each rank makes its own."
                 )
             ranks = resources.enter_context(_local_workers(os.fspath(model), choice))
-        engine = _lead(choice, ranks, progress, resources)
+        engine = _lead(choice, library, ranks, progress, resources)
         resources.pop_all()
     return engine
 
@@ -204,13 +212,17 @@ def _choose(
 
 
 def _lead(
-    choice: _Choice, ranks: "TorchRanks | None", progress: Progress, resources: contextlib.ExitStack
+    choice: _Choice,
+    loras: LoraLibrary,
+    ranks: "TorchRanks | None",
+    progress: Progress,
+    resources: contextlib.ExitStack,
 ) -> Engine:
     """The engine takes over what `resources` holds."""
     owned = resources.pop_all()
     resources.push(owned)
     with _ordinary_tensors():
-        engine = start_engine(_startup(choice, ranks, progress, owned), LLGuidanceCompiler)
+        engine = start_engine(_startup(choice, ranks, progress, owned), LLGuidanceCompiler, loras)
     weakref.finalize(engine, owned.close)  # at exit too
     return engine
 

@@ -19,6 +19,7 @@ from hexinfer.models.parallel.ops import split_runtime
 from hexinfer.ports import KernelSettings, StepShape
 from hexinfer.ports.tensors import torch_dtype
 from hexinfer.wiring import build as wiring
+from hexinfer.wiring.loras import open_loras
 from support.weights import weight_loader
 
 
@@ -41,7 +42,8 @@ def threaded_llm(model, size, *, adapters=None, last=None, apart=False, **option
         ranks = resources.enter_context(contextlib.closing(join(0)))
         choice = wiring._choose(model, settings, adapters, None, ranks)
         llm = LLM.__new__(LLM)
-        llm.engine = wiring._lead(choice, ranks, no_progress, resources)
+        loras = open_loras(model, choice.architecture, choice.plan, ())
+        llm._engine = wiring._lead(choice, loras, ranks, no_progress, resources)
         llm._turn, llm._inboxes = threading.RLock(), {}
         yield llm
         failed = ranks.failure

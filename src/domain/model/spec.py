@@ -69,6 +69,14 @@ class LinearSpec:
     """That tensor holds its layers this many times over, with an equal share of each every time."""
 
 
+@attrs.frozen
+class MatmulSpec:
+    """The layers of one input, which one op computes."""
+
+    layers: tuple[LinearSpec, ...]
+    gated: bool = False
+
+
 @attrs.frozen(kw_only=True)
 class ModelSpec:
     architecture: str
@@ -83,6 +91,8 @@ class ModelSpec:
     state_shares: int = 0
     """They can be split among any number of ranks that divides this."""
     linears: tuple[LinearSpec, ...]
+    adaptable: tuple[MatmulSpec, ...] = ()
+    """Those that a LoRA adapter may change, each whole."""
     embedding: str = "model.embed_tokens"
     """The table's name."""
     tables: tuple[LinearSpec, ...] = ()

@@ -142,6 +142,12 @@ class EngineOptions:
     enable_prompt_embeds: bool = _option(
         False, switch, "Accept prompt embeddings, and ranges of tokens that attend both ways."
     )
+    enable_lora: bool = _option(False, switch, "Let each request name a LoRA adapter.")
+    max_loras: int = _option(4, _count(1, 256), "The most adapters in a step.")
+    max_lora_rank: int = _option(16, _count(1, 1024), "The highest rank that an adapter may have.")
+    max_cpu_loras: int | None = _option(
+        None, _count(1), "Idle adapters to keep in the host's memory. By default, max_loras."
+    )
     speculative_config: SpeculativeConfig | None = _option(  # noqa: RUF009
         None, read_speculative_config, "ngram, or vLLM's JSON: draft tokens by prompt lookup."
     )

@@ -27,6 +27,7 @@ from .choices import (
 from .footprint import StepLimits, estimate_footprint, weight_bytes
 from .kv_dtype import choose_dtype, choose_kv_dtype
 from .kv_layout import choose_layout
+from .lora import lora_bytes, with_lora_op
 from .options import EngineOptions
 from .sharding import Sharding, choose_sharding, share_of_host
 
@@ -205,6 +206,7 @@ def make_plan(
             f"{model.architecture} has per-layer embeddings, which prompt embeddings do not bring. "
             "Run without --enable-prompt-embeds."
         )
+    model = with_lora_op(model, options)
     if platform.host_memory:
         device = share_of_host(device, neighbours or size)
     dtype = choose_dtype(
@@ -240,6 +242,10 @@ def make_plan(
     held = attrs.evolve(model, vocab_size=model.head.outputs) if size > 1 else model
     weights = weight_bytes(held, dtype.value, quantization.value, linear.value)
     extra = sum(sharding.value.exchange_bytes(whole_model, limits, activation_dtype))
+    loras = lora_bytes(
+        whole_model, sharding.value, options, limits, (dtype.value, activation_dtype)
+    )
+    weights, extra = weights + loras.weights, extra + loras.activations
     if options.enable_prompt_embeds:
         extra += limits.tokens * model.hidden_size * DType.FLOAT32.size
     if demand.groups.has_windows:

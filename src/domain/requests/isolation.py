@@ -21,6 +21,11 @@ def with_owner(keys: tuple[CacheKey, ...], owner: str) -> tuple[CacheKey, ...]:
     return (_sealed(b"owner", owner, repr(keys[0])), *keys[1:]) if owner else keys
 
 
+def with_lora(keys: tuple[CacheKey, ...], digest: str) -> tuple[CacheKey, ...]:
+    """An adapter changes every key and value in the cache."""
+    return (_sealed(b"lora", digest, repr(keys[0])), *keys[1:])
+
+
 def owned_transfer_id(request_id: str, owner: str) -> str:
     """What peers call a transfer. Another owner who gives the same id names nothing."""
     return _sealed(b"", owner, request_id)[:16].hex()

@@ -10,6 +10,7 @@ from ..cache.groups import CacheGroups
 from ..cache.resume import state_transfer_end
 from ..planning.footprint import StepLimits
 from .allocator import Allocator, Loan, Pool
+from .lora_turns import LoraTurns
 from .sequence import TokenSequence
 from .snapshots import Snapshots
 from .waiting import WaitingQueue
@@ -57,6 +58,7 @@ class Scheduler(Generic[S]):
         prefix_caching: bool = True,
         long_rope_after: int | None = None,
         groups: CacheGroups | None = None,
+        lora_slots: int = 0,
     ) -> None:
         self._snapshots = None
         if groups and groups.slot:
@@ -85,6 +87,11 @@ class Scheduler(Generic[S]):
         self._last_admitted: object = None
         self._oversized: object = None  # the group that has over half of the batch
         self._loan_numbers = itertools.count()
+        self._loras: LoraTurns[S] | None = None
+        if lora_slots:
+            self._loras = LoraTurns(
+                lora_slots, limits.sequences, self.waiting, self.running, self.parked
+            )
 
     @property
     def pool(self) -> Pool:
@@ -198,8 +205,12 @@ class Scheduler(Generic[S]):
         if count > half:
             self._oversized = group
             full = len(self.running) + len(self.parked) >= places
-            if full and self.waiting.first(self._deferred, group):
+            if full and self._first_waiting(group):
                 self._preempt(next(each for each in reversed(self.running) if each.group is group))
+
+    def _first_waiting(self, *skipped_groups: object) -> S | None:
+        loras = self._loras.allowed() if self._loras else None
+        return self.waiting.first(self._deferred, *skipped_groups, loras=loras)
 
     def _grow(self, sequence: S) -> bool:
         if sequence.length > self._long_rope_after and not sequence.long_rope:
@@ -245,9 +256,9 @@ class Scheduler(Generic[S]):
             return None
         served = lender.group if lender else self._last_admitted
         sequence = (
-            self.waiting.first(self._deferred, served, self._oversized)
-            or self.waiting.first(self._deferred, self._oversized)
-            or self.waiting.first(self._deferred)
+            self._first_waiting(served, self._oversized)
+            or self._first_waiting(self._oversized)
+            or self._first_waiting()
         )
         free = self.pool.free  # it grows with no release where windows pass blocks
         if sequence is None or (sequence is self._stuck and free <= self._free_when_stuck):
@@ -268,6 +279,8 @@ class Scheduler(Generic[S]):
             sequence.cache_hits = sequence.computed
             self.prefix_queries += sequence.length
             self.prefix_hits += sequence.computed
+        if self._loras:
+            self._loras.count(sequence)
         self.waiting.discard(sequence)
         self._last_admitted = sequence.group
         return sequence

@@ -2,7 +2,7 @@
 
 import bisect
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import attrs
 
@@ -103,6 +103,8 @@ class TokenSequence:
     """Its keys in the cache are rotated for a sequence that is past `long_rope_after`."""
     group: object = attrs.Factory(object)
     """The same for all the sequences of one request."""
+    lora: Hashable = None
+    """Its LoRA adapter, if it has one."""
 
     @property
     def length(self) -> int:

@@ -5,6 +5,7 @@ from ...domain.requests.outputs import OutputDelta, TokenLogprobs
 from ...domain.requests.stop import StopScanner
 from ...domain.scheduling.sequence import TokenSequence
 from ...domain.scheduling.speculation import PromptLookup
+from ...models.lora.adapter import Lora
 from ...ports import NO_TOKEN, Matcher, Tokenizer
 from .detokenizer import Detokenizer
 from .model_rules import AnswerRules, ModelRules
@@ -19,6 +20,8 @@ _RULED_OUT = (
 
 
 class Completion(TokenSequence):
+    lora: Lora | None
+
     def __init__(
         self,
         request_id: str,
@@ -36,6 +39,7 @@ class Completion(TokenSequence):
             list(prompt), room, keys=request.cache_keys, ranges=request.ranges, group=request.group
         )
         self.message_ends = request.message_ends
+        self.lora = request.lora
         self.request_id = request_id
         self.index = index
         self.params = params

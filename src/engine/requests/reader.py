@@ -17,6 +17,7 @@ from ...domain.requests.context import ContextLengthError
 from ...domain.requests.isolation import with_salt
 from ...domain.requests.sampling import SamplingParams
 from ...domain.requests.structured import StructuredOutputsParams
+from ...models.lora.adapter import Lora
 from ...ports import GrammarCompiler, Matcher, Tokenizer
 from .bad_words import BadWords
 from .chat_template import call_id
@@ -79,6 +80,7 @@ class Request:
     reply: Reply | None = attrs.field(default=None, repr=False)
     """Only a conversation has one."""
     message_ends: tuple[int, ...] = attrs.field(default=(), repr=False)
+    lora: Lora | None = attrs.field(default=None, repr=False)
 
     def parser(self) -> ReplyParser:
         """For one of a conversation's answers."""

@@ -7,6 +7,7 @@ from ...models.graph.binding import Step
 from ...models.graph.model import Model
 from ...ports import Command, Runtime, StepShape, Tokenizer
 from .cache import allocate_cache
+from .lora_batch import LoraBatch
 from .sampler import Sampler
 from .step_inputs import StepInputs
 
@@ -24,6 +25,7 @@ class BoundModel:
         self.cache = allocate_cache(device, plan, blocks)
         self.inputs = StepInputs(device, plan, self.cache.pool)
         self.sampler = sampler = Sampler(device, plan, tokenizer)
+        self.loras = loras = model.loras and LoraBatch(device, plan, model.loras)
         body, head = model.bind(
             Step(
                 plan=plan,
@@ -33,6 +35,7 @@ class BoundModel:
                 rope_rows=self.inputs.rope_rows,
                 cache_planes=self.cache.planes,
                 states=self.inputs.states,
+                lora_slots=loras.rows if loras else None,
                 sample_rows=sampler.rows,
                 logits=sampler.logits,
                 put_embeddings=self.inputs.put_embeddings,

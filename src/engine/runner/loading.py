@@ -16,6 +16,7 @@ from ...models import Architecture
 from ...models.graph.model import Model
 from ...models.loading.tensors import TensorReader
 from ...models.loading.weights import WeightLoader
+from ...models.lora.slots import LoraSlots
 from ...models.parallel.ops import split_runtime
 from ...ports import (
     Checkpoint,
@@ -64,7 +65,7 @@ class _Ready(NamedTuple):
     plan: Plan
     bound: BoundModel
     programs: Sequence[Program]
-    """The step's, and the head's."""
+    """The step's, the head's, and the one that hands the ranks a LoRA adapter."""
     connector: KVConnector | None
 
 
@@ -106,7 +107,8 @@ def load_rank(
         startup.resources.callback(connector.close)
         if ranks:
             ranks.share(b"")  # a rank that could not connect says so now
-    return _Ready(plan, bound, (step, EagerProgram(bound.head_commands)), connector)
+    send_lora = EagerProgram([bound.loras.loader] if bound.loras and bound.loras.loader else [])
+    return _Ready(plan, bound, (step, EagerProgram(bound.head_commands), send_lora), connector)
 
 
 def _load(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
@@ -114,7 +116,8 @@ def _load(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
     tensors = TensorReader(startup.checkpoint(), plan.dtype, graph.renames, graph.unused)
     total = sum(layer.outputs * layer.inputs for layer in (*plan.model.linears, plan.model.head))
     with startup.progress("Loading", total) as advance:
-        weights = WeightLoader(tensors, runtime, plan, advance)
+        loras = LoraSlots(runtime.device, plan) if plan.options.enable_lora else None
+        weights = WeightLoader(tensors, runtime, plan, advance, loras)
         model = Model(graph, weights)
     tensors.report_unused(plan.model.architecture, graph.required, warn=plan.rank == 0)
     return model, weights.nbytes, weights.cache_scales

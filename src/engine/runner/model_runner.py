@@ -24,13 +24,14 @@ class LaunchedStep:
 
 
 class Runner:
-    def __init__(self, bound: BoundModel, step: Program, head: Program) -> None:
+    def __init__(self, bound: BoundModel, step: Program, head: Program, send_lora: Program) -> None:
         """`step` runs `bound.step_commands`, and `head` runs `bound.head_commands`."""
         self._inputs, self._sampler = bound.inputs, bound.sampler
         self._asynchronous = bound.device.asynchronous
         self._graph_rows = bound.graph_rows
         self._step = step
         self._head = head
+        self._loras, self._send_lora = bound.loras, send_lora
         self._recorded: list[Tensor] | None = None
 
     @contextmanager
@@ -55,6 +56,8 @@ class Runner:
         rows = _sample_rows(chunks)
         if self._graph_rows and len(chunks) < len(rows) <= self._graph_rows:
             chunks = _as_decodes(chunks)
+        if self._loras:
+            self._loras.write(chunks, self._send_lora)
         tokens = self._inputs.write(chunks, in_flight, sampler.results.tokens)
         results: list[Callable[[], list[Sampled]]] = []
         for group in sampler.slices(rows):

@@ -36,6 +36,8 @@ class Step:
     logits: Tensor
     put_embeddings: Callable[[Tensor], list[Command]]
     """Writes the embeddings that prompts bring over those of their tokens."""
+    lora_slots: Tensor | None = None
+    """Each token's slot of LoRA weights, with `enable_lora`."""
     given: Mapping[str, Tensor] = attrs.Factory(dict)
     """What an encoder's nodes read, by name."""
 

@@ -9,11 +9,12 @@ from ...domain.errors import HexinferError
 from ...domain.model.latent import LatentSpec
 from ...domain.model.quantization.mxfp4 import StackedMXFP4
 from ...domain.model.quantization.schemes import W8A8, Quantization, Scheme
-from ...domain.model.spec import AttentionKind, AttentionSpec, ModelSpec
+from ...domain.model.spec import AttentionKind, AttentionSpec, MatmulSpec, ModelSpec
 from .graph import Graph
 from .nodes.attention import Attention, CachedLayer
 from .nodes.embedding import Lookup
 from .nodes.experts import Experts
+from .nodes.linear import GatedLinear, Linear
 from .nodes.recurrent import Recurrent
 from .nodes.rows import RMSNorm
 
@@ -62,6 +63,11 @@ def describe(
         states=tuple(node.state for node in recurrent),
         state_shares=math.gcd(*(node.shares for node in recurrent)),
         linears=tuple(layer for node in nodes for layer in node.linears),
+        adaptable=tuple(
+            MatmulSpec(tuple(node.linears), gated=isinstance(node, GatedLinear))
+            for node in nodes
+            if isinstance(node, Linear | GatedLinear)
+        ),
         embedding=graph.embedding.name,
         tables=tuple(node.table for node in nodes if isinstance(node, Lookup)),
         head=graph.head.spec,

@@ -26,7 +26,7 @@ class Model:
     def __init__(self, graph: Graph, weights: WeightLoader) -> None:
         for node in graph.nodes:
             node.check(weights)
-        self._graph = graph
+        self._graph, self.loras = graph, weights.loras
         self._binds = [node.load(weights) for node in graph.nodes]
 
     def bind(self, step: Step) -> ModelCommands:

@@ -81,6 +81,13 @@ def map_rows(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
     )
 
 
+def in_head_order(rows: Tensor, head_order: tuple[int, ...]) -> Tensor:
+    if not head_order:
+        return rows
+    heads: Tensor = rows.unflatten(0, (-1, len(head_order)))
+    return heads[:, list(head_order)].flatten(0, 1)
+
+
 def _input_quantization(tensors: TensorReader, layer: str, scheme: W8A8) -> InputQuantization:
     if scheme.dynamic:
         return InputQuantization(symmetric=scheme.symmetric)

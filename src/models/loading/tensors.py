@@ -32,7 +32,7 @@ class TensorReader:
         skipped: tuple[str, ...] = (),
     ) -> None:
         self._checkpoint, self._dtype = checkpoint, dtype
-        self.names = {_renamed(name, renames): name for name in checkpoint.names}
+        self.names = {renamed(name, renames): name for name in checkpoint.names}
         """As the model spells each, and as it is stored."""
         self._unread = {
             name for name in self.names if not (name.endswith(_DERIVED) or name.startswith(skipped))
@@ -116,7 +116,7 @@ class TensorReader:
         return self._checkpoint.read(self.names.get(name, name), shape, dtype)
 
 
-def _renamed(name: str, renames: Sequence[tuple[str, str]]) -> str:
+def renamed(name: str, renames: Sequence[tuple[str, str]]) -> str:
     found = (
         ours + name.removeprefix(stored) for stored, ours in renames if name.startswith(stored)
     )

@@ -21,12 +21,14 @@ from ...ports import (
     Runtime,
     Weight,
 )
+from ...ports.ops.lora import LoraWeights
 from ...ports.ops.name import OpName
 from ...ports.tensors import torch_dtype
+from ..lora.slots import LoraSlots
 from ..parallel.ops import SplitNorm, SplitTable, SplitWeight
 from .balance import Gains, attention_gains, is_balanced, mlp_gains
 from .encodings.stored import StoredLayer
-from .layers import as_floats, as_stored, map_rows, read_layer
+from .layers import as_floats, as_stored, in_head_order, map_rows, read_layer
 from .stored_experts import StoredExperts, inner_share
 from .tensors import TensorReader
 
@@ -55,8 +57,9 @@ class WeightLoader:
         runtime: Runtime,
         plan: Plan,
         advance: Callable[[int], None] = lambda parameters: None,
+        loras: LoraSlots | None = None,
     ) -> None:
-        self.tensors, self.plan = tensors, plan
+        self.tensors, self.plan, self.loras = tensors, plan, loras
         self._runtime, self._advance = runtime, advance
         self._norms: dict[str, Norm] = {}
         self._gains: dict[LinearSpec, Gains] = {}
@@ -79,6 +82,14 @@ class WeightLoader:
         self, op: OpName[GatedLinearOp], gate: LinearSpec, up: LinearSpec
     ) -> PackedWeight:
         return self._counted(self._runtime[op].pack(self._weight(gate), self._weight(up)))
+
+    def lora(self, layers: Sequence[LinearSpec]) -> LoraWeights | None:
+        """Empty slots beside one matmul, if adapters are on. Balance its layers first."""
+        if self.loras is None:
+            return None
+        slots = self.loras.reserve(layers, self._gains)
+        self.nbytes += slots.nbytes
+        return slots
 
     def balance_mlp(self, layers: Sequence[LinearSpec], norm: Norm | None) -> Norm | None:
         """Call it before loading gate, up and down. They then go with the norm that it returns."""
@@ -103,7 +114,9 @@ class WeightLoader:
     ) -> Norm:
         """Every op that takes the norm in gets the same one."""
         if name not in self._norms:
-            stored = _in_order(self.tensors.read(f"{name}.weight", (width,)), head_order).float()
+            stored = in_head_order(
+                self.tensors.read(f"{name}.weight", (width,)), head_order
+            ).float()
             weight = self._own(stored + offset if offset else stored, DType.FLOAT32)
             self._norms[name] = Norm(weight, eps)
         return self._norms[name]
@@ -292,7 +305,7 @@ class WeightLoader:
         if not sharding.sums_exactly(layer):
             weight = attrs.evolve(weight, values=weight.values[:, columns.start : columns.stop])
         return self._as_planned(
-            map_rows(weight, lambda each: _in_order(each, layer.head_order)), scheme
+            map_rows(weight, lambda each: in_head_order(each, layer.head_order)), scheme
         )
 
     def _as_planned(self, stored: Weight, scheme: Scheme | None) -> Weight:
@@ -319,10 +332,3 @@ class WeightLoader:
     def _counted(self, weight: PackedWeight) -> PackedWeight:
         self.nbytes += weight.nbytes
         return weight
-
-
-def _in_order(rows: Tensor, head_order: tuple[int, ...]) -> Tensor:
-    if not head_order:
-        return rows
-    heads: Tensor = rows.unflatten(0, (-1, len(head_order)))
-    return heads[:, list(head_order)].flatten(0, 1)

@@ -32,7 +32,9 @@ from ...ports import (
 )
 from ...ports.collective import Collective
 from ...ports.ops.linear import EMBED, LINEAR
+from ...ports.ops.lora import LORA
 from .exchange import Exchange
+from .lora import GatheringLora
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -89,6 +91,7 @@ def split_runtime(runtime: Runtime, collective: Collective, plan: Plan) -> Runti
     return (
         runtime.replacing(EMBED, _SplitEmbed(runtime.embed, runtime.device, collective))
         .replacing(LINEAR, linear)
+        .replacing(LORA, GatheringLora(runtime[LORA], exchange))
         .replacing(RMS_NORM, _SplitRMSNorm(runtime[RMS_NORM], exchange, plan.rank))
     )
 

@@ -11,8 +11,10 @@ from ....ports import (
     Command,
     GatedLinearOp,
     Norm,
+    PackedWeight,
 )
-from ....ports.ops.linear import LINEAR
+from ....ports.ops.linear import GEGLU, LINEAR
+from ....ports.ops.lora import LORA, LoraWeights
 from ....ports.ops.name import OpName
 from ...loading.weights import WeightLoader
 from ..binding import Bind, Binding
@@ -56,12 +58,17 @@ class Linear(Matmul):
         norm = self.input_norm(weights)
         if self.value:
             norm = weights.balance_attention(self.linears, self.value, norm)
-        weight = weights.linear(*self.linears)
+        weight, lora = weights.linear(*self.linears), weights.lora(self.linears)
 
         def bind(binding: Binding) -> list[Command]:
             x, residual = binding[self.inputs[0]], binding.residual_of(self)
             out = binding.buffer_of(self) if self.siblings else binding[self]
-            return [binding.step.runtime.linear.bind(x, weight, out, norm=norm, residual=residual)]
+            runtime, slots = binding.step.runtime, binding.step.lora_slots
+            commands = [runtime.linear.bind(x, weight, out, norm=norm, residual=residual)]
+            if lora:
+                assert slots is not None
+                commands.append(runtime[LORA].bind(x, lora, slots, out, norm=norm))
+            return commands
 
         return bind
 
@@ -86,11 +93,32 @@ class GatedLinear(Matmul):
         norm = self.input_norm(weights)
         if self.down:
             norm = weights.balance_mlp((self.gate, self.up, self.down.spec), norm)
+        if lora := weights.lora(self.linears):
+            return self._adapted(weights.linear(self.gate, self.up), lora, norm)
         weight = weights.gated_linear(self.op, self.gate, self.up)
 
         def bind(binding: Binding) -> list[Command]:
             op = binding.step.runtime[self.op]
             return [op.bind(binding[self.inputs[0]], weight, binding[self], norm=norm)]
+
+        return bind
+
+    def _adapted(self, weight: PackedWeight, lora: LoraWeights, norm: Norm | None) -> Bind:
+        """An adapter's terms come before the activation, so the LoRA op does the gating."""
+
+        def bind(binding: Binding) -> list[Command]:
+            step, x, out = binding.step, binding[self.inputs[0]], binding[self]
+            runtime, slots, shape = step.runtime, step.lora_slots, (len(out), 2 * out.shape[1])
+            assert slots is not None
+            both = binding.shared(
+                ("gate and up", shape),
+                lambda: runtime.device.zeros(shape, step.plan.activation_dtype),
+            )
+            gelu = self.op == GEGLU
+            return [
+                runtime.linear.bind(x, weight, both, norm=norm),
+                runtime[LORA].bind_gated(x, lora, slots, both, out, norm=norm, gelu=gelu),
+            ]
 
         return bind
 

@@ -1,0 +1,55 @@
+"""The LoRA op of one rank among several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from ...ports import Command, Norm, StepShape
+from ...ports.ops.lora import LoraOp, LoraWeights
+from .exchange import Exchange, Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class SplitLora(LoraWeights):
+    """All of A and B, for a layer whose inputs are spread over the ranks."""
+
+    input_shares: Sequence[range]
+
+
+class GatheringLora:
+    """Each rank gathers spread inputs and adds the whole term, which keeps the bits of size 1."""
+
+    def __init__(self, op: LoraOp, exchange: Exchange) -> None:
+        self._op, self._exchange = op, exchange
+        self.bind_gated = op.bind_gated
+
+    def bind(
+        self,
+        x: Tensor,
+        weights: LoraWeights,
+        slots: Tensor,
+        out: Tensor,
+        *,
+        norm: Norm | None = None,
+    ) -> Command:
+        if not isinstance(weights, SplitLora):
+            return self._op.bind(x, weights, slots, out, norm=norm)
+        whole, fetch = self._exchange.gathered(x, weights.input_shares)
+        return _AfterGather(fetch, self._op.bind(whole, weights, slots, out, norm=norm))
+
+
+@attrs.frozen
+class _AfterGather:
+    _fetch: Step
+    _command: Command
+
+    def run(self, shape: StepShape) -> None:
+        if shape.tokens:
+            self._fetch(shape.tokens)
+            self._command.run(shape)
