@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from ..domain import HexinferError, SamplingParams
 from ..domain.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
-from ..domain.checks import json_mapping
+from ..domain.checks import brief, json_mapping, known_names
+from ..domain.requests.lora import LoRARequest
 from .flag import choice, flag, json_flag
 
 
@@ -36,6 +37,31 @@ def _template(name: str, given: str) -> str:
     return text
 
 
+def _lora_module(name: str, text: str) -> LoRARequest:
+    if text.lstrip().startswith("{"):
+        fields = json_mapping(name, text)
+        known_names(f"key of {name}", fields, ("name", "path", "base_model_name"))
+    else:
+        fields = dict(zip(("name", "path"), map(str.strip, text.split("=", 1)), strict=False))
+    match fields:
+        case {"name": str(called), "path": str(path)} if called.strip() and path.strip():
+            return LoRARequest(called, 1, path, str(fields.get("base_model_name") or "") or None)
+    raise HexinferError(
+        f"{name} takes NAME=PATH, or JSON with a name and a path, not {brief(text)}."
+    )
+
+
+def lora_modules(given: list[str] | None) -> list[LoRARequest]:
+    return [_lora_module("--lora-modules", text) for text in given or ()]
+
+
+LoraModules = Annotated[
+    list[str] | None,
+    flag(
+        "LoRA adapters to serve as models, each as NAME=PATH. It implies --enable-lora.",
+        read=lambda name, given: lora_modules(given) and given,
+    ),
+]
 ModelNames = Annotated[list[str] | None, flag("Names for the model.")]
 ChatTemplate = Annotated[str | None, flag("A Jinja template, or its file.", read=_template)]
 TemplateVariables = Annotated[Any, json_flag("The template's variables, as JSON.", _variables)]

@@ -40,6 +40,7 @@ def serve(
     port: flags.Port = 8000,
     root_path: flags.RootPath = "",
     served_model_name: answering.ModelNames = None,
+    lora_modules: answering.LoraModules = None,
     api_key: Annotated[
         list[str] | None,
         flags.key_flag("Keys to accept. By default HEXINFER_API_KEY or VLLM_API_KEY."),
@@ -88,6 +89,7 @@ def serve(
     settings = limits.ServerSettings(
         model=model,
         names=served_model_name or [model],
+        lora_modules=answering.lora_modules(lora_modules),
         api_keys=api_key or ([inherited] if inherited else []),
         allowed_origins=allowed_origins,
         root_path=root_path,
@@ -105,6 +107,7 @@ def serve(
         keep_alive_interval=keep_alive_interval,
         log_stats_interval=log_stats_interval,
     )
+    options["enable_lora"] = options["enable_lora"] or bool(lora_modules)
     engine_options = EngineOptions.from_keywords(options)
     follow_if_asked(model, engine_options)
 
@@ -125,7 +128,8 @@ def serve(
         if not (settings.api_keys or listener.is_loopback):
             _log.warning("Anyone who can reach %s may use the model. Set --api-key.", host)
         with listener.loading(root_path):
-            engine = driven(built := build_any_engine(model, engine_options))
+            built = build_any_engine(model, engine_options, loras=settings.lora_modules)
+            engine = driven(built)
             resources.callback(engine.close)
             app = build_app(engine, settings)
         transfer = built.kv_transfer if isinstance(built, Engine) else None

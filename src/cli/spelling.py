@@ -15,7 +15,14 @@ _CONFIG = "--config"
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-q": "--quantization"}
 _COUNT_FLAGS = ("--max-model-len", "--max-num-batched-tokens")
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
-_LIST_FLAGS = ("--served-model-name", "--api-key", "--kv-peers", "--prefill", "--decode")
+_LIST_FLAGS = (
+    "--served-model-name",
+    "--lora-modules",
+    "--api-key",
+    "--kv-peers",
+    "--prefill",
+    "--decode",
+)
 # Unless a command has them, they ask for what is so anyway. No code from a checkpoint ever runs.
 _IDLE_FLAGS = (
     "--trust-remote-code",

@@ -13,6 +13,7 @@ from ..engine import Engine, Request
 from ..engine.pooling.core import PoolingEngine
 from ..engine.requests.chat_template import ChatPrompt, ChatTemplate
 from ..engine.requests.token_count import count_past
+from ..models.lora.adapter import Lora
 from ..ports import Tokenizer
 from .http.bodies import check_items
 from .http.client import Client
@@ -73,6 +74,7 @@ class PromptReader(TextReader):
     _defaults: JsonObject
     _template: ChatTemplate | None
     client: Client
+    _loras: Mapping[str | None, Lora]
     conversation: Conversation | None = attrs.field(default=None, init=False)
     """Once it has been rendered."""
     _group: object = attrs.field(factory=object, init=False)
@@ -83,6 +85,10 @@ class PromptReader(TextReader):
         if self._template is None:
             raise _no_tokenizer()
         return self._template
+
+    def model_name(self, body: GenerationBody) -> str:
+        """What the answer calls its model."""
+        return str(body.model) if body.model in self._loras else self.settings.names[0]
 
     def params(self, body: GenerationBody, **decided: object) -> SamplingParams:
         """The server's defaults, then the body's fields, then what the route has `decided`."""
@@ -128,6 +134,7 @@ class PromptReader(TextReader):
             params,
             add_special_tokens=add_special_tokens,
             reply=reply,
+            lora_request=self._loras.get(body.model),
         )
         self._tokens += len(request.token_ids)
         if self._tokens * params.n > MAX_PROMPT_TOKENS:

@@ -12,6 +12,7 @@ from fastapi import Request, Response
 
 from ..engine import AsyncEngine
 from ..engine.requests.chat_template import ChatTemplate
+from ..models.lora.adapter import Lora
 from .generation import Dispatcher, Generation
 from .http.auth import owner_of
 from .http.bodies import SMALL_BODY, checked_body, parse_json, read_bytes
@@ -44,6 +45,9 @@ class Routes:
         self.store = ResponseStore(settings.max_store_bytes)
         self._defaults = sampling_defaults(engine.engine, settings)
         self._dispatcher = Dispatcher(engine, self.metrics, settings)
+        self._loras: dict[str | None, Lora] = {
+            each.lora_name: engine.engine.load_lora(each) for each in settings.lora_modules
+        }
         self._template = None
         if tokenizer := engine.engine.tokenizer:
             parsers = (settings.tool_call_parser, settings.reasoning_parser)
@@ -112,7 +116,9 @@ class Routes:
         if lane == "small" and _FILTER_HINT.search(raw):
             lane = "grammar"
         client = Client(owner_of(request.scope))
-        reader = PromptReader(self._engine, self._settings, self._defaults, self._template, client)
+        reader = PromptReader(
+            self._engine, self._settings, self._defaults, self._template, client, self._loras
+        )
         # A request that waits for a worker holds a place in the queue too.
         self._dispatcher.take(1)
         try:

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from ..domain import HexinferError
+from ..domain.requests.lora import LoRARequest
+
 MAX_JSON_DEPTH = 64
 MAX_JSON_ITEMS = 1 << 18
 MAX_MESSAGES = 1 << 14
@@ -39,6 +42,8 @@ class ServerSettings:
     model: str
     names: Sequence[str]
     """What requests may call the model. Answers and metrics use the first."""
+    lora_modules: Sequence[LoRARequest] = ()
+    """Each is served as a model of its own name."""
     api_keys: Sequence[str] = attrs.field(default=(), repr=False)
     allowed_origins: Sequence[str] = ()
     chat_template: str | None = None
@@ -55,6 +60,15 @@ class ServerSettings:
     keep_alive_interval: float = KEEP_ALIVE_INTERVAL
     log_stats_interval: float = LOG_STATS_INTERVAL
     root_path: str = ""
+
+    def __attrs_post_init__(self) -> None:
+        for each in self.lora_modules:
+            if self.served.count(each.lora_name) > 1:
+                raise HexinferError(f"Two models are named {each.lora_name}. Rename the adapter.")
+
+    @property
+    def served(self) -> list[str]:
+        return [*self.names, *(each.lora_name for each in self.lora_modules)]
 
 
 @attrs.frozen(kw_only=True)

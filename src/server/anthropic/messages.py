@@ -44,7 +44,7 @@ def messages_job(body: MessagesBody, reader: PromptReader) -> Job:
     request = reader.prepare_chat(conversation, params, body)
     writer = _Writer(
         request.parser(),
-        reader.settings.names[0],
+        reader.model_name(body),
         body.max_tokens,
         thinks=bool(conversation.variables["enable_thinking"]),
     )

@@ -115,8 +115,8 @@ def checked_body(kind: type[B], values: JsonObject, settings: ServerSettings) ->
         body = kind.model_validate(values)
     except pydantic.ValidationError as error:
         raise _invalid(error) from None
-    if body.model and body.model not in settings.names:
-        served = ", ".join(settings.names)
+    if body.model and body.model not in settings.served:
+        served = ", ".join(settings.served)
         raise ApiError(404, f"There is no model {brief(body.model)}. Use {served}.", "model")
     unsupported = {**_UNSUPPORTED, **kind.unsupported, "best_of": (1, values.get("n"))}
     for name, harmless in unsupported.items():

@@ -38,7 +38,7 @@ def chat_job(body: ChatBody, reader: PromptReader) -> Job:
         body,
         [request],
         [_Writer(index, body, scores, request.parser()) for index in range(body.n)],
-        envelope("chatcmpl", kind, reader.settings.names[0]),
+        envelope("chatcmpl", kind, reader.model_name(body)),
         functools.partial(_describe_prompt, body, request.token_ids),
     )
     return Job(body=body, requests=[request], writer=writer, shows_prompt=body.shows_prompt)

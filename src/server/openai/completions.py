@@ -54,7 +54,7 @@ def completion_job(body: CompletionBody, reader: PromptReader) -> Job:
         for _ in range(body.n):
             offsets = TextOffsets(tokenizer, known, len(prompt.echo), request.hidden)
             writers.append(_Writer(len(writers), body, prompt, scores, offsets, prompt_only))
-    around = envelope("cmpl", "text_completion", reader.settings.names[0])
+    around = envelope("cmpl", "text_completion", reader.model_name(body))
     return Job(
         body=body,
         requests=requests,

@@ -41,7 +41,7 @@ def responses_job(store: ResponseStore, body: ResponsesBody, reader: PromptReade
         "id": opened.id if opened else new_response_id(),
         "object": "response",
         "created_at": int(time.time()),
-        "model": reader.settings.names[0],
+        "model": reader.model_name(body),
         "temperature": params.temperature,
         "top_p": params.top_p,
         **{name: getattr(body, name) for name in sorted(_ECHOED)},
