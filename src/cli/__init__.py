@@ -9,9 +9,10 @@ import typer
 
 from ..domain import HexinferError
 from .bench import bench
+from .chat import chat
 from .compare import compare
 from .doctor import doctor
-from .generate import chat, generate
+from .generate import generate
 from .plan import plan
 from .route import route
 from .run_batch import run_batch

@@ -38,6 +38,6 @@ def size(name: str, text: str) -> str:
     return text
 
 
-def json_flag(description: str, read: Any) -> Any:
+def json_flag(description: str, read: Any, **settings: Any) -> Any:
     """The command gets what `read` makes of the text."""
-    return flag(description, read=read, parser=str, metavar="JSON")
+    return flag(description, read=read, parser=str, metavar="JSON", **settings)

@@ -16,6 +16,7 @@ ModelArgument = Annotated[
     str, typer.Argument(help="A hub name, a folder, a GGUF file or REPO:Q4_K_M.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+SystemFlag = Annotated[str | None, typer.Option(help="A system message for the conversation.")]
 
 _TRANSFER_OPTIONS = ("kv_role", "kv_host", "kv_port", "kv_peers", "kv_lease")
 _TRANSFER_COMMANDS = ("serve", "plan")
@@ -25,13 +26,20 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's `options: dict` parameter with a flag for each engine option."""
     omitted = () if command.__name__ in _TRANSFER_COMMANDS else _TRANSFER_OPTIONS
     flags = [_flag(field) for field in attrs.fields(EngineOptions) if field.name not in omitted]
+    return gathering(command, "options", flags)
+
+
+def gathering(
+    command: Callable[..., None], name: str, flags: list[inspect.Parameter]
+) -> Callable[..., None]:
+    """The command has `flags` in place of its parameter `name`, which gets them as a dict."""
 
     @functools.wraps(command)
     def with_flags(**arguments: object) -> None:
-        options = {each.name: arguments.pop(each.name) for each in flags}
-        command(**arguments, options=options)
+        gathered = {each.name: arguments.pop(each.name) for each in flags}
+        command(**arguments, **{name: gathered})
 
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != name]
     with_flags.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
     with_flags.__annotations__ = {p.name: p.annotation for p in (*own, *flags)}
     return with_flags

@@ -22,6 +22,7 @@ from . import answering
 from .flag import flag
 from .listening import MaxBodyBytes
 from .options import ModelArgument, with_engine_options
+from .streaming import say
 
 if TYPE_CHECKING:
     from ..server.batch.input_file import Line, LineError
@@ -74,14 +75,14 @@ def run_batch(
     try:
         with open_ledger(input_file, output_file, name, settings.max_body_bytes) as ledger:
             if ledger.done:
-                _say(f"{output_file} has {_counts(ledger)}.")
+                say(f"{output_file} has {_counts(ledger)}.")
             # Ranks that torchrun started wait for an engine, whatever is left to do.
             if ledger.done < ledger.total or engine_options.tensor_parallel_size > 1:
                 _run(ledger, settings, engine_options)
     except OSError as error:
         path = error.filename or output_file
         raise HexinferError(f"Cannot use {path}: {error.strerror or error}.") from None
-    _say(f"Finished: {_counts(ledger)}.")
+    say(f"Finished: {_counts(ledger)}.")
 
 
 def _run(ledger: "Ledger", settings: ServerSettings, options: EngineOptions) -> None:
@@ -98,7 +99,7 @@ def _run(ledger: "Ledger", settings: ServerSettings, options: EngineOptions) -> 
             app = build_app(engine, settings)
             asyncio.run(run_lines(app, ledger, at_once, _Reporter(ledger, advance)))
     except KeyboardInterrupt:
-        _say(f"Stopped with {_counts(ledger)}. The same command goes on from here.")
+        say(f"Stopped with {_counts(ledger)}. The same command goes on from here.")
         raise typer.Exit(_INTERRUPTED) from None
 
 
@@ -114,17 +115,13 @@ class _Reporter:
         if error and self._errors < _ERRORS_SHOWN:
             self._errors += 1
             shown = "".join(c if c.isprintable() else " " for c in str(error))
-            _say(f"note: Line {line.number}: {shown}")
+            say(f"note: Line {line.number}: {shown}")
         if time.monotonic() > self._counted + _SECONDS_BETWEEN_COUNTS and not sys.stderr.isatty():
             self._counted = time.monotonic()
-            _say(_counts(self._ledger))
+            say(_counts(self._ledger))
 
 
 def _counts(ledger: "Ledger") -> str:
     return (
         f"results for {ledger.done:,} of {ledger.total:,} lines, {ledger.failed:,} of them errors"
     )
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """What to change when a model does not fit. A change is offered only once it has been planned."""
 
+import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -70,7 +71,8 @@ def changes_that_fit(
     for method in _QUANTIZATIONS if options.quantization is None else _QUANTIZATIONS[1:]:
         if method != options.quantization:
             smaller = {"quantization": method}
-            changes += trials.shortened(smaller) or trials.on_more_ranks(smaller)
+            fitting = trials.shortened(smaller) or trials.on_more_ranks(smaller)
+            changes += (change for change in fitting if change.plan.max_model_len >= longest)
     useful = min(_USEFUL_CONTEXT, options.max_model_len or _USEFUL_CONTEXT)
     return [change for change in changes if change.plan.max_model_len >= useful] or changes
 
@@ -86,11 +88,12 @@ class _Trials:
                 yield Change(settings, plan)
 
     def shortened(self, settings: Cure) -> list[Change]:
-        """As it is, or else with the first cure of its own refusal, such as a shorter context."""
+        """As it is, or else with the cure of its own refusal that keeps the most context."""
         if isinstance(plan := self._plan(settings), Plan):
             return [Change(settings, plan)] if _is_free(plan) else []
-        cures = plan.cures[:1] if isinstance(plan, DoesNotFitError) else ()
-        return list(self.each({**settings, **cure} for cure in cures))
+        cures = plan.cures if isinstance(plan, DoesNotFitError) else ()
+        found = self.each({**settings, **cure} for cure in cures)
+        return heapq.nlargest(1, found, key=lambda change: change.plan.max_model_len)
 
     def on_more_ranks(self, settings: Cure) -> list[Change]:
         """The fewest that fit. On a CPU, more ranks bring no more memory."""
