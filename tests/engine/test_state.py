@@ -1,5 +1,6 @@
 """Recurrent state keeps its bits. The oracles are transformers, and each prompt run on its own."""
 
+import contextlib
 import functools
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from hexinfer import LLM, HexinferError, SamplingParams
 from hexinfer.testing.oracles.transformers import TinyModel, tiny_config
 from support.families import SETTINGS
-from support.hybrid import room_for, save_hybrid_model
+from support.hybrid import SHAPE, room_for, save_hybrid_model
 from support.kv_transfer import decode, engines, greedy, prefill
 from support.models import random_prompt
 from support.ranks import threaded_llm
@@ -82,7 +83,7 @@ def test_a_rejected_draft_rolls_the_state_back_and_an_accepted_one_leaves_snapsh
     assert [second.outputs] == alone(turn, greedy(3, logprobs=2))
 
 
-@pytest.mark.parametrize("family", ["lfm2"])
+@pytest.mark.parametrize("family", ["lfm2", "nemotron_h"])
 def test_the_other_kinds_of_state_keep_their_bits_too(tmp_path, family):
     model = TinyModel(tiny_config(family, SETTINGS[family]), tmp_path)
     with from_scratch(model) as plain, LLM(model, **OPTIONS, speculative_config="ngram") as llm:
@@ -111,6 +112,40 @@ def test_a_transfer_keeps_the_bits_and_serves_every_answer(model, alone):
         assert (stats.transfers, stats.tokens, stats.failures) == (2, 96 + 16, 0)
         output = decode(receiver, PROMPTS[0], params, prefill(sender, random_prompt(30, 8)))
         assert [output.outputs] == alone(PROMPTS[0], params) and not output.num_cached_tokens
+
+
+@contextlib.contextmanager
+def ranks_of_a_pair(model, senders, receivers):
+    def start(size, **options):
+        options |= {"block_size": 64, "max_model_len": 192, "max_num_seqs": 2}
+        if size == 1:
+            return LLM(model, threads=1, **options)
+        return threaded_llm(model, size, **options)
+
+    with start(senders, kv_role="prefill", kv_port=0) as sender:
+        address = sender.engine.kv_transfer.address
+        with start(receivers, kv_role="decode", kv_peers=address) as receiver:
+            receiver.engine.kv_transfer.wait_for_peers()
+            yield sender.engine, receiver.engine
+
+
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 2)], ids=str)
+def test_state_crosses_between_different_numbers_of_ranks(tmp_path, sizes):
+    wide = SHAPE | {"linear_key_head_dim": 128, "linear_value_head_dim": 64}  # as real heads are
+    model = TinyModel(tiny_config("qwen3_5_text", wide), tmp_path).save(tmp_path)
+    params = greedy(3, logprobs=2)
+    with ranks_of_a_pair(model, *sizes) as (sender, receiver), from_scratch(model) as plain:
+        output = decode(receiver, PROMPTS[1], params, prefill(sender, PROMPTS[1]))
+        assert [output.outputs] == answers(plain, PROMPTS[1], params)
+    assert output.num_cached_tokens == 64
+
+
+def test_unless_a_rank_has_part_of_a_piece(model):
+    with (
+        pytest.raises(HexinferError, match="give both one --tensor-parallel-size"),
+        ranks_of_a_pair(model, 1, 2),
+    ):
+        pass
 
 
 def test_a_pair_with_different_blocks_is_refused_by_name(model):

@@ -32,7 +32,7 @@ _DIFFERENCES = {
     "kv_scale.": ("KV scales", "Serve the same checkpoint on both."),
     "state.ranks": (
         "tensor parallelism",
-        "Recurrent state moves only between equal sizes: give both one --tensor-parallel-size.",
+        "This model's state moves only between equal sizes: give both one --tensor-parallel-size.",
     ),
     "state.block_size": (
         "block size",

@@ -9,6 +9,8 @@ class StateSpec:
 
     pieces: int
     piece_size: int
+    sections: tuple[int, ...] = (1,)
+    """The relative widths of the parts, such as q, k and v, of which each rank has a share."""
 
     @property
     def bytes(self) -> int:

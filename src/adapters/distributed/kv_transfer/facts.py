@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from ....domain.cache.spec import CacheSpec
+from ....domain.kv_transfer.state import can_reshard
 from ....domain.planning.plan import Plan
 from ....ports import ModelSource
 from ..fingerprint import fingerprint
@@ -36,8 +37,9 @@ def gather_facts(
         for plane in spec.planes:
             facts[f"plane.{layer}.{plane.name}"] = f"{plane.heads} x {plane.width} {plane.dtype}"
     if plan.model.states:
-        facts["state.ranks"] = str(plan.ranks)
+        any_size = can_reshard(plan.model.states, plan.ranks)
+        facts["state.ranks"] = "any" if any_size else str(plan.ranks)
         facts["state.block_size"] = str(plan.block_size)
-    for op, state in enumerate(plan.model.states):
+    for op, state in enumerate(plan.whole_model.states):
         facts[f"pieces.{op}"] = f"{state.pieces} x {state.piece_size}"
     return facts

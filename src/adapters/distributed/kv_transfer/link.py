@@ -13,7 +13,7 @@ from ....domain.cache.spec import CacheSpec
 from ....domain.json_fields import Fields
 from ....domain.kv_transfer.pairing import Address, read_side
 from ....domain.kv_transfer.plan import MESSAGE_BYTES, Piece, Side, TransferPlan
-from ....domain.kv_transfer.state import state_messages
+from ....domain.kv_transfer.state import StateRoutes
 from .staging import Planes, Rows, Spot, open_staging
 from .transport import PATIENCE, Group, dial
 
@@ -124,9 +124,16 @@ class Link:
             spots = [self._spot(piece, tables, known) for piece in message.pieces]
             yield spots, message.nbytes, message.receiver if sends else message.sender
         if state:
-            for runs in state_messages(state.layout, state.pool.shape[1], blocks[paged:]):
+            routes = StateRoutes(
+                layout=state.layout,
+                floats=state.pool.shape[1],
+                rank=number,
+                ranks=self._rank.side.size,
+                peers=(self._plan.decode if sends else self._plan.prefill).size,
+            )
+            for peer, runs in routes.messages(blocks[paged:]):
                 rows = state.pool.view(-1, runs.cells).view(torch.uint8)
-                yield [Spot(rows, Rows(runs, self._device))], len(runs.rows) * rows.shape[1], number
+                yield [Spot(rows, Rows(runs, self._device))], len(runs.rows) * rows.shape[1], peer
 
     def _launch(
         self, spots: Sequence[Spot], data: Tensor | None, nbytes: int, other: int

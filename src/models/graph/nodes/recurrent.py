@@ -69,7 +69,7 @@ class CausalConv(Recurrent):
 
     @property
     def state(self) -> StateSpec:
-        return self.spec.state
+        return attrs.evolve(self.spec.state, sections=tuple(each.width for each in self.writes))
 
     @property
     def shares(self) -> int:
