@@ -39,3 +39,8 @@ class TensorCoreLatentTuning(LatentTuning):
 
     def index(self, job: LatentJob) -> tuple[int, int]:
         return super().index(job) if job.operand_bytes == 4 else (64, 3)
+
+    def projections(self, job: LatentJob) -> dict[int, tuple[int, int, int]]:
+        """For a few tokens, a tile is as deep as a latent, so that all its loads overlap."""
+        tiles = super().projections(job)
+        return {1: (16, 32, 1024), 33: tiles[1]} if self.hopper else tiles

@@ -76,6 +76,6 @@ def add_experts(
     """`x`, plus the routed experts of `h` and its `n_shared_experts`."""
     if shared := config.count("n_shared_experts", 0, low=0):
         common = gated_mlp(scope / "shared_experts", h, shared * spec.inner, silu, bias=bias)
-        return x + scope.experts(h, spec) + common
+        return x + common + scope.experts(h, spec)  # the experts can then add in place
     (scope / "shared_experts").skip()  # transformers saves them, empty
     return x + scope.experts(h, spec)

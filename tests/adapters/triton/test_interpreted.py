@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hexinfer import LLM, SamplingParams
-from hexinfer.adapters.shared.triton.tuning import Tuning
+from hexinfer.adapters.shared.triton.tuning import GemvTiles, Tuning
 from hexinfer.domain import AttentionSpec, EngineOptions, HexinferError, Layout
 from hexinfer.domain.requests.outputs import join_deltas
 from hexinfer.ports import InputQuantization, StepShape, Weight
@@ -21,6 +21,9 @@ from support.windows import keeping_every_block, save_windowed_model
 
 class OurMatmuls(Tuning):
     """Our kernel takes up to 16 rows, and the library the rest."""
+
+    def gemv(self, job):
+        return GemvTiles(64, 256, warps=1) if job.operand_bytes > 1 else None
 
     def library_rows(self, job):
         return 17

@@ -9,6 +9,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ....ports import Norm
+
 
 class Matrix(NamedTuple):
     data: Tensor
@@ -17,6 +19,15 @@ class Matrix(NamedTuple):
 
 def matrix(tensor: Tensor | None) -> Matrix | None:
     return None if tensor is None else Matrix(tensor, tensor.stride(0))
+
+
+class Gains(NamedTuple):
+    data: Tensor
+    eps: float
+
+
+def gains(norm: Norm | None) -> Gains | None:
+    return norm and Gains(norm.weight, float(norm.eps))
 
 
 def triton_dtype(dtype: torch.dtype) -> object:

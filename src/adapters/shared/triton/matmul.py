@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ....ports import Norm
-from .arguments import matrix, triton_dtype
+from .arguments import gains, matrix, triton_dtype
 from .kernels.gemv import gemv
 from .kernels.matmul import matmul
 from .kernels.rows import finish
@@ -40,7 +40,7 @@ def bind_matmul(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -
     operand = x.values.dtype if x.values.dtype == panel.values.dtype else torch.float32
     if operand == torch.int8 and not tuning.int8_dot:
         operand = torch.float16
-    job = MatmulJob(len(panel.values), panel.values.shape[1], operand.itemsize)
+    job = MatmulJob(len(panel.values), panel.inputs, operand.itemsize)
     plain = panel.scales is None and x.values.dtype == panel.values.dtype
     suits = plain and epilogue.suits_library(target, panel.values.dtype)
     library_rows = tuning.library_rows(job) if suits else None
@@ -54,6 +54,18 @@ def bind_matmul(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -
     if steps and (row_tiles := tuning.gemv(job)):
         steps |= {2: steps.get(2, steps[1]), 1: _bind_gemv(target, x, panel, epilogue, row_tiles)}
     return by_rows(steps)
+
+
+def bind_normed_row(
+    target: Target, x: Tensor, panel: Panel, epilogue: Epilogue, norm: Norm
+) -> Step | None:
+    """A single row's norm and float product in one launch, if the device has that kernel."""
+    tiles = target.tuning.gemv(MatmulJob(len(panel.values), panel.inputs, panel.values.itemsize))
+    # One program may write while another still reads.
+    apart = x.untyped_storage().data_ptr() != epilogue.out.untyped_storage().data_ptr()
+    if not (tiles and apart):
+        return None
+    return _bind_gemv(target, Prepared(x), panel, epilogue, tiles, norm)
 
 
 def _arguments(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -> dict[str, Any]:
@@ -99,11 +111,17 @@ def _bind_tiles(
 
 
 def _bind_gemv(
-    target: Target, x: Prepared, panel: Panel, epilogue: Epilogue, tiles: GemvTiles
+    target: Target,
+    x: Prepared,
+    panel: Panel,
+    epilogue: Epilogue,
+    tiles: GemvTiles,
+    norm: Norm | None = None,
 ) -> Step:
     launch = Launch(
         gemv,
         warps=tiles.warps,
+        norm=gains(norm),
         OUTPUTS=tiles.outputs,
         DEPTH=tiles.depth // panel.values.itemsize,
         **_arguments(target, x, panel, epilogue),

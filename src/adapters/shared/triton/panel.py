@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ....ports import Norm
 from .groups.matmul import bind_grouped
-from .launch import Step
-from .matmul import Epilogue, bind_matmul, float_input
+from .launch import Step, by_rows, in_turn
+from .matmul import Epilogue, bind_matmul, bind_normed_row, float_input
 from .packing import Panel, Prepared, bind_prepare
 from .target import Target
 
@@ -25,7 +25,10 @@ def bind_panel(
     if scheme.inputs is None:
         dtype = x.dtype if x.dtype == scheme.dtype else torch.float32
         ready, steps = float_input(target, x, dtype, panel, rows, norm, selected)
-        return [*steps, bind_matmul(target, Prepared(ready), panel, epilogue)]
+        steps.append(bind_matmul(target, Prepared(ready), panel, epilogue))
+        if norm and selected is None and (row := bind_normed_row(target, x, panel, epilogue, norm)):
+            return [by_rows({1: row, 2: in_turn(*steps)})]
+        return steps
     prepared = Prepared(
         target.scratch("input", (rows, x.shape[1]), torch.int8),
         target.scratch("input scales", (rows,), torch.float32),

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from .....domain.model.experts import ExpertsSpec
 from .....ports import Norm
-from ..arguments import matrix, triton_dtype
+from ..arguments import gains, matrix, triton_dtype
 from ..groups.tuning import GroupsJob
 from ..kernels.experts import grouped_matmul
 from ..kernels.gemv import pair_gemv
 from ..kernels.groups.experts import expert_group_matmul, pair_group_gemv
-from ..launch import Launch, Step, by_rows, in_turn, pieces, power_of_two
+from ..launch import Launch, Step, in_turn, pieces, power_of_two
 from ..packing import Panel, Prepared, bind_prepare
 from ..target import Target
 from ..tuning import MatmulJob
+
+_Arguments = dict[str, Any]
 
 
 class Routes(NamedTuple):
@@ -34,10 +36,15 @@ class _Tiled(NamedTuple):
     outputs: int
 
 
+class Layer(NamedTuple):
+    """Both steps take a count of tokens. Only `grouped` needs the pairs listed by expert."""
+
+    grouped: Step
+    by_pair: Step | None
+
+
 @attrs.frozen
 class ExpertLayers:
-    """Its steps take a count of tokens."""
-
     _target: Target
     _spec: ExpertsSpec
     _routes: Routes
@@ -49,13 +56,54 @@ class ExpertLayers:
         out: Tensor,
         norm: Norm | None = None,
         gate: Tensor | None = None,
-    ) -> Step:
+        *,
+        first: bool = False,
+    ) -> Layer:
         """`x` has a row for each token or for each pair, and `out` and `gate` for each pair."""
+        spec, outputs = self._spec, len(stack.values) // self._spec.count
+        prepared, prepare = self._prepared(x, stack, len(out), norm)
+        shared = {
+            "x": matrix(prepared.values),
+            "bias": stack.bias,
+            "gate": matrix(gate),
+            "out": matrix(out),
+            "SHARED": 1 if len(prepared.values) == len(out) else spec.chosen,
+            "N": outputs,
+            "PAIRS": stack.pairs,
+            "GATE": spec,
+        }
+        most_rows = self._busy_rows(len(out) // spec.chosen)
+        own: _Arguments = {"ROUTED": not first}
+        before_pairs = prepare
+        if stack.scheme.layout:
+            tiled, by_pair = self._bind_groups(prepared, stack, shared, own, most_rows)
+        else:
+            own["norm"] = None
+            if not stack.scheme.inputs:
+                own, before_pairs = own | {"x": matrix(x), "norm": gains(norm)}, []
+            tiled, by_pair = self._bind_plain(prepared, stack, shared, own, most_rows)
+
+        def grouped(tokens: int) -> None:
+            launch, rows, across = tiled[max(n for n in tiled if n <= self._busy_rows(tokens))]
+            pairs = tokens * spec.chosen
+            launch(min(pairs, pairs // rows + spec.count) * pieces(outputs, across))
+
+        if by_pair is None:
+            return Layer(in_turn(*prepare, grouped), None)
+        programs = spec.chosen * pieces(outputs, by_pair.outputs)
+        return Layer(
+            in_turn(*prepare, grouped),
+            in_turn(*before_pairs, lambda tokens: by_pair.launch(tokens * programs)),
+        )
+
+    def _prepared(
+        self, x: Tensor, stack: Panel, pairs: int, norm: Norm | None
+    ) -> tuple[Prepared, list[Step]]:
         scheme, scratch = stack.scheme, self._target.scratch
         if not (norm or scheme.inputs or scheme.rotated) and stack.order is None:
-            return self._bind_matmul(Prepared(x), stack, out, gate)
-        rows = len(x) if stack.order is None else len(out)
-        name = "pair" if rows == len(out) else "token"
+            return Prepared(x), []
+        rows = len(x) if stack.order is None else pairs
+        name = "pair" if rows == pairs else "token"
         dtype = torch.int8 if scheme.inputs else x.dtype
         prepared = Prepared(scratch(f"{name} input", (rows, x.shape[1]), dtype))
         if scheme.inputs:
@@ -65,36 +113,7 @@ class ExpertLayers:
         experts = None if stack.order is None else self._routes.experts
         prepare = bind_prepare(self._target, x, scheme, prepared, norm, None, stack.order, experts)
         each = self._spec.chosen if name == "pair" else 1
-        return in_turn(
-            lambda tokens: prepare(tokens * each), self._bind_matmul(prepared, stack, out, gate)
-        )
-
-    def _bind_matmul(self, x: Prepared, stack: Panel, out: Tensor, gate: Tensor | None) -> Step:
-        spec, outputs = self._spec, len(stack.values) // self._spec.count
-        shared = {
-            "x": matrix(x.values),
-            "bias": stack.bias,
-            "gate": matrix(gate),
-            "out": matrix(out),
-            "SHARED": 1 if len(x.values) == len(out) else spec.chosen,
-            "N": outputs,
-            "PAIRS": stack.pairs,
-            "GATE": spec,
-        }
-        bind = self._bind_groups if stack.scheme.layout else self._bind_plain
-        tiled, by_pair = bind(x, stack, shared, self._busy_rows(len(out) // spec.chosen))
-
-        def grouped(tokens: int) -> None:
-            launch, rows, across = tiled[max(n for n in tiled if n <= self._busy_rows(tokens))]
-            pairs = tokens * spec.chosen
-            launch(min(pairs, pairs // rows + spec.count) * pieces(outputs, across))
-
-        if by_pair is None:
-            return grouped
-        programs = spec.chosen * pieces(outputs, by_pair.outputs)
-        # Up to here, few pairs have an expert in common.
-        few = max(1, spec.count // (4 * spec.chosen))
-        return by_rows({1: lambda tokens: by_pair.launch(tokens * programs), few + 1: grouped})
+        return prepared, [lambda tokens: prepare(tokens * each)]
 
     def _busy_rows(self, tokens: int) -> int:
         """What a popular expert gets: twice the mean."""
@@ -128,7 +147,7 @@ class ExpertLayers:
         return _Tiled(launch, 1, tiles.outputs)
 
     def _bind_plain(
-        self, x: Prepared, stack: Panel, shared: dict[str, Any], most_rows: int
+        self, x: Prepared, stack: Panel, shared: _Arguments, pairs: _Arguments, most_rows: int
     ) -> tuple[dict[int, _Tiled], _Tiled | None]:
         tuning = self._target.tuning
         operand = x.values.dtype if x.values.dtype == stack.values.dtype else torch.float32
@@ -143,18 +162,19 @@ class ExpertLayers:
             "K": stack.inputs,
         }
         tiled = {}
-        for fewest, wish in tuning.matmuls(job).items():
+        for fewest, wish in tuning.expert_matmuls(job).items():
             if fewest <= most_rows:
                 tiles = tuning.fit_matmul(job, wish)
                 own = {"OPERAND": triton_dtype(operand), "DEPTH": tiles.depth // operand.itemsize}
+                own["LAUNCH_DEPENDENTS"] = tuning.pdl
                 tiled[fewest] = self._tiled(grouped_matmul, tiles, **own, **shared)
         if (row := tuning.gemv(job)) is None:
             return tiled, None
         depth = row.depth // stack.values.itemsize
-        return tiled, self._by_pair(pair_gemv, row, DEPTH=depth, **shared)
+        return tiled, self._by_pair(pair_gemv, row, DEPTH=depth, **shared | pairs)
 
     def _bind_groups(
-        self, x: Prepared, stack: Panel, shared: dict[str, Any], most_rows: int
+        self, x: Prepared, stack: Panel, shared: _Arguments, pairs: _Arguments, most_rows: int
     ) -> tuple[dict[int, _Tiled], _Tiled | None]:
         tuning, layout = self._target.tuning, stack.scheme.layout
         assert layout
@@ -168,4 +188,4 @@ class ExpertLayers:
                 tiled[fewest] = self._tiled(expert_group_matmul, tiles, **own, **shared)
         if (row := tuning.groups.gemv(job)) is None:
             return tiled, None
-        return tiled, self._by_pair(pair_group_gemv, row, THREADS=32 * row.warps, **shared)
+        return tiled, self._by_pair(pair_group_gemv, row, THREADS=32 * row.warps, **shared | pairs)

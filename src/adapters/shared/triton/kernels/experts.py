@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .epilogue import write_pairs
-from .pdl import await_inputs
+from .pdl import await_inputs, let_next_start
 from .rows import row_at
 from .softmax import claim
 
@@ -33,8 +33,7 @@ def _best_groups(ranks, groups, members, R: tl.constexpr):
 @triton.jit
 def route(
     logits, bias, scales, experts, shares,
-    R: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, CHOSEN: tl.constexpr,
-    PDL: tl.constexpr,
+    R: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One token. Its experts are laid out as [group, member]."""
     await_inputs(PDL)
@@ -53,25 +52,33 @@ def route(
     if R.chosen_groups < R.groups:
         ranks = tl.where(_best_groups(ranks, groups, members, R), ranks, float("-inf"))
 
-    choices = tl.arange(0, CHOSEN)
-    chosen, weights = tl.zeros([CHOSEN], tl.int32), tl.zeros([CHOSEN], tl.float32)
-    for choice in range(R.chosen):
-        expert = tl.min(tl.where(ranks == tl.max(ranks), each, R.count))
-        taken = live & (each == expert)
-        chosen = tl.where(choices == choice, expert, chosen)
-        weights = tl.where(choices == choice, tl.sum(tl.where(taken, scores, 0.0)), weights)
-        ranks = tl.where(taken, float("-inf"), ranks)
+    # Integers that sort as the floats do, since a warp finds their maximum in one instruction.
+    keys = ranks.to(tl.int32, bitcast=True)
+    keys = tl.where(keys < 0, -(keys & 0x7FFFFFFF), keys)
+    choices = tl.full(each.shape, -1, tl.int32)
+    for choice in tl.static_range(tl.constexpr(R.chosen)):
+        taken = live & (each == tl.min(tl.where(keys == tl.max(keys), each, R.count)))
+        choices, keys = tl.where(taken, choice, choices), tl.where(taken, -0x7FFFFFFF, keys)
+    chosen = choices >= 0
     if R.normalized:
-        weights /= tl.sum(weights) + 1e-20
+        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
     if scales is not None:
-        weights *= tl.load(scales + chosen)
-    tl.store(experts + token * R.chosen + choices, chosen, choices < R.chosen)
-    tl.store(shares + token * R.chosen + choices, weights * R.scale, choices < R.chosen)
+        scores *= tl.load(scales + each, chosen, 0.0)
+    tl.store(experts + token * R.chosen + choices, each, chosen)
+    tl.store(shares + token * R.chosen + choices, scores * R.scale, chosen)
+
+
+@triton.jit
+def expert_of(pair, experts, ROUTED: tl.constexpr, PDL: tl.constexpr):
+    """With ROUTED, a kernel has already awaited `route`, so the inputs are yet to be awaited."""
+    await_inputs(PDL and not ROUTED)
+    return tl.load(experts + pair, cache_modifier=".cg")
 
 
 @triton.jit(do_not_specialize=["pairs"])
-def group(pairs, experts, order, starts, counts, SPAN: tl.constexpr):
+def group(pairs, experts, order, starts, counts, SPAN: tl.constexpr, PDL: tl.constexpr):
     """One expert. Its pairs go after those of every expert before it."""
+    await_inputs(PDL)
     expert, earlier = tl.program_id(0), tl.zeros([SPAN], tl.int32)
     for first in range(0, pairs, SPAN):
         each = first + tl.arange(0, SPAN)
@@ -113,12 +120,14 @@ def grouped_matmul(
     COUNT: tl.constexpr, COUNT_WIDTH: tl.constexpr, SHARED: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, OPERAND: tl.constexpr, PAIRS: tl.constexpr,
     GATE: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    LAUNCH_DEPENDENTS: tl.constexpr,
 ):  # fmt: skip
     """Row p of `out` is row p // SHARED of `x` times its expert's [N, K], transposed.
 
     With PAIRS, gate and up alternate in `weights`. An expert's tiles of rows are neighbours in the
     grid, so they share each tile of its weights in the L2 cache.
     """
+    let_next_start(LAUNCH_DEPENDENTS)
     expert, place, tiles = claim_tile(counts, COUNT, COUNT_WIDTH, N, ROWS, OUTPUTS)
     if tiles == 0:
         return

@@ -3,12 +3,16 @@
 It needs neither tensor cores nor shared memory, so many small programs fit on a processor, and the
 next kernel's fit beside them. Weights go straight to registers, a turn ahead of their use, and the
 first turn's are read while the inputs are awaited. Its int8 sums take NVIDIA's `dp4a`.
+
+Every program reads the whole of `x`, so it can norm floats too, which saves a launch.
 """
 
 import triton
 import triton.language as tl
 
 from .epilogue import read_layer, write_pairs, write_tile
+from .experts import expert_of
+from .numbers import inverse_rms
 from .pdl import await_inputs
 from .rows import row_at
 
@@ -37,7 +41,7 @@ def _read(at, k, left, WHOLE: tl.constexpr, POLICY: tl.constexpr):
 
 
 @triton.jit
-def _row_sums(x, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr):
+def _row_sums(x, norm, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr):
     """[1, outputs], with rows `n` of the weights. It awaits its inputs."""
     PACKED: tl.constexpr = 4 if weights.dtype.element_ty.is_int8() else 1
     if PACKED > 1:
@@ -53,43 +57,57 @@ def _row_sums(x, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.const
     weights_at += n.to(tl.int64)[None, :, None] * WORDS
 
     w = _read(weights_at, k, WORDS, WHOLE, "evict_first")
+    if norm is not None:
+        gains, squares = _read(norm.data, k, WORDS, WHOLE, ""), tl.zeros(k.shape, tl.float32)
     await_inputs(PDL)
     a = _read(x_at, k, WORDS, WHOLE, "")
     sums = tl.zeros([TURN // HELD, n.shape[0]], tl.int32 if PACKED > 1 else tl.float32)
     for done in range(TURN, WORDS, TURN):
         next_w = _read(weights_at + done, k, WORDS - done, WHOLE, "evict_first")
         next_a = _read(x_at + done, k, WORDS - done, WHOLE, "")
-        sums += _products(a, w)
+        if norm is not None:
+            next_gains = _read(norm.data + done, k, WORDS - done, WHOLE, "")
+            sums += _products(a * gains, w)
+            squares += a.to(tl.float32) * a
+            gains = next_gains
+        else:
+            sums += _products(a, w)
         a, w = next_a, next_w
-    return tl.sum(sums + _products(a, w), 0)[None, :]
+    if norm is not None:
+        factor = inverse_rms(tl.sum(squares + a.to(tl.float32) * a), K, norm.eps)
+        result = tl.sum(sums + _products(a * gains, w), 0) * factor
+    else:
+        result = tl.sum(sums + _products(a, w), 0)
+    return result[None, :]
 
 
 @triton.jit
 def gemv(
-    x, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
+    x, norm, scales, zeros, weights, weight_scales, weight_sums, bias, gate, residual, out,
     N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     first, row = tl.program_id(0) * OUTPUTS, tl.arange(0, 1)
     n = tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
     layer = read_layer(weight_scales, weight_sums, bias, n)
-    sums = _row_sums(x.data, weights, n, K, DEPTH, PDL)
+    sums = _row_sums(x.data, norm, weights, n, K, DEPTH, PDL)
     write_tile(sums, 1, row, first, scales, zeros, layer, gate, residual, out, N, PAIRS, GELU)
 
 
 @triton.jit
 def pair_gemv(
-    x, scales, weights, weight_scales, bias, gate, out, experts,
+    x, norm, scales, weights, weight_scales, bias, gate, out, experts,
     SHARED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
-    GATE: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+    GATE: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """The experts' `grouped_matmul`, for pairs so few that each may read its own expert."""
     across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
     pair, first = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
-    await_inputs(PDL)
-    expert = tl.load(experts + pair)
+    expert = expert_of(pair, experts, ROUTED, PDL)
     n = expert.to(tl.int64) * N + tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
-    y = _row_sums(row_at(x, pair // SHARED), weights, n, K, DEPTH, False).to(tl.float32)
+    y = _row_sums(row_at(x, pair // SHARED), norm, weights, n, K, DEPTH, PDL and ROUTED)
+    y = y.to(tl.float32)
     if scales is not None:
         y *= tl.load(scales + pair // SHARED) * tl.load(weight_scales + n)[None, :]
     pairs = pair + tl.arange(0, 1)

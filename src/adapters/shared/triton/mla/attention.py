@@ -1,5 +1,6 @@
 """The `triton_mla` backend."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,9 +20,10 @@ from ..arguments import Matrix, matrix
 from ..batch import batch_arguments
 from ..kernels.mla.attention import decode, extend, merge, prefill, project
 from ..kernels.mla.cache import store_latent
-from ..launch import DeviceCommand, Launch, pieces, power_of_two, within
+from ..launch import DeviceCommand, Launch, Step, by_rows, pieces, power_of_two, within
 from ..split_kv import most_split_rows, partial_results
 from ..target import Target
+from ..tuning import SMALLEST_TILE
 from .arguments import Given, Sizes, cache_arguments, sizes_of, value_scale
 from .tuning import LatentJob, LatentTiles
 
@@ -103,6 +105,7 @@ class TritonLatent:
             **cache_arguments(cache),
             scale=value_scale(cache),
             H=self._sizes(queries, spec, cache),
+            PDL=self._target.tuning.pdl,
         )
         return for_each_token(launch, queries, compressed, batch.positions, batch.slots)
 
@@ -146,6 +149,7 @@ class TritonLatent:
             T=narrow,
             partial=split.partial,
             pieces=split.pieces,
+            LAUNCH_DEPENDENTS=tuning.pdl,
             **shared,
         )
 
@@ -198,7 +202,7 @@ class TritonLatent:
         )
         width = sizes.latent_width + sizes.rotary_width
         job = LatentJob(spec.heads, width, cache.planes["latent"].itemsize, queries.itemsize)
-        tile = self._target.tuning.latent.projection(job)
+        bind = functools.partial(self._bind_projection, job)
         return Absorbed(
             sizes=sizes,
             job=job,
@@ -209,9 +213,35 @@ class TritonLatent:
                 value_scale=scale,
             ),
             capacity=capacity,
-            absorb=_bind_projection(queries, expansion, absorbed, to_latent, tile),
-            expand=_bind_projection(absorbed, expansion[spec.key_size :], out, to_value, tile),
+            absorb=bind(queries, expansion, absorbed, to_latent),
+            expand=bind(absorbed, expansion[spec.key_size :], out, to_value),
         )
+
+    def _bind_projection(
+        self, job: LatentJob, x: Tensor, weights: Tensor, out: Tensor, projection: _Projection
+    ) -> Step:
+        tuning = self._target.tuning
+
+        def bind(rows: int, outputs: int, depth: int) -> Step:
+            depth //= max(x.itemsize, weights.itemsize)
+            launch = Launch(
+                project,
+                warps=4,
+                stages=3,
+                x=matrix(x),
+                weights=weights,
+                out=matrix(out),
+                P=projection,
+                ROWS=rows,
+                OUTPUTS=outputs,
+                DEPTH=min(depth, power_of_two(max(projection.inputs, SMALLEST_TILE))),
+                PDL=tuning.pdl,
+            )
+            across = projection.heads * pieces(projection.outputs, outputs)
+            return lambda tokens: launch(pieces(tokens, rows) * across, tokens)
+
+        tiles = tuning.latent.projections(job)
+        return by_rows({fewest: bind(*tile) for fewest, tile in tiles.items()})
 
     def _split(self, around: Absorbed, tokens: int = 0) -> Split:
         """There is room to record the runs of `tokens` tokens, or of as many as there are runs."""
@@ -228,7 +258,9 @@ class TritonLatent:
             *records,
         )
         absorbed, most = around.given.absorbed, power_of_two(max(runs, 2))
-        launch = Launch(merge, warps=4, absorbed=absorbed, partial=partial, H=sizes, MOST=most)
+        launch = Launch(
+            merge, warps=4, absorbed=absorbed, partial=partial, H=sizes, MOST=most, PDL=tuning.pdl
+        )
         return Split(tiles=tiles, across=across, pieces=runs, partial=partial, merge=launch)
 
 
@@ -240,23 +272,3 @@ def for_each_token(launch: Launch, *bound: Tensor) -> Command:
             launch(shape.tokens)
 
     return DeviceCommand(queue)
-
-
-def _bind_projection(
-    x: Tensor, weights: Tensor, out: Tensor, projection: _Projection, tile: tuple[int, int, int]
-) -> Callable[[int], None]:
-    rows, outputs, depth = tile
-    launch = Launch(
-        project,
-        warps=4,
-        stages=3,
-        x=matrix(x),
-        weights=weights,
-        out=matrix(out),
-        P=projection,
-        ROWS=rows,
-        OUTPUTS=outputs,
-        DEPTH=depth // max(x.itemsize, weights.itemsize),
-    )
-    across = projection.heads * pieces(projection.outputs, outputs)
-    return lambda tokens: launch(pieces(tokens, rows) * across, tokens)

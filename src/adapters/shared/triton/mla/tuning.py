@@ -78,6 +78,6 @@ class LatentTuning:
         """The keys in a tile of the indexer's, and its stages."""
         return (16, 1) if job.operand_bytes == 4 else (64, 1)
 
-    def projection(self, job: LatentJob) -> tuple[int, int, int]:
-        """The tokens, outputs and bytes of depth in a tile that absorbs or expands one head."""
-        return 64, 64, 128
+    def projections(self, job: LatentJob) -> dict[int, tuple[int, int, int]]:
+        """A tile's tokens, outputs and bytes of depth, by the fewest tokens that it serves."""
+        return {1: (64, 64, 128)}

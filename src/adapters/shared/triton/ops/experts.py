@@ -16,7 +16,7 @@ from ..arguments import matrix
 from ..experts.matmul import ExpertLayers, Routes
 from ..experts.packing import stack_experts
 from ..kernels.experts import combine, group, route
-from ..launch import DeviceCommand, Launch, pieces, power_of_two, within
+from ..launch import DeviceCommand, Launch, by_rows, in_turn, pieces, power_of_two, within
 from ..packing import Panel, pack
 from ..target import Target
 from .linear import TritonLinear
@@ -93,15 +93,26 @@ class TritonExperts:
             R=spec,
             GROUPS=power_of_two(spec.groups),
             MEMBERS=power_of_two(spec.group_size),
-            CHOSEN=power_of_two(spec.chosen),
             PDL=self._target.tuning.pdl,
         )
-        launch_group = Launch(group, warps=4, SPAN=_SPAN, **routes._asdict())
-        layers, gate, steps = ExpertLayers(self._target, spec, routes), None, []
+        launch_group = Launch(
+            group, warps=4, SPAN=_SPAN, PDL=self._target.tuning.pdl, **routes._asdict()
+        )
+        bind, gate, layers = ExpertLayers(self._target, spec, routes).bind, None, []
         if len(first) == 2:
             gate = scratch("gate", inner.shape, torch.float32)
-            steps.append(layers.bind(x, first[0], gate, norm))
-        steps += [layers.bind(x, first[-1], inner, norm, gate), layers.bind(inner, down, results)]
+            layers.append(bind(x, first[0], gate, norm, first=True))
+        layers += [
+            bind(x, first[-1], inner, norm, gate, first=not layers),
+            bind(inner, down, results),
+        ]
+        grouped = [lambda tokens: launch_group(spec.count, tokens * spec.chosen)]
+        steps = {1: in_turn(*grouped, *(layer.grouped for layer in layers))}
+        if len(by_pair := [layer.by_pair for layer in layers if layer.by_pair]) == len(layers):
+            # Up to here, few pairs have an expert in common.
+            few = max(1, spec.count // (4 * spec.chosen))
+            steps = {1: in_turn(*by_pair), few + 1: steps[1]}
+        multiply = by_rows(steps)
         launch_combine = Launch(
             combine,
             warps=4,
@@ -117,9 +128,7 @@ class TritonExperts:
             if tokens := within(shape.tokens, len(x)):
                 router.run(shape)
                 launch_route(tokens)
-                launch_group(spec.count, tokens * spec.chosen)
-                for step in steps:
-                    step(tokens)
+                multiply(tokens)
                 launch_combine(tokens * pieces(spec.width, _SPAN))
 
         return DeviceCommand(queue)

@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from ..epilogue import write_pairs
-from ..experts import claim_tile, tile_pairs
-from ..pdl import await_inputs
+from ..experts import claim_tile, expert_of, tile_pairs
 from ..rows import row_at
 from .gemv import outputs_from, row_sums
 from .matmul import tile_sums
@@ -35,13 +34,13 @@ def expert_group_matmul(
 def pair_group_gemv(
     x, codes, factors, bias, gate, out, experts,
     SHARED: tl.constexpr, N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr,
-    GATE: tl.constexpr, OUTPUTS: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
+    GATE: tl.constexpr, OUTPUTS: tl.constexpr, THREADS: tl.constexpr, ROUTED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
     pair, first = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
-    await_inputs(PDL)
-    expert = tl.load(experts + pair)
+    expert = expert_of(pair, experts, ROUTED, PDL)
     n = expert.to(tl.int64) * N + outputs_from(first, N, OUTPUTS)
-    y = row_sums(row_at(x, pair // SHARED), codes, factors, n, L, THREADS, False)
+    y = row_sums(row_at(x, pair // SHARED), codes, factors, n, L, THREADS, PDL and ROUTED)
     pairs = pair + tl.arange(0, 1)
     write_pairs(y, pairs, pairs >= 0, expert, first, bias, gate, out, N, PAIRS, GATE)

@@ -17,6 +17,7 @@ result, which suits tensor cores that take 64 rows when there are only 16 heads.
 import triton
 import triton.language as tl
 
+from ..pdl import await_inputs, let_next_start
 from ..rows import row_at
 from ..softmax import LOWEST, claim, ranges
 from ..split_kv import claim_run, count_runs, join_runs, run_keys, splits_keys
@@ -32,7 +33,7 @@ _LIFT = tl.constexpr(14.0)
 @triton.jit(do_not_specialize=["tokens"])
 def project(
     tokens, x, weights, out, P: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each head of x times that head's own matrix."""
     across: tl.constexpr = (P.outputs + OUTPUTS - 1) // OUTPUTS
@@ -42,11 +43,14 @@ def project(
     x_at = row_at(x, rows)[:, None] + head * P.x_head
     weights_at = weights + head.to(tl.int64) * P.weights_head + n * P.output_stride
     sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
+    WHOLE: tl.constexpr = P.inputs <= DEPTH
+    await_inputs(PDL and not WHOLE)
     for done in range(0, P.inputs, DEPTH):
         k = done + tl.arange(0, DEPTH)
-        a = tl.load(x_at + k[None, :], (rows < tokens)[:, None] & (k < P.inputs)[None, :], 0.0)
         live = (k < P.inputs)[:, None] & (n < P.outputs)
         w = tl.load(weights_at + k[:, None] * P.input_stride, live, 0.0)
+        await_inputs(PDL and WHOLE)
+        a = tl.load(x_at + k[None, :], (rows < tokens)[:, None] & (k < P.inputs)[None, :], 0.0)
         sums = tl.dot(a, w.to(a.dtype), sums, input_precision="ieee")
     at = row_at(out, rows)[:, None] + head * P.outputs + n
     tl.store(at, sums, (rows < tokens)[:, None] & (n < P.outputs))
@@ -213,8 +217,10 @@ def prefill(
 def decode(
     tokens, sequences, given, latents, rotaries, batch, table_stride, columns, blocks,
     partial, pieces, H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr,
+    LAUNCH_DEPENDENTS: tl.constexpr,
 ):  # fmt: skip
     """The sequences with one query, and all of them in a step that `prefill` is spared."""
+    let_next_start(LAUNCH_DEPENDENTS)
     across: tl.constexpr = (H.heads + T.rows - 1) // T.rows
     heads, each = tl.program_id(0) % across * T.rows + tl.arange(0, T.rows), tl.arange(0, SEQUENCES)
     starts, counts, lengths = ranges(batch, each, sequences, tokens, columns, H)
@@ -272,8 +278,9 @@ def gather(
 
 
 @triton.jit
-def merge(absorbed, partial, H: tl.constexpr, MOST: tl.constexpr):
+def merge(absorbed, partial, H: tl.constexpr, MOST: tl.constexpr, PDL: tl.constexpr):
     """One head of one token, from up to MOST runs, eight at a time so that their loads overlap."""
+    await_inputs(PDL)
     item, head = tl.program_id(0) // H.heads, tl.program_id(0) % H.heads
     runs = tl.load(partial.runs + item)
     if runs < 2:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..numbers import clamp_index, inverse_rms
+from ..pdl import await_inputs
 from ..rows import row_at
 
 
@@ -87,8 +88,9 @@ def _rotate_heads(
 @triton.jit(do_not_specialize=["rope_rows", "blocks"])
 def store_latent(
     queries, compressed, positions, slots, rope, rope_rows, norm, eps,
-    latents, rotaries, blocks, scale, H: tl.constexpr,
+    latents, rotaries, blocks, scale, H: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(PDL)
     token = tl.program_id(0)
     slot, row = tl.load(slots + token), row_at(compressed, token)
     cos, sin = _angles(rope, rope_rows, tl.load(positions + token), H)
