@@ -18,11 +18,15 @@ class _Batch(NamedTuple):
     tables: Tensor
 
 
+def held_sequences(most: int) -> int:
+    return power_of_two(max(most, _FEWEST_SEQUENCES))
+
+
 def batch_arguments(batch: AttentionBatch) -> tuple[dict[str, object], int, int]:
     """The arguments, the most sequences in a step, and how many a program holds."""
     ranges = _Batch(batch.query_starts, batch.query_counts, batch.lengths, batch.block_tables)
     most = min(map(len, ranges))
-    held = power_of_two(max(most, _FEWEST_SEQUENCES))
+    held = held_sequences(most)
     arguments = {
         "batch": ranges,
         "table_stride": batch.block_tables.stride(0),

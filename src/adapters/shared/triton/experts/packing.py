@@ -16,14 +16,14 @@ from ..target import Target
 def stack_experts(
     target: Target, count: int, experts: Iterable[Expert], *, quantize: bool
 ) -> tuple[Panel, ...]:
-    """Gate and up, as one panel if they can be, and then down. An order has a row for each."""
+    """Any gate and up, as one panel if they can be, then down. An order has a row for each."""
     stacks: list[Panel] = []
     orders: dict[int, Tensor] = {}
     for index, expert in enumerate(experts):
         weights = expert.weights(quantize=quantize)
-        gate, up, down = map(_in_stored_order, weights)
+        *wide, down = map(_in_stored_order, weights)
         panels = (
-            *plain_panels(target, (gate, up), gated=True),
+            *plain_panels(target, wide, gated=len(wide) == 2),
             *plain_panels(target, (down,), gated=False),
         )
         stacks = stacks or [_room_for(target, count, panel) for panel in panels]
@@ -38,7 +38,7 @@ def stack_experts(
                     orders[place] = target.zeros((count, len(order)), torch.int32)
                     orders[place].copy_(torch.arange(len(order)))
                 orders[place][index].copy_(order)
-    return tuple(map(in_bands, _with_orders(stacks, *map(orders.get, range(3)))))
+    return tuple(map(in_bands, _with_orders(stacks, *map(orders.get, range(len(weights))))))
 
 
 def _in_stored_order(weight: Weight) -> Weight:
@@ -61,13 +61,13 @@ def _room_for(target: Target, count: int, like: Panel) -> Panel:
     return Panel(scheme=like.scheme, values=values, scales=scales, bias=bias, pairs=like.pairs)
 
 
-def _with_orders(
-    stacks: list[Panel], gate: Tensor | None, up: Tensor | None, down: Tensor | None
-) -> tuple[Panel, ...]:
-    alike = gate is up if gate is None or up is None else gate.equal(up)
-    if stacks[0].pairs and not alike:
-        stacks = [_every_other(stacks[0], 0), _every_other(stacks[0], 1), stacks[1]]
-    orders = (gate, down) if stacks[0].pairs else (gate, up, down)
+def _with_orders(stacks: list[Panel], *orders: Tensor | None) -> tuple[Panel, ...]:
+    if stacks[0].pairs:
+        gate, up, down = orders
+        if gate is up if gate is None or up is None else gate.equal(up):
+            orders = (gate, down)
+        else:
+            stacks = [_every_other(stacks[0], 0), _every_other(stacks[0], 1), stacks[1]]
     return tuple(attrs.evolve(s, order=order) for s, order in zip(stacks, orders, strict=True))
 
 

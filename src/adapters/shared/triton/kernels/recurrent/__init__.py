@@ -1,0 +1,1 @@
+"""The kernels that carry a state from token to token."""

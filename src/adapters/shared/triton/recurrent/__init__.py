@@ -1,0 +1,1 @@
+"""What the ops that keep a state share."""
