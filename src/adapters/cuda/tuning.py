@@ -4,6 +4,7 @@ import attrs
 import torch
 
 from ..shared.triton.launch import power_of_two
+from ..shared.triton.recurrent.tuning import ChunkTiles, RecurrentTuning
 from ..shared.triton.tuning import (
     AttentionJob,
     AttentionTiles,
@@ -21,6 +22,13 @@ _ADA = (8, 9)
 _HOPPER = 9
 # What a warp reads in one load.
 _WARP_BYTES = 512
+_RECURRENT = RecurrentTuning(
+    chunks=(
+        ChunkTiles(64, 32, warps=4, stages=3),
+        ChunkTiles(64, 32, warps=4, stages=2),
+        ChunkTiles(32, 32, warps=4, stages=2),
+    )
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -98,8 +106,8 @@ def choose_tuning(
         library_widens="dtype_out" in torch.ops.aten.mm.overloads(),
     )
     if capability < _AMPERE:
-        return attrs.evolve(portable, latent=WideningLatentTuning())
+        return attrs.evolve(portable, latent=WideningLatentTuning(), recurrent=RecurrentTuning(chunks=()))
     hopper = is_hopper(capability)
     groups = TensorCoreGroupTuning(hopper=hopper, fp8=capability >= _ADA, processors=processors)
-    tuned = attrs.evolve(portable, latent=TensorCoreLatentTuning(hopper), groups=groups, pdl=hopper)
+    tuned = attrs.evolve(portable, latent=TensorCoreLatentTuning(hopper), groups=groups, recurrent=_RECURRENT, pdl=hopper)
     return TensorCoreTuning(**attrs.asdict(tuned, recurse=False), hopper=hopper)

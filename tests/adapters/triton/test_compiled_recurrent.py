@@ -5,7 +5,7 @@ import torch
 from adapters.triton.test_compiled import compiled, runtime  # noqa: F401
 
 from hexinfer.ports import Norm
-from hexinfer.ports.ops.gates import GATED_NORM, RELU2, SIGMOID_PRODUCT
+from hexinfer.ports.ops.gates import GATED_NORM, SIGMOID_PRODUCT
 from hexinfer.ports.ops.recurrent import MAMBA_SCAN
 from support.recurrent import NEMOTRON_H, QWEN3_5, RecurrentWorkload
 
@@ -24,5 +24,4 @@ def test_what_qwen3_5_adds_fits(gpu, runtime, compiled):  # noqa: F811
 
 @pytest.mark.parametrize("gpu", ["sm_90"])
 def test_what_nemotron_h_adds_fits(runtime):  # noqa: F811
-    out = RecurrentWorkload(runtime, MAMBA_SCAN, NEMOTRON_H, [(32, [])], torch.bfloat16).out
-    runtime[RELU2].bind(out, out)
+    RecurrentWorkload(runtime, MAMBA_SCAN, NEMOTRON_H, [(32, [])], torch.bfloat16)

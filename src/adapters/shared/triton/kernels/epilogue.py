@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .numbers import gated, relu2
+from .numbers import gated
 from .rows import row_at
 
 
@@ -66,7 +66,7 @@ def write_pairs(
         outputs = tl.minimum(first_output + tl.arange(0, y.shape[1]), N - 1)
         y += tl.load(bias + expert * N + outputs)[None, :]
     if GATE.relu2:
-        y = relu2(y)
+        y = tl.where(y < 0, 0.0, y * y)
     y, columns, exist = gate_pairs(y, first_output, N, PAIRS, GELU, CLAMP)
     live = live[:, None] & exist
     if gate is not None:

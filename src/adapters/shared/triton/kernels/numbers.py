@@ -39,11 +39,6 @@ def gated(gate, up, GELU: tl.constexpr, CLAMP: tl.constexpr = None):
 
 
 @triton.jit
-def relu2(x):
-    return tl.where(x < 0, 0.0, x * x)
-
-
-@triton.jit
 def softcap(x, cap):
     """cap * tanh(x / cap). Near 0 the quotient would cancel, so the series takes over."""
     t = x * (1 / cap)

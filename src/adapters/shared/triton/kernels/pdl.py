@@ -1,8 +1,9 @@
 """Programmatic dependent launch (PDL): starting a kernel while the one before it still runs.
 
 A decode step is hundreds of short kernels, and memory would idle between them. A kernel with a
-PDL argument that is set is launched ahead of its inputs, and may read weights meanwhile. Each of
-its programs must call `await_inputs` before it reads anything else, writes anything or returns.
+PDL argument that is set is launched ahead of its inputs, and may read weights meanwhile, and what
+the host wrote. Each of its programs must call `await_inputs` before it reads anything else, writes
+anything or returns.
 One with LAUNCH_DEPENDENTS instead is launched as usual, and only lets the next one start early.
 """
 

@@ -22,7 +22,7 @@ class StepTiles:
 @attrs.frozen
 class ChunkTiles:
     rows: int
-    """At most `domain.model.recurrent.LONGEST_CHUNK`, which the plan makes room for."""
+    """At most 64, which the plan makes room for."""
     values: int
     warps: int
     stages: int

@@ -15,8 +15,9 @@ from .state import claim_tile, next_target, piece_at, place_of, rows_of
 
 @triton.jit
 def _read_weights(weight, bias, channels, C: tl.constexpr):
+    TAPS: tl.constexpr = C.taps
     taps, live = (), channels < C.channels
-    for tap in tl.static_range(C.taps):
+    for tap in tl.static_range(TAPS):
         taps += (tl.load(weight.data + tap * weight.stride + channels, live, 0.0),)
     return taps, 0.0 if bias is None else tl.load(bias + channels, live, 0.0)
 
@@ -33,7 +34,7 @@ def _read_input(x, gates, rows, channels, live):
 def _write_output(window, weights, gates, out, rows, channels, live, C: tl.constexpr):
     taps, bias = weights
     y = window[0] * taps[0] + bias
-    for tap in tl.static_range(1, C.taps):
+    for tap in tl.static_range(1, len(taps)):
         y += window[tap] * taps[tap]
     if C.silu:
         y *= tl.sigmoid(y)
@@ -66,7 +67,8 @@ def conv_steps(
     for index in range(stepped):
         row = start + index
         target, wanted = piece_at(batch, place, tl.load(batch.targets + row))
-        window = past + (_read_input(x, gates, row, channels, True),)  # noqa: RUF005
+        window = past
+        window += (_read_input(x, gates, row, channels, True),)
         _write_output(window, weights, gates, out, row, channels, True, C)
         past = window[1:]
         for age in tl.static_range(HELD):
@@ -89,6 +91,7 @@ def conv_tiles(
     SPAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes [ROWS, SPAN], TURN rows at a time. Each tap rereads them, from the cache."""
+    TAPS: tl.constexpr = C.taps
     SPANS: tl.constexpr = (C.channels + SPAN - 1) // SPAN
     channels = tl.program_id(0) % SPANS * SPAN + tl.arange(0, SPAN)[None, :]
     weights = _read_weights(weight, bias, channels, C)
@@ -97,8 +100,8 @@ def conv_tiles(
     await_inputs(PDL)
     for row in range(first, tl.minimum(first + ROWS, end), TURN):
         rows = row + tl.arange(0, TURN)[:, None]
-        live = (rows >= start + C.taps - 1) & (rows < end) & (channels < C.channels)
+        live = (rows >= start + TAPS - 1) & (rows < end) & (channels < C.channels)
         window = ()
-        for tap in tl.static_range(C.taps):
-            window += (_read_input(x, gates, rows + (tap + 1 - C.taps), channels, live),)
+        for tap in tl.static_range(TAPS):
+            window += (_read_input(x, gates, rows + (tap + 1 - TAPS), channels, live),)
         _write_output(window, weights, gates, out, rows, channels, live, C)

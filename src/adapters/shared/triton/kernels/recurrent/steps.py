@@ -49,7 +49,7 @@ def state_tile(H: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr):
     """This program's turn among sequences, its head and columns, and its part of the piece."""
     TILES: tl.constexpr = (H.value_size + VALUES - 1) // VALUES
     index, dims = tl.program_id(0) // TILES, tl.arange(0, KEYS)[:, None]
-    columns = tl.program_id(0) % TILES * VALUES + tl.arange(0, VALUES)[None, :]
+    columns = tl.program_id(0) % TILES * VALUES + tl.arange(0, VALUES)
     held = (dims < H.key_size) & (columns < H.value_size)
     return index // H.heads, index % H.heads, columns, dims * H.value_size + columns, held
 
@@ -73,30 +73,31 @@ def scan_steps(
 
     state = tl.load(source + cells, held & resumes, 0.0)
     tl.debug_barrier()
-    dims = tl.arange(0, KEYS)[:, None]
+    dims = tl.arange(0, KEYS)
     outputs, live = head * H.value_size + columns, columns < H.value_size
     for index in range(count):
         row = start + index
         slot = tl.load(batch.targets + row)
-        q = read_keys(inputs.q, row, head, dims, True, H).to(tl.float32)
-        k = read_keys(inputs.k, row, head, dims, True, H).to(tl.float32)
         v = tl.load(row_at(inputs.v, row) + outputs, live, 0.0).to(tl.float32)
         dt = tl.load(row_at(inputs.dt, row) + head)
         if skip is None:
             beta = tl.load(row_at(inputs.beta, row) + head).to(tl.float32)
         target, wanted = piece_at(batch, place, slot)
+        # These two pass through shared memory, and no load is moved above its barrier.
+        q = read_keys(inputs.q, row, head, dims, True, H).to(tl.float32)
+        k = read_keys(inputs.k, row, head, dims, True, H).to(tl.float32)
 
         step = time_step(dt, bias, decay.limits)
         state *= tl.exp(rate * step)
         if skip is None:
-            q *= inverse_length(q, None) * H.key_size**-0.5
-            k *= inverse_length(k, None)
-            u = tl.sigmoid(beta) * (v - tl.sum(k * state, 0, keep_dims=True))
+            q *= inverse_length(q, 0) * H.key_size**-0.5
+            k *= inverse_length(k, 0)
+            u = tl.sigmoid(beta) * (v - tl.sum(k[:, None] * state, 0))
         else:
             u = step * v
-        state += k * u
+        state += k[:, None] * u
         tl.store(target + cells, state, held & wanted)
-        y = tl.sum(q * state, 0, keep_dims=True)
+        y = tl.sum(q[:, None] * state, 0)
         if skip is not None:
             y += through * v
         tl.store(row_at(out, row) + outputs, y, live)
