@@ -17,20 +17,14 @@ _SPAN = 1024
 
 
 @triton.jit
-def sigmoid_product(
-    gate, x, residual, out,
-    WIDTH: tl.constexpr, SPAN: tl.constexpr, ONE_GATE: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+def sigmoid_product(gate, x, out, WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr):
     await_inputs(PDL)
     spans: tl.constexpr = (WIDTH + SPAN - 1) // SPAN
     row, columns = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN + tl.arange(0, SPAN)
-    live, gate_at = columns < WIDTH, row_at(gate, row)
-    gates = tl.load(gate_at) if ONE_GATE else tl.load(gate_at + columns, live, 0.0)
+    live = columns < WIDTH
+    gates = tl.load(row_at(gate, row) + columns, live, 0.0).to(tl.float32)
     y = tl.load(row_at(x, row) + columns, live, 0.0).to(tl.float32)
-    y *= tl.sigmoid(gates.to(tl.float32))
-    if residual is not None:
-        y += tl.load(row_at(residual, row) + columns, live, 0.0).to(tl.float32)
-    tl.store(row_at(out, row) + columns, y, live)
+    tl.store(row_at(out, row) + columns, tl.sigmoid(gates) * y, live)
 
 
 @attrs.frozen
@@ -38,24 +32,21 @@ class TritonSigmoidProduct:
     _target: Target
 
     def bind(
-        self, gate: Tensor, x: Tensor, out: Tensor, *, residual: Tensor | None = None
+        self, gate: Tensor, x: Tensor, out: Tensor
     ) -> Command:
-        check_sigmoid_product(gate, x, out, residual)
+        check_sigmoid_product(gate, x, out)
         launch = Launch(
             sigmoid_product,
             warps=4,
             gate=matrix(gate),
             x=matrix(x),
-            residual=matrix(residual),
             out=matrix(out),
             WIDTH=out.shape[1],
             SPAN=_SPAN,
-            ONE_GATE=gate.shape[1] == 1,
             PDL=self._target.tuning.pdl,
         )
         spans = pieces(out.shape[1], _SPAN)
-        capacity = min(len(t) for t in (gate, x, out, residual) if t is not None)
-        return rows_command([lambda rows: launch(rows * spans)], capacity)
+        return rows_command([lambda rows: launch(rows * spans)], min(map(len, (gate, x, out))))
 
 
 def create(target: Target) -> TritonSigmoidProduct:

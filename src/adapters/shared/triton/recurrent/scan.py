@@ -15,12 +15,13 @@ from ..kernels.recurrent.chunks import prepare_chunks, scan_chunks
 from ..kernels.recurrent.steps import scan_steps
 from ..launch import Launch, pieces, power_of_two
 from ..target import Target
-from ..tuning import SMALLEST_TILE
 from .batch import Pass, most_sequences, most_tiles, recurrent_command, states
 from .tuning import ChunkTiles
 
 # The programs that each processor is given, if a step has the prompts for them.
 _RESIDENTS = 4
+# Hopper's matmul instruction takes this many rows, and the state has one for each.
+_FEWEST_KEYS = 64
 
 
 class _Inputs(NamedTuple):
@@ -61,7 +62,7 @@ def bind_scan(
     """The delta rule has `beta`, and Mamba-2 has `skip`."""
     tuning, given = target.tuning.recurrent, (inputs.q, inputs.k, inputs.v, inputs.dt, beta)
     capacity = min(len(each) for each in (*given, out) if each is not None)
-    held, keys = states(batch, spec.state), power_of_two(max(spec.key_size, SMALLEST_TILE))
+    held, keys = states(batch, spec.state), power_of_two(max(spec.key_size, _FEWEST_KEYS))
     shared = {
         "inputs": _Inputs(*map(matrix, given)),
         "decay": _Decay(decay.rate, decay.bias, tuple(map(float, decay.limits))),
