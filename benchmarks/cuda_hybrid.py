@@ -50,11 +50,23 @@ CONFIG = {
     "rms_norm_eps": 1e-6,
 }
 LONG = 8192
-RECURRENT = ("conv_steps", "conv_tiles", "scan_steps", "prepare_chunks", "scan_chunks", "gated_norm")
+RECURRENT = (
+    "conv_steps",
+    "conv_tiles",
+    "scan_steps",
+    "prepare_chunks",
+    "scan_chunks",
+    "gated_norm",
+)
 
-CONVS = [ConvTiles(*t) for t in ((64, 8, 256, 4), (64, 16, 256, 4), (32, 4, 512, 4), (128, 16, 256, 8))]
+CONVS = [
+    ConvTiles(*t) for t in ((64, 8, 256, 4), (64, 16, 256, 4), (32, 4, 512, 4), (128, 16, 256, 8))
+]
 STEPS = [StepTiles(*t) for t in ((32, 4), (16, 4), (16, 2), (8, 1), (32, 8))]
-CHUNKS = [ChunkTiles(*t) for t in ((64, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 2), (64, 64, 4, 3), (32, 32, 4, 3))]
+CHUNKS = [
+    ChunkTiles(*t)
+    for t in ((64, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 2), (64, 64, 4, 3), (32, 32, 4, 3))
+]
 
 
 def kernel_seconds(work: Callable[[], object]) -> Counter[str]:
@@ -99,7 +111,9 @@ def measure(folder: str) -> bool:
     rate = NEW_TOKENS / (median(PROMPT, 1 + NEW_TOKENS) - median(PROMPT, 1))
     read = rate * decode_bytes(llm.plan)
     print(f"{llm.plan.device.name}, graphs {llm.plan.graphs}")
-    print(f"decode: {rate:.1f} tokens/s, {read / 1e12:.2f} of {limit / 1e12:.2f} TB/s: {read / limit:.0%}")
+    print(
+        f"decode: {rate:.1f} tokens/s, {read / 1e12:.2f} of {limit / 1e12:.2f} TB/s: {read / limit:.0%}"
+    )
     print(f"prefill: {LONG / median(LONG, 1):.0f} tokens/s")
     share = recurrent_share(f"a prompt of {LONG}", lambda: seconds(generate, 1, LONG, 1))
     recurrent_share("20 decode steps", lambda: seconds(generate, 1, 1, 20))
@@ -129,7 +143,9 @@ def sweep() -> None:
         recurrent = attrs.evolve(target.tuning.recurrent, **choice)
         tuning = attrs.evolve(target.tuning, recurrent=recurrent)
         ops = triton_kernels(target.device, target.facts, tuning).ops
-        return RecurrentWorkload(attrs.evolve(runtime, ops=ops), op, specs[op], runs, torch.bfloat16)
+        return RecurrentWorkload(
+            attrs.evolve(runtime, ops=ops), op, specs[op], runs, torch.bfloat16
+        )
 
     with ThreadPoolExecutor(8) as compilers:
         for op, runs, choices in cases.values():
@@ -144,7 +160,9 @@ def sweep() -> None:
             case.command.run(case.shape)
             first = case.out.double() if first is None else first
             error = relative_error(case.out, first)
-            [taken] = replay_seconds([lambda c=case: [c.command.run(c.shape) for _ in range(LAYERS)]], 5)
+            [taken] = replay_seconds(
+                [lambda c=case: [c.command.run(c.shape) for _ in range(LAYERS)]], 5
+            )
             print(f"  {taken / LAYERS * 1e6:8.1f} us, differs by {error:.0e}: {choice}")
 
 

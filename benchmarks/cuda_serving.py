@@ -100,6 +100,28 @@ def traffic(llm: LLM) -> tuple[float, float, float]:
     return rate, 1000 * decode, 1000 * mixed
 
 
+def measure(llm: LLM, batches: bool) -> None:
+    one = step_ms(llm, 1)
+    first = median_ms(lambda: generate(llm, new_prompts(1, 16), 1), 9)
+    print(f"first token of 16: {first:.2f} ms, {first / one:.2f} decode steps of {one:.2f} ms")
+
+    [history] = new_prompts(1, HISTORY)
+    generate(llm, [history], 1)
+    more = median_ms(lambda: generate(llm, [history + new_prompts(1, 32)[0]], 1))
+    print(f"32 new tokens on a cached prefix of {HISTORY}: {more:.1f} ms")
+    if not batches:
+        return
+
+    plain = step_ms(llm, BATCH)
+    for settings in ({"repetition_penalty": 1.05, "frequency_penalty": 0.1}, {"logprobs": 5}):
+        ratio = step_ms(llm, BATCH, **settings) / plain
+        print(f"batch {BATCH}, {settings}: {ratio:.2f}x {plain:.2f} ms")
+
+    rate, decode, mixed = traffic(llm)
+    print(f"{CLIENTS} clients: {rate:.0f} tokens/s")
+    print(f"their step with a prompt {mixed / decode:.2f}x {decode:.2f} ms")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
@@ -111,24 +133,7 @@ def main() -> None:
         options = {"quantization": arguments.quantization, "kv_cache_memory_bytes": "12GiB"}
         llm = LLM(folder, load_format="dummy", max_model_len=HISTORY + 1024, **options)
     print(f"{arguments.shape} on {llm.plan.device.name}")
-
-    one = step_ms(llm, 1)
-    first = median_ms(lambda: generate(llm, new_prompts(1, 16), 1), 9)
-    print(f"first token of 16: {first:.2f} ms, {first / one:.2f} decode steps of {one:.2f} ms")
-
-    [history] = new_prompts(1, HISTORY)
-    generate(llm, [history], 1)
-    more = median_ms(lambda: generate(llm, [history + new_prompts(1, 32)[0]], 1))
-    print(f"32 new tokens on a cached prefix of {HISTORY}: {more:.1f} ms")
-
-    plain = step_ms(llm, BATCH)
-    for settings in ({"repetition_penalty": 1.05, "frequency_penalty": 0.1}, {"logprobs": 5}):
-        ratio = step_ms(llm, BATCH, **settings) / plain
-        print(f"batch {BATCH}, {settings}: {ratio:.2f}x {plain:.2f} ms")
-
-    rate, decode, mixed = traffic(llm)
-    print(f"{CLIENTS} clients: {rate:.0f} tokens/s")
-    print(f"their step with a prompt {mixed / decode:.2f}x {decode:.2f} ms")
+    measure(llm, arguments.shape != "moe")
 
 
 if __name__ == "__main__":

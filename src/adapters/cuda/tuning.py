@@ -106,8 +106,16 @@ def choose_tuning(
         library_widens="dtype_out" in torch.ops.aten.mm.overloads(),
     )
     if capability < _AMPERE:
-        return attrs.evolve(portable, latent=WideningLatentTuning(), recurrent=RecurrentTuning(chunks=()))
+        return attrs.evolve(
+            portable, latent=WideningLatentTuning(), recurrent=RecurrentTuning(chunks=())
+        )
     hopper = is_hopper(capability)
     groups = TensorCoreGroupTuning(hopper=hopper, fp8=capability >= _ADA, processors=processors)
-    tuned = attrs.evolve(portable, latent=TensorCoreLatentTuning(hopper), groups=groups, recurrent=_RECURRENT, pdl=hopper)
+    tuned = attrs.evolve(
+        portable,
+        latent=TensorCoreLatentTuning(hopper),
+        groups=groups,
+        recurrent=_RECURRENT,
+        pdl=hopper,
+    )
     return TensorCoreTuning(**attrs.asdict(tuned, recurse=False), hopper=hopper)

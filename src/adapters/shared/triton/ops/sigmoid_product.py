@@ -31,9 +31,7 @@ def sigmoid_product(gate, x, out, WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: 
 class TritonSigmoidProduct:
     _target: Target
 
-    def bind(
-        self, gate: Tensor, x: Tensor, out: Tensor
-    ) -> Command:
+    def bind(self, gate: Tensor, x: Tensor, out: Tensor) -> Command:
         check_sigmoid_product(gate, x, out)
         launch = Launch(
             sigmoid_product,

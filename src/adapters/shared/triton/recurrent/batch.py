@@ -31,7 +31,9 @@ class States(NamedTuple):
 
 
 def states(batch: StateBatch, spec: StateSpec) -> States:
-    pool, tables, places = (Matrix(t, t.stride(0)) for t in (batch.pool, batch.tables, batch.places))
+    pool, tables, places = (
+        Matrix(t, t.stride(0)) for t in (batch.pool, batch.tables, batch.places)
+    )
     return States(
         pool,
         tables,

@@ -41,7 +41,9 @@ def inverse_length(x, AXIS: tl.constexpr):
 def read_keys(matrix, rows, head, dims, live, H: tl.constexpr):
     """The queries or keys that a head uses."""
     shared = head % H.key_heads if H.tiled else head // (H.heads // H.key_heads)
-    return tl.load(row_at(matrix, rows) + shared * H.key_size + dims, live & (dims < H.key_size), 0.0)
+    return tl.load(
+        row_at(matrix, rows) + shared * H.key_size + dims, live & (dims < H.key_size), 0.0
+    )
 
 
 @triton.jit
