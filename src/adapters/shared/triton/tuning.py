@@ -8,6 +8,7 @@ import attrs
 from ....domain.errors import HexinferError
 from .groups.tuning import GroupsJob, GroupTiles, GroupTuning
 from .mla.tuning import LatentTuning
+from .recurrent.tuning import RecurrentTuning
 
 _HALVES = "--dtype float16 --kv-cache-dtype float16"
 SMALLEST_TILE = 16
@@ -107,6 +108,7 @@ class Tuning:
     """For latent attention and experts."""
     groups: GroupTuning = attrs.Factory(GroupTuning)
     """For grouped and FP8 weights."""
+    recurrent: RecurrentTuning = attrs.Factory(RecurrentTuning)
 
     def decode(self, job: AttentionJob) -> AttentionTiles:
         return self.fit_attention(job, AttentionTiles(16, 32, warps=4, stages=2))
