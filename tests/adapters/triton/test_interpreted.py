@@ -152,7 +152,7 @@ def test_windows_that_free_their_blocks_change_nothing(tmp_path):
     assert llm.plan.cache_groups.has_windows and answers[0] == answers[1]
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "gemma4_text", "ministral3"])
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma4_text", "ministral3", "qwen3_5_text"])
 def test_a_family_runs_on_these_kernels_alone(tmp_path, model_type):
     model, prompt = contract(model_type).tiny_model(tmp_path), random_prompt(26)
     options = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "max_model_len": 32}

@@ -70,7 +70,7 @@ class ExpertLayers:
             "SHARED": 1 if len(prepared.values) == len(out) else spec.chosen,
             "N": outputs,
             "PAIRS": stack.pairs,
-            "GATE": spec,
+            "GATE": spec if first else attrs.evolve(spec, relu2=False),
         }
         most_rows = self._busy_rows(len(out) // spec.chosen)
         own: _Arguments = {"ROUTED": not first}
