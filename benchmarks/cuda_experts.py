@@ -20,7 +20,7 @@ from cuda_serving import SHAPES as SERVED
 
 from hexinfer import LLM
 from hexinfer.adapters.shared.triton.target import Target
-from hexinfer.cli.measure import decode_bytes
+from hexinfer.domain.planning.decode_speed import decode_bytes
 from hexinfer.domain.planning.footprint import linear_bytes
 
 SHAPES = {

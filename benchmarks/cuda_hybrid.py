@@ -27,7 +27,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from hexinfer import LLM, SamplingParams
 from hexinfer.adapters.shared.triton.recurrent.tuning import ChunkTiles, ConvTiles, StepTiles
-from hexinfer.cli.measure import decode_bytes
+from hexinfer.domain.planning.decode_speed import decode_bytes
 
 CONFIG = {
     "model_type": "qwen3_5_text",
@@ -65,7 +65,7 @@ CONVS = [
 STEPS = [StepTiles(*t) for t in ((32, 4), (16, 4), (16, 2), (8, 1), (32, 8))]
 CHUNKS = [
     ChunkTiles(*t)
-    for t in ((64, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 2), (64, 64, 4, 3), (32, 32, 4, 3))
+    for t in ((32, 32, 4, 3), (32, 16, 4, 3), (32, 16, 2, 3), (32, 32, 2, 3), (64, 16, 2, 2))
 ]
 
 

@@ -22,12 +22,10 @@ _ADA = (8, 9)
 _HOPPER = 9
 # What a warp reads in one load.
 _WARP_BYTES = 512
+# With 64 rows, Hopper's operands of two widths take turns at one address, and ptxas 12.8 then
+# leaves a descriptor unset.
 _RECURRENT = RecurrentTuning(
-    chunks=(
-        ChunkTiles(64, 32, warps=4, stages=3),
-        ChunkTiles(64, 32, warps=4, stages=2),
-        ChunkTiles(32, 32, warps=4, stages=2),
-    )
+    chunks=(ChunkTiles(32, 32, warps=4, stages=3), ChunkTiles(32, 32, warps=4, stages=2))
 )
 
 

@@ -144,13 +144,13 @@ class DeviceContract:
         harness.run(program, model.step(()))
 
     def test_a_program_runs_any_adapters_commands_in_order(self, harness: Harness) -> None:
-        table, tokens = harness.normal(9, 16, dtype=harness.weights), harness.ints([0] * 4)
-        first, second = harness.put(harness.normal(4, 16)), harness.put(harness.normal(4, 16))
+        table, tokens = harness.normal(9, 16, dtype=harness.weights), harness.ints([0] * 24)
+        first, second = harness.put(harness.normal(24, 16)), harness.put(harness.normal(24, 16))
         doubling, embed = _Doubling(first), harness.runtime.embed
         commands = [
             embed.bind(tokens, harness.put(table), first),
             doubling,
-            embed.bind(harness.ints([1, 0, 0, 0]), first, second),
+            embed.bind(harness.ints([1] + [0] * 23), first, second),
         ]
         program = harness.runtime.device.compile(commands)
         for ids in ([3, 8], [5, 1]):

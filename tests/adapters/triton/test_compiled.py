@@ -78,6 +78,17 @@ def check_matmuls_are_deep_enough(kernel):
         assert int(depth) >= 4 * int(held), kernel.name
 
 
+def check_descriptors_are_set(kernel):
+    """ptxas 12.8 may build a matmul's descriptor from uniform registers that it never wrote."""
+    if "wgmma" not in kernel.asm["ptx"]:
+        return
+    sass = kernel.asm["sass"]
+    for found in re.finditer(r"UIADD3(?:\.X)? UR\d+, (?:UP\d, )?UR(\d+)", sass):
+        number, before = int(found[1]), sass[: found.start()]
+        written = rf"UR{number}\b|\.(?:64|WIDE\S*) UR{number - 1}\b"
+        assert re.search(written, before), f"{kernel.name}: {found[0]}"
+
+
 @triton.jit
 def widen(codes, out):
     tl.store(out, tl.load(codes).to(tl.bfloat16))
@@ -113,6 +124,7 @@ def compiled(gpu, monkeypatch):
         assert kernel.metadata.shared <= GPUS[gpu] << 10, kernel.name
         if nvidia:
             check_matmuls_are_deep_enough(kernel)
+            check_descriptors_are_set(kernel)
             assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"])
 
 

@@ -22,7 +22,6 @@ class StepTiles:
 @attrs.frozen
 class ChunkTiles:
     rows: int
-    """At most 64, which the plan makes room for."""
     values: int
     warps: int
     stages: int

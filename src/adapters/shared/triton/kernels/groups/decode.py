@@ -16,8 +16,8 @@ _UNIT = tl.constexpr(2.0**-9)
 
 @triton.jit
 def _as_loaded(value, anywhere, turn):
-    """The value, out of a load that never happens."""
-    return tl.load(anywhere + tl.zeros_like(value), turn < 0, value)
+    """The value, out of a load that never happens. Triton takes equal addresses to load equals."""
+    return tl.load(anywhere + value, turn < 0, value)
 
 
 @triton.jit
