@@ -111,9 +111,7 @@ def measure(folder: str) -> bool:
     rate = NEW_TOKENS / (median(PROMPT, 1 + NEW_TOKENS) - median(PROMPT, 1))
     read = rate * decode_bytes(llm.plan)
     print(f"{llm.plan.device.name}, graphs {llm.plan.graphs}")
-    print(
-        f"decode: {rate:.1f} tokens/s, {read / 1e12:.2f} of {limit / 1e12:.2f} TB/s: {read / limit:.0%}"
-    )
+    print(f"decode: {rate:.1f} tokens/s, {read / limit:.0%} of {limit / 1e12:.2f} TB/s")
     print(f"prefill: {LONG / median(LONG, 1):.0f} tokens/s")
     share = recurrent_share(f"a prompt of {LONG}", lambda: seconds(generate, 1, LONG, 1))
     recurrent_share("20 decode steps", lambda: seconds(generate, 1, 1, 20))
