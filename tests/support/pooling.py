@@ -16,6 +16,8 @@ TEXTS = [
 ]
 LENGTH = 128
 SMALL = {"device": "cpu", "threads": 1}
+WEB_SEARCH = "Given a web search query, retrieve relevant passages that answer the query"
+QWEN_CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 _SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 400}
 _SHAPES = {
     "bert": {"num_attention_heads": 2, "max_position_embeddings": LENGTH},
@@ -96,13 +98,28 @@ class TinyPooler:
             (self.folder / f"{stem}.json").write_text(json.dumps(values))
         return self
 
-    def run(self, *texts, **options):
-        return self.model(
-            **self.tokenizer(*([text] for text in texts), return_tensors="pt", **options)
-        )
+    def inputs(self, *texts, **options):
+        return self.tokenizer(*([text] for text in texts), return_tensors="pt", **options)
 
-    def hidden(self, text, **options):
-        return self.run(text, **options).last_hidden_state[0]
+    def run(self, *texts, **options):
+        return self.model(**self.inputs(*texts, **options))
+
+    def hidden(self, text):
+        return self.model.base_model(**self.inputs(text)).last_hidden_state[0]
+
+    def chance_of_yes(self, text):
+        logits = self.run(text, add_special_tokens=False).logits[0, -1]
+        return logits[self.tokenizer.convert_tokens_to_ids(["no", "yes"])].softmax(0)[1].item()
+
+
+def qwen_pair(instruction, query, document):
+    """The prompt of Qwen3-Reranker's model card, cut where vLLM's scripts cut it."""
+    return (
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query "
+        'and the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+        f"<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n",
+        f"<Document>: {document}{QWEN_CLOSING}",
+    )
 
 
 def embeddings(llm, prompts, **options):

@@ -8,7 +8,17 @@ from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, HexinferError, PoolingParams
 from support.models import edit_json
-from support.pooling import SMALL, TEXTS, assert_near, embeddings, scores, unit
+from support.pooling import (
+    QWEN_CLOSING,
+    SMALL,
+    TEXTS,
+    WEB_SEARCH,
+    assert_near,
+    embeddings,
+    qwen_pair,
+    scores,
+    unit,
+)
 
 QUERY = "Who keeps the lamp?"
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -17,13 +27,6 @@ QWEN_OVERRIDES = {
     "classifier_from_token": ["no", "yes"],
     "is_original_qwen3_reranker": True,
 }
-OPENING = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: {}\n<Query>: {}\n"
-)
-CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-WEB_SEARCH = "Given a web search query, retrieve relevant passages that answer the query"
 
 
 @pytest.mark.parametrize(
@@ -64,23 +67,20 @@ def test_a_cross_encoders_scores_equal_transformers_even_when_cut(make, caplog, 
 @pytest.mark.parametrize("tied", [False, True])
 def test_qwen3_reranker_gives_the_chance_of_yes_over_no(make, tied):
     tiny = make("qwen3", "AutoModelForCausalLM", tie_word_embeddings=tied)
-    answers = tiny.tokenizer.convert_tokens_to_ids(["no", "yes"])
 
     def expected(instruction):
-        texts = (f"{OPENING.format(instruction, QUERY)}<Document>: {t}{CLOSING}" for t in TEXTS)
-        logits = [tiny.run(text, add_special_tokens=False).logits[0, -1] for text in texts]
-        return torch.stack(logits)[:, answers].softmax(1)[:, 1]
+        return [tiny.chance_of_yes("".join(qwen_pair(instruction, QUERY, text))) for text in TEXTS]
 
     options = {"convert": "classify"} if tied else {"hf_overrides": QWEN_OVERRIDES, "task": "score"}
     with LLM(tiny.folder, **SMALL, **options) as llm:
         assert_near(scores(llm, QUERY, TEXTS), expected(WEB_SEARCH))
         own = PoolingParams(instruction="Find it")
         assert_near(scores(llm, QUERY, TEXTS, pooling_params=own), expected("Find it"))
-        formatted = OPENING.format("Find it", QUERY), [f"<Document>: {t}{CLOSING}" for t in TEXTS]
+        formatted = zip(*(qwen_pair("Find it", QUERY, text) for text in TEXTS), strict=True)
         assert_near(scores(llm, *formatted), expected("Find it"))
         (cut,) = llm.score(QUERY, "word " * 9000, truncate_prompt_tokens=-1)
         assert len(cut.prompt_token_ids) == llm.plan.max_model_len
-        assert tiny.tokenizer.decode(cut.prompt_token_ids).endswith(CLOSING)
+        assert tiny.tokenizer.decode(cut.prompt_token_ids).endswith(QWEN_CLOSING)
 
 
 def test_a_logit_score_module_and_a_chat_template_make_a_reranker(make):
@@ -99,7 +99,7 @@ def test_a_logit_score_module_and_a_chat_template_make_a_reranker(make):
 
 def test_qwen3_with_a_classifier_scores_by_it(make):
     tiny = make("qwen3", CLASSIFIER)
-    text = OPENING.format("Find it", QUERY)
+    text, _ = qwen_pair("Find it", QUERY, "")
     expected = tiny.run(text + "b", add_special_tokens=False).logits[0].sigmoid()
     with LLM(tiny.folder, **SMALL) as llm:
         assert_near(scores(llm, text, "b"), expected)
@@ -134,12 +134,10 @@ def test_a_masked_language_model_with_tensorflows_names_embeds(make, caplog):
         for name, tensor in load_file(path).items()
     }
     save_file(older, path)
-    inputs = tiny.tokenizer(TEXTS[:1], return_tensors="pt")
-    expected = tiny.model.bert(**inputs).last_hidden_state[:, 0]
     with LLM(
         tiny.folder, pooler_config={"pooling_type": "CLS", "normalize": False}, **SMALL
     ) as llm:
-        assert_near(embeddings(llm, TEXTS[0]), expected)
+        assert_near(embeddings(llm, TEXTS[0]), tiny.hidden(TEXTS[0])[:1])
     assert "does not use" not in caplog.text
 
 
