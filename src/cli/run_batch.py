@@ -14,9 +14,8 @@ import typer
 from ..adapters.io.progress import terminal_progress
 from ..domain import EngineOptions, HexinferError
 from ..domain.units import parse_bytes
-from ..engine import AsyncEngine
 from ..server.settings import MAX_BODY_BYTES, ServerSettings
-from ..wiring import build_engine
+from ..wiring import build_any_engine
 from ..wiring.build import follow_if_asked
 from . import answering
 from .flag import flag
@@ -86,16 +85,17 @@ def run_batch(
 
 
 def _run(ledger: "Ledger", settings: ServerSettings, options: EngineOptions) -> None:
-    from ..server.app import build_app
+    from ..server.app import build_app, driven
     from ..server.batch.runner import run_lines
 
     try:
+        built = build_any_engine(settings.model, options)
         with (
-            contextlib.closing(AsyncEngine(build_engine(settings.model, options))) as engine,
+            contextlib.closing(driven(built)) as engine,
             terminal_progress("Answering", ledger.total - ledger.done) as advance,
         ):
             # One batch runs, and one waits to take the places that fall free.
-            at_once = 2 * engine.engine.plan.limits.sequences
+            at_once = 2 * built.plan.limits.sequences
             app = build_app(engine, settings)
             asyncio.run(run_lines(app, ledger, at_once, _Reporter(ledger, advance)))
     except KeyboardInterrupt:

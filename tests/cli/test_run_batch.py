@@ -15,6 +15,7 @@ from hexinfer import LLM, SamplingParams
 from hexinfer.cli import app
 from hexinfer.engine import Engine
 from hexinfer.server.batch.ledger import open_ledger
+from support.pooling import TEXTS, TinyPooler
 
 SMALL = ["--max-num-seqs", "8", "--kv-cache-memory-bytes", "4MiB", "--threads", "1"]
 GREEDY = {"temperature": 0, "max_tokens": 3}
@@ -85,6 +86,24 @@ def test_results_are_what_openais_client_reads_and_the_library_gives(batch, llm)
     [choice] = ChatCompletion.model_validate(second["response"]["body"]).choices
     [answer] = llm.chat(messages, SamplingParams(**GREEDY))
     assert choice.message.content == answer.outputs[0].content
+
+
+def test_an_embedding_model_embeds_and_reranks_and_refuses_to_generate(tmp_path):
+    batch = Batch(TinyPooler(tmp_path / "bert", "bert").folder, tmp_path)
+    bodies = {
+        "/v1/embeddings": {"input": TEXTS * 100},  # an answer of several chunks
+        "/v1/rerank": {"query": TEXTS[1], "documents": TEXTS, "top_n": 1},
+    }
+    lines = (json.dumps({"custom_id": url, "url": url, "body": bodies[url]}) for url in bodies)
+    batch.write([*lines, completion("c")])
+    results = batch.finish("--max-body-bytes", "64KiB")
+    embedded, ranked, _ = (result["response"]["body"] for result in results)
+    with LLM(batch.model, threads=1) as llm:
+        rows = [each.outputs.embedding for each in llm.embed(TEXTS)]
+    assert [each["embedding"] for each in embedded["data"]] == rows * 100
+    assert [each["index"] for each in ranked["results"]] == [1]
+    assert "/v1/embeddings" in results[2]["error"]["message"]
+    assert batch.finish("--max-body-bytes", "64KiB") == results
 
 
 def test_a_bad_line_gets_an_error_with_its_number_and_the_rest_run(batch):
