@@ -24,7 +24,7 @@ class GatesContract:
         x, gate = (harness.empty(_ROWS, width, strided=True) for _ in range(2))
 
         def expect(x: Tensor, gate: Tensor) -> Tensor:
-            active = gate / (1 + (-gate).exp())
+            active: Tensor = gate / (1 + (-gate).exp())
             runs = (x * active if first else x).unflatten(1, (-1, size))
             roots = (runs.square().mean(2) + norm.eps).sqrt().repeat_interleave(size, 1)
             return x * active / roots * norm.weight.cpu()

@@ -28,7 +28,7 @@ from .refusals import refuses
 _TOKENS = 80
 _PADDING = Run(0, 0, -1, {})
 # The rows of each step, and its runs.
-_STEPS = (
+_STEPS: tuple[tuple[int, list[Run]], ...] = (
     # Prompts: a long one with snapshots on the way, and one shorter than a convolution.
     (75, [Run(3, 70, -1, {0: 5, 40: 1, 69: 0}), _PADDING, Run(0, 2, -1, {1: 2})]),
     # Decoding: in place, two forks of a snapshot, and a new sequence.

@@ -95,8 +95,10 @@ def test_quantised_experts_and_latent_attention_equal_their_floats(tmp_path):
     torch.testing.assert_close(found, floats, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["gemma4_text", "gemma4"])
-def test_gemma_4s_quantised_tables_and_experts_equal_their_floats(tmp_path, name):
+@pytest.mark.parametrize(
+    "name", ["gemma4_text", "gemma4", "qwen3_5_moe_text", "qwen3_next", "lfm2", "nemotron_h"]
+)
+def test_quantised_tables_experts_and_recurrent_layers_equal_their_floats(tmp_path, name):
     metadata, tensors = read_gguf(FIXTURES / f"{name}.gguf")
     for key, floats in decoded(tensors).items():
         if floats.ndim > 1 and floats.shape[-1] % 32 == 0:
