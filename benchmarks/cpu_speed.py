@@ -5,8 +5,7 @@
 
 DIR holds build/bin/llama-bench, build/bin/llama-batched-bench, and NAME-Q8_0.gguf and
 NAME-F16.gguf for each model. With --files, both sides run those instead, and decoding is also set
-beside the rate at which read_bandwidth.cpp reads as many bytes as the file has, unless it has
-experts, of which a token reads only some.
+beside the rate at which read_bandwidth.cpp reads as many bytes as a token's weights have.
 """
 
 import argparse
@@ -25,6 +24,7 @@ from pathlib import Path
 from cpu_scaling import build_reader
 
 from hexinfer import LLM, SamplingParams
+from hexinfer.domain.planning.decode_speed import decode_bytes
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 SHORT, LONG, DECODE = 512, 4096, 128
@@ -143,10 +143,10 @@ def in_turns(ours: Rate, peer: Rate, rounds: int) -> str:
     return f"{rates} | {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def reads_a_second(file: Path, threads: int) -> float:
-    size = file.stat().st_size
+def reads_a_second(file: Path, size: int, threads: int) -> float:
+    """Of `size` bytes, out of as many as the file has, since tokens choose different experts."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [build_reader(Path(folder)), str(threads), str(size)]
+        command = [build_reader(Path(folder)), str(threads), str(file.stat().st_size)]
         return float(subprocess.check_output(command)) / size
 
 
@@ -178,8 +178,8 @@ def main() -> None:
                 f"| {Path(model).name} | {label} | {in_turns(*sides, arguments.rounds)} |",
                 flush=True,
             )
-        if arguments.files and not ours.llm.plan.model.experts:
-            limit = partial(reads_a_second, file, arguments.threads)
+        if arguments.files and "decode, 1 sequence" in labels:
+            limit = partial(reads_a_second, file, decode_bytes(ours.llm.plan), arguments.threads)
             share = in_turns(ours.decode, limit, arguments.rounds)
             print(f"| {file.name} | decode, beside the memory limit | {share} |", flush=True)
         ours.llm.close()
