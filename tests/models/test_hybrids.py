@@ -62,10 +62,9 @@ def test_a_checkpoint_in_block_fp8_equals_its_floats(model_type, tmp_path, caplo
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", **settings})
     torch.testing.assert_close(logprobs(folder), expected, atol=1e-3, rtol=0)
     assert "does not use" not in caplog.text
-    assert not any(
-        plan.quantization.scheme(n.replace("backbone", "model").replace(".language_model", ""))
-        for n in kept
-    )
+    scheme = plan_model(folder, EngineOptions(max_model_len=64)).quantization.scheme
+    names = (name.replace("backbone", "model").replace(".language_model", "") for name in kept)
+    assert not [name for name in names if scheme(name)]
 
 
 QWEN3_5_35B = {
