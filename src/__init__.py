@@ -25,6 +25,7 @@ from .domain.requests.sampling import RequestOutputKind, SamplingKeywords
 from .library.async_llm import AsyncLLM
 from .library.engine_args import EngineArgs
 from .library.keywords import EngineKeywords
+from .library.llm_engine import LLMEngine
 from .library.prompts import EmbedsPrompt, TextPrompt, TokensPrompt
 from .llm import LLM
 
@@ -48,6 +49,7 @@ __all__ = [
     "EngineOptions",
     "FinishReason",
     "HexinferError",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
     "OutputDelta",

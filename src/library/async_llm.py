@@ -5,10 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Self
 
-import attrs
-
 from ..domain import (
-    CompletionOutput,
     HexinferError,
     OutputDelta,
     RequestError,
@@ -16,10 +13,10 @@ from ..domain import (
     SamplingParams,
 )
 from ..domain.requests.lora import LoRARequest
-from ..domain.requests.sampling import RequestOutputKind
-from ..engine import AsyncEngine, Engine, Prompt, Request
+from ..engine import AsyncEngine, Engine, Prompt
 from ..wiring import build_engine
 from .engine_args import EngineArgs
+from .request_state import RequestState
 from .tokenizer import ScriptTokenizer
 
 # None stands for an abort.
@@ -57,16 +54,15 @@ class AsyncLLM:
             )
             self._aborts[request_id] = self._streams.submit(request, inbox.put_nowait)
             cleanup.callback(lambda: self._aborts.pop(request_id)())
-            progress = _Progress(request_id, request)
-            while not progress.finished:
-                progress.add(await inbox.get())
-                while not (inbox.empty() or progress.finished):
-                    progress.add(inbox.get_nowait())
-                final_only = request.params.output_kind is RequestOutputKind.FINAL_ONLY
-                if not (progress.finished or final_only):
-                    yield progress.take()
+            state = RequestState(request_id, request)
+            while not state.finished:
+                state.add(await inbox.get())
+                while not (inbox.empty() or state.finished):
+                    state.add(inbox.get_nowait())
+                if state.streams and not state.finished:
+                    yield state.take()
         # After the cleanup, since callers leave their loop as soon as they see `finished`.
-        yield progress.take()
+        yield state.take()
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its open answers end with `finish_reason="abort"`. An unknown id is ignored."""
@@ -89,60 +85,3 @@ class AsyncLLM:
     def shutdown(self) -> None:
         """Fails the open requests, and releases the weights and the cache."""
         self._streams.close()
-
-
-class _Progress:
-    """What a request has produced and, under `DELTA`, not yet yielded."""
-
-    def __init__(self, request_id: str, request: Request) -> None:
-        self._params = request.params
-        self._answers: dict[int, CompletionOutput] = {}
-        self._open = set(range(request.params.n))
-        self._header = RequestOutput(
-            request_id=request_id,
-            prompt=request.text,
-            prompt_token_ids=list(request.token_ids),
-            outputs=[],
-        )
-
-    @property
-    def finished(self) -> bool:
-        return not self._open
-
-    def add(self, item: OutputDelta | BaseException | None) -> None:
-        if isinstance(item, BaseException):
-            raise item
-        if item is None:
-            while self._open:
-                self._answer(self._open.pop()).finish_reason = "abort"
-            return
-        answer = self._answer(item.index)
-        answer.text += item.text
-        answer.token_ids += item.token_ids
-        answer.finish_reason, answer.stop_reason = item.finish_reason, item.stop_reason
-        if answer.logprobs is not None:
-            answer.logprobs += item.logprobs or ()
-        if item.finish_reason:
-            self._open.discard(item.index)
-        if item.index == 0:
-            self._header.num_cached_tokens = item.num_cached_tokens
-            self._header.prompt_logprobs = item.prompt_logprobs or self._header.prompt_logprobs
-
-    def take(self) -> RequestOutput:
-        outputs = [
-            attrs.evolve(
-                answer,
-                token_ids=answer.token_ids.copy(),
-                logprobs=None if answer.logprobs is None else answer.logprobs.copy(),
-            )
-            for _, answer in sorted(self._answers.items())
-        ]
-        output = attrs.evolve(self._header, outputs=outputs, finished=self.finished)
-        if self._params.output_kind is RequestOutputKind.DELTA:
-            self._answers.clear()
-            self._header.prompt_logprobs = None
-        return output
-
-    def _answer(self, index: int) -> CompletionOutput:
-        fresh = CompletionOutput(index, logprobs=None if self._params.logprobs is None else [])
-        return self._answers.setdefault(index, fresh)
