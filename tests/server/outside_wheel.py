@@ -1,12 +1,15 @@
 """Run by scripts/test-examples, with the Python that has the wheel, outside the checkout."""
 
+import json
 import os
+import re
 import sys
 from pathlib import Path
 
 import hexinfer
 from hexinfer.server.settings import MARKDOWN_PATH
 from support.gguf_files import llama, write_gguf
+from support.server import serving
 
 assert hexinfer.__file__.startswith(sys.prefix), hexinfer.__file__
 model = write_gguf(Path("tiny-Q4_K_M.gguf"), *llama(("Q4_K", "Q6_K")))
