@@ -24,7 +24,9 @@ with serving(model, "--device", "cpu_x86") as server:
         assert server.ask(f"/page/{file.relative_to(static)}") == (200, file.read_text()), file
     assert "<strong>" in server.ask(MARKDOWN_PATH, {"text": "**a**"})[1]
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "ignore_eos": True}
-    assert json.loads(server.ask("/v1/chat/completions", body)[1])["usage"]["completion_tokens"] == 4
+    assert (
+        json.loads(server.ask("/v1/chat/completions", body)[1])["usage"]["completion_tokens"] == 4
+    )
     # A machine with no compiler has no OpenMP runtime of its own.
     maps = Path(f"/proc/{server.process.pid}/maps").read_text()
     [runtime] = set(re.findall(r"\S*libgomp\S*", maps))
