@@ -25,6 +25,7 @@ _MARKS = {
     "activations": ("A", "magenta"),
     "overhead": ("O", "yellow"),
     "graphs": ("G", "cyan"),
+    "draft": ("D", "red"),
     "kv_cache": ("K", "green"),
     "not used": (".", "dim"),
 }
@@ -60,6 +61,8 @@ def plan(
         style="bold",
     )
     sizes = {term: getattr(made.memory.footprint, term) for term in MEMORY_TERMS}
+    if not made.draft:
+        del sizes["draft"]
     if made.model.pooling:
         del sizes["graphs"]
     else:

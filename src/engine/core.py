@@ -35,6 +35,7 @@ from .requests.model_rules import ModelRules
 from .requests.reader import Prompt, Request, RequestReader
 from .runner.model_runner import LaunchedStep, Runner
 from .speculation.drafter import Drafter
+from .speculation.network import NetworkProposer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,6 +56,7 @@ class EngineStats:
     preemptions: int
     prefix_queries: int
     prefix_hits: int
+    drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
 
@@ -77,6 +79,7 @@ class Engine:
         rules: GenerationRules,
         grammars: GrammarCompiler | None,
         loras: LoraLibrary,
+        network: NetworkProposer | None = None,
         connector: KVConnector | None = None,
         resources: ExitStack | None = None,
         fault: Callable[[], BaseException | None] = lambda: None,
@@ -118,11 +121,11 @@ class Engine:
             lora_slots=plan.options.max_loras if plan.options.enable_lora else 0,
         )
         self._transfer_blocks = TransferBlocks(self._scheduler)
-        self._drafter = Drafter(plan, self._scheduler)
         self._requests: dict[str, set[Completion]] = {}
         # The other answers to a prompt that this one is scoring. No delta comes before its scores.
         self._after_scores: dict[Completion, list[Completion]] = {}
         self._grammar_workers = GrammarWorkers(plan.limits.sequences)
+        self._drafter = Drafter(plan, self._scheduler, self._grammar_workers, tokenizer, network)
         self._launched: LaunchedStep | None = None
         self._numbers = itertools.count()
         self._seeds = random.Random(plan.options.seed)
@@ -289,6 +292,7 @@ class Engine:
         with self._lock:
             if not self._requests:
                 self._scheduler.reset()
+                self._drafter.reset()
             return not self._requests
 
     def stats(self) -> EngineStats:
@@ -305,6 +309,7 @@ class Engine:
                 preemptions=scheduler.preemptions,
                 prefix_queries=scheduler.prefix_queries,
                 prefix_hits=scheduler.prefix_hits,
+                drafts=self._drafter.drafts,
                 draft_tokens=self._drafter.drafted,
                 accepted_tokens=self._drafter.accepted,
             )
@@ -314,6 +319,7 @@ class Engine:
         with self._lock:
             self._drop_everything()
             self._runner = None
+            self._drafter.close()
             self._grammar_workers.close()
             self._resources.close()
 
@@ -343,6 +349,7 @@ class Engine:
         self._after_scores.clear()
         self._grammar_workers.forget()
         self._scheduler.reset()
+        self._drafter.reset()
         self._launched = None
 
     def _step(self, runner: Runner) -> list[OutputDelta]:
@@ -359,6 +366,8 @@ class Engine:
             self._transfer_blocks.settle(_PATIENCE)
         if launched and launched.sample_rows is None:
             deltas += self._collect(launched)
+            if before is None:
+                self._drafter.note_time()
         else:
             self._launched = launched
         for completion, delta in self._grammar_workers.finished():
@@ -381,7 +390,7 @@ class Engine:
                 if row.target == NO_TOKEN or token == NO_TOKEN:
                     if completion.export is not None and token != NO_TOKEN:
                         self._transfer_blocks.export(completion)
-                    if completion.matcher and token != NO_TOKEN:
+                    if completion.matcher and token != NO_TOKEN and not completion.foresaw(token):
                         structured.append((completion, token, logprobs))
                     else:
                         deltas.append(self._report(completion, completion.accept(token, logprobs)))

@@ -24,6 +24,7 @@ from .requests.lora_library import LoraLibrary
 from .runner.bound_model import EagerProgram
 from .runner.loading import Startup, load_rank
 from .runner.model_runner import Runner
+from .speculation.loading import DraftFiles, DraftLoader
 
 _log = logging.getLogger("hexinfer")
 # For each row of the table, which may be padded, or lack a few tokens for images.
@@ -31,7 +32,10 @@ _FEWEST_TOKENS, _MOST_TOKENS = 0.9, 1.01
 
 
 def start_engine(
-    startup: Startup, grammars: Callable[[OpenTokenizer], GrammarCompiler], loras: LoraLibrary
+    startup: Startup,
+    grammars: Callable[[OpenTokenizer], GrammarCompiler],
+    loras: LoraLibrary,
+    draft: DraftFiles | None = None,
 ) -> Engine:
     """Loads the weights, plans again with what they really took, and allocates the cache."""
     source, ranks = startup.source, startup.ranks
@@ -46,8 +50,11 @@ def start_engine(
         end_ids += (tokenizer.end_id,)
     # transformers looks in config.json when there is no generation_config.json.
     rules = read_rules(generation or config, startup.plan.model.vocab_size, end_ids)
+    drafts = DraftLoader(draft, startup, tokenizer) if draft else None
+    startup = drafts.startup if drafts else startup
     broadcast = BroadcastDevice(startup.runtime.device, ranks) if ranks else None
     plan, bound, programs, connector = load_rank(startup, tokenizer, broadcast)
+    network, plan = drafts.load(plan, bound) if drafts else (None, plan)
     for note in plan.notes:
         if note not in startup.plan.notes:
             _log.warning(note)
@@ -60,6 +67,7 @@ def start_engine(
         rules=rules,
         grammars=grammars(tokenizer) if isinstance(tokenizer, OpenTokenizer) else None,
         loras=loras,
+        network=network,
         connector=connector,
         resources=startup.resources,
         fault=lambda: ranks.failure if ranks else None,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..domain.scheduling.speculation import SpeculativeConfig
+from ..domain.speculation.config import SpeculativeConfig
 from .vllm_keywords import IgnoredKeywords
 
 if TYPE_CHECKING:

@@ -26,6 +26,7 @@ from ..domain import EngineOptions, Fields, HexinferError, Plan, make_plan
 from ..domain.checks import one_of
 from ..domain.errors import one_line
 from ..domain.planning.advice import plan_or_advise
+from ..domain.planning.draft import make_plan_with_draft
 from ..domain.planning.pooling import make_pooling_plan
 from ..domain.requests.lora import LoRARequest
 from ..domain.requests.pooling import cannot
@@ -34,18 +35,20 @@ from ..engine.pooling.core import PoolingEngine
 from ..engine.pooling.startup import start_pooling_engine
 from ..engine.requests.lora_library import LoraLibrary
 from ..engine.runner.loading import Connect, Startup
+from ..engine.speculation.loading import DraftFiles
 from ..engine.startup import start_engine, start_follower
 from ..models import Architecture, ArchitectureReader
 from ..models.pooling.architecture import PoolingArchitecture
 from ..models.pooling.registry import read_pooling_architecture
 from ..models.registry import read_architecture
-from ..ports import Adapter, Checkpoint, KernelSettings, ModelSource, Progress, Runtime
+from ..ports import Adapter, KernelSettings, ModelSource, Progress, Runtime
 from ..ports.collective import Ranks
 from .discovery import Plugin, installed_plugins
+from .drafts import open_draft
 from .families import installed_families
 from .loras import open_loras
 from .selection import Selection, select_device, select_profile
-from .sources import open_source
+from .sources import open_checkpoint, open_source
 
 if TYPE_CHECKING:
     from ..adapters.distributed.group import TorchRanks
@@ -67,10 +70,12 @@ def plan_model(
     `profile` is a device's name or a file from `hexinfer doctor --json`, in place of this machine.
     """
     options = options or EngineOptions()
-    architecture = _architecture(open_source(model, options), options, architectures)
+    source = open_source(model, options)
+    architecture = _architecture(source, options, architectures)
+    draft = open_draft(options, source, architecture, architectures or {})
     plugins = _plugins(adapters)
     chosen = select_profile(plugins, profile) if profile else select_device(plugins, options.device)
-    return plan_or_advise(_planner(architecture, chosen), options)
+    return plan_or_advise(_planner(architecture, draft, chosen), options)
 
 
 def build_engine(
@@ -191,6 +196,7 @@ class _Choice(NamedTuple):
     adapter: Adapter
     planner: Callable[..., Plan]
     plan: Plan
+    draft: DraftFiles | None
 
 
 def _choose(
@@ -203,12 +209,15 @@ def _choose(
     source = open_source(model, options)
     architecture = _architecture(source, options, architectures)
     chosen = select_device(_plugins(adapters), options.device)
-    planner = _planner(architecture, chosen)
+    follows = ranks and ranks.rank
+    draft = None if follows else open_draft(options, source, architecture, architectures or {})
+    planner = _planner(architecture, draft, chosen)
     if ranks:
         planner = functools.partial(planner, rank=ranks.rank, neighbours=ranks.neighbours)
         if not chosen.adapter.platform.host_memory:
             require_accelerators(ranks.neighbours)
-    return _Choice(source, architecture, chosen.adapter, planner, plan_or_advise(planner, options))
+    plan = plan_or_advise(planner, options)
+    return _Choice(source, architecture, chosen.adapter, planner, plan, draft)
 
 
 def _lead(
@@ -222,7 +231,8 @@ def _lead(
     owned = resources.pop_all()
     resources.push(owned)
     with _ordinary_tensors():
-        engine = start_engine(_startup(choice, ranks, progress, owned), LLGuidanceCompiler, loras)
+        startup = _startup(choice, ranks, progress, owned)
+        engine = start_engine(startup, LLGuidanceCompiler, loras, choice.draft)
     weakref.finalize(engine, owned.close)  # at exit too
     return engine
 
@@ -233,7 +243,7 @@ def _pooling_engine(
     source, plan = choice.source, choice.plan
     with _ordinary_tensors():
         runtime, tokenizer = _open(choice.adapter, _kernel_settings(plan)), source.tokenizer()
-        checkpoint = _checkpoint(source, plan.options)
+        checkpoint = open_checkpoint(source, plan.options)
         return start_pooling_engine(architecture, plan, runtime, tokenizer, checkpoint, progress)
 
 
@@ -258,7 +268,7 @@ def _startup(
         source=source,
         runtime=_open(choice.adapter, _kernel_settings(plan)),
         plan=plan,
-        checkpoint=functools.partial(_checkpoint, source, plan.options),
+        checkpoint=functools.partial(open_checkpoint, source, plan.options),
         replan=lambda measured: choice.planner(plan.options, measured=measured),
         progress=progress,
         resources=resources,
@@ -309,7 +319,7 @@ def _local_workers(model: str, choice: _Choice) -> contextlib.AbstractContextMan
     if not plan.platform.host_memory:
         first = current_accelerator()
         require_accelerators(first + plan.ranks)
-    _checkpoint(choice.source, plan.options)  # so that only one rank downloads it
+    open_checkpoint(choice.source, plan.options)  # so that only one rank downloads it
     options = attrs.asdict(plan.options) | {"device": plan.decisions["adapter"].value}
     job = {"model": model, "options": options, "first_accelerator": first}
     return local_workers("hexinfer.worker", plan.ranks, threads, job)
@@ -330,23 +340,17 @@ def _plugins(adapters: Sequence[Adapter] | None) -> list[Plugin]:
 
 
 def _planner(
-    architecture: Architecture | PoolingArchitecture, chosen: Selection
+    architecture: Architecture | PoolingArchitecture, draft: DraftFiles | None, chosen: Selection
 ) -> Callable[..., Plan]:
+    make: Callable[..., Plan] = make_pooling_plan if architecture.spec.pooling else make_plan
     return functools.partial(
-        make_pooling_plan if architecture.spec.pooling else make_plan,
+        functools.partial(make_plan_with_draft, draft.speculator.spec) if draft else make,
         architecture.spec,
         chosen.adapter.platform,
         chosen.device,
         environment=dict(os.environ),
         adapter=chosen.decision,
     )
-
-
-def _checkpoint(source: ModelSource, options: EngineOptions) -> Checkpoint:
-    from ..adapters.io.dummy import DummyCheckpoint
-
-    dummy = options.load_format == "dummy"
-    return DummyCheckpoint(options.seed or 0) if dummy else source.checkpoint()
 
 
 def _open(adapter: Adapter, settings: KernelSettings) -> Runtime:

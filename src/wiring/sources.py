@@ -9,7 +9,7 @@ from ..adapters.io.gguf import GGUFModel, names_gguf
 from ..adapters.io.huggingface import HuggingFaceModel
 from ..domain import EngineOptions, Fields, HexinferError
 from ..domain.checks import brief
-from ..ports import ModelSource, Tokenizer
+from ..ports import Checkpoint, ModelSource, Tokenizer
 from .families import installed_conversions
 
 # As Ollama and a browser's address bar name a hub model.
@@ -33,6 +33,13 @@ def open_source(model: object, options: EngineOptions) -> ModelSource:
         return found
 
     return _WithTokenizer(model, tokenizer)
+
+
+def open_checkpoint(source: ModelSource, options: EngineOptions) -> Checkpoint:
+    from ..adapters.io.dummy import DummyCheckpoint
+
+    dummy = options.load_format == "dummy"
+    return DummyCheckpoint(options.seed or 0) if dummy else source.checkpoint()
 
 
 def _named(

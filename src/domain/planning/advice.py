@@ -57,7 +57,7 @@ def changes_that_fit(
     trials = _Trials(planner, options)
     dropped = (
         {name: None for name in names if getattr(options, name)}
-        for names in (_MEMORY_FLAGS, _STEP_FLAGS)
+        for names in (_MEMORY_FLAGS, _STEP_FLAGS, ("speculative_config",))
     )
     changes = [*trials.each([*refusal.cures, *filter(None, dropped)]), *trials.on_more_ranks({})]
     if options.dtype == "float32":

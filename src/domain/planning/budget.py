@@ -57,12 +57,14 @@ class Footprint:
     activations: int = attrs.field(converter=_not_negative)
     overhead: int = attrs.field(default=0, converter=_not_negative)
     graphs: int = attrs.field(default=0, converter=_not_negative)
+    draft: int = attrs.field(default=0, converter=_not_negative)
+    """All that a draft model or head takes, with its own cache."""
     measured: frozenset[str] = frozenset()
     """The terms that were measured. The others are estimates."""
 
     @property
     def total(self) -> int:
-        return self.weights + self.activations + self.overhead + self.graphs
+        return self.weights + self.activations + self.overhead + self.graphs + self.draft
 
 
 @attrs.frozen(kw_only=True)
@@ -285,9 +287,12 @@ def _overdrawn(share: _Share) -> str:
 
 
 def _terms(share: _Share) -> str:
-    weights = share.footprint.weights
-    rest = share.footprint.total - weights
-    return f"{format_bytes(weights)} of weights and {format_bytes(rest)} of working memory"
+    weights, draft = share.footprint.weights, share.footprint.draft
+    rest = share.footprint.total - weights - draft
+    drafting = f", {format_bytes(draft)} for the draft" if draft else ""
+    return (
+        f"{format_bytes(weights)} of weights{drafting} and {format_bytes(rest)} of working memory"
+    )
 
 
 def _refusal(share: _Share, finding: str, longest: int = 0) -> DoesNotFitError:

@@ -13,7 +13,7 @@ from ..errors import HexinferError
 from ..kv_transfer.pairing import DEFAULT_KV_PORT, Address
 from ..model.quantization.at_load import METHODS
 from ..model.quantization.config import STORED_METHODS
-from ..scheduling.speculation import SpeculativeConfig, read_speculative_config
+from ..speculation.config import SpeculativeConfig, read_speculative_config
 from ..units import parse_bytes
 
 T = TypeVar("T")
@@ -149,7 +149,9 @@ class EngineOptions:
         None, _count(1), "Idle adapters to keep in the host's memory. By default, max_loras."
     )
     speculative_config: SpeculativeConfig | None = _option(  # noqa: RUF009
-        None, read_speculative_config, "ngram, or vLLM's JSON: draft tokens by prompt lookup."
+        None,
+        read_speculative_config,
+        'Speculative decoding: ngram, mtp, or JSON such as {"model": "NAME"}.',
     )
     enforce_eager: bool = _option(False, switch, "Never capture device graphs.")
     tensor_parallel_size: int = _option(1, _count(1, 1024), "Devices to split the model over.")

@@ -1,6 +1,6 @@
 """Every decision for one model on one device, made before any weight is read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import attrs
@@ -31,7 +31,7 @@ from .lora import lora_bytes, with_lora_op
 from .options import EngineOptions
 from .sharding import Sharding, choose_sharding, share_of_host
 
-MEMORY_TERMS = ("weights", "activations", "overhead", "graphs")
+MEMORY_TERMS = ("weights", "activations", "overhead", "graphs", "draft")
 
 # Beside its windows, a sequence is sure of room for a chunk of this many tokens.
 _ASSURED_CHUNK = 1024
@@ -72,6 +72,8 @@ class Plan:
     cache_groups: CacheGroups = attrs.field(repr=False)
     memory: Budget
     decisions: Mapping[str, Decision[str]] = attrs.field(repr=False)
+    draft: "Plan | None" = attrs.field(default=None, repr=False)
+    """That of a draft model or head."""
 
     @property
     def rank(self) -> int:
@@ -195,6 +197,7 @@ def make_plan(
     measured: Footprint | None = None,
     rank: int = 0,
     neighbours: int | None = None,
+    draft_bytes: Callable[[int], int] = lambda context: 0,
 ) -> Plan:
     """Decides everything, or refuses. After loading it is called again with `measured`.
 
@@ -264,7 +267,8 @@ def make_plan(
         )
         if not measured:
             footprint = attrs.evolve(footprint, activations=footprint.activations + extra)
-        return footprint if count_graphs else attrs.evolve(footprint, graphs=0)
+        graph_bytes = footprint.graphs if count_graphs else 0
+        return attrs.evolve(footprint, graphs=graph_bytes, draft=draft_bytes(context))
 
     memory = share_memory(device, footprint_at, demand, host_memory=platform.host_memory)
     return Plan(

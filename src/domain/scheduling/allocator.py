@@ -41,7 +41,7 @@ class Allocator(Protocol):
     def look_up(self, sequence: TokenSequence) -> Hit: ...
 
     def grow(self, sequence: TokenSequence) -> bool:
-        """Before each step: makes room for its next tokens, or says that blocks ran out."""
+        """Before each step: fits its blocks to its next tokens, or says that blocks ran out."""
 
     def stretch(self, sequence: TokenSequence, end: int) -> int:
         """Makes room up to `end`, as far as free blocks go, and returns how far that is."""

@@ -26,9 +26,12 @@ class WholeHistory:
         return Hit(len(hits), functools.partial(self._admit, sequence, hits))
 
     def grow(self, sequence: TokenSequence) -> bool:
-        if sequence.length <= len(sequence.blocks) * self._block_size:
-            return True
-        return self.stretch(sequence, sequence.length) == sequence.length
+        blocks, needed = sequence.blocks, -(-sequence.length // self._block_size)
+        if needed < len(blocks):  # rejected draft tokens had the rest
+            for block in reversed(blocks[needed:]):
+                self.pool.release(block)
+            sequence.blocks = blocks[:needed]
+        return needed <= len(blocks) or self.stretch(sequence, sequence.length) == sequence.length
 
     def stretch(self, sequence: TokenSequence, end: int) -> int:
         blocks = sequence.blocks

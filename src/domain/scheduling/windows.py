@@ -9,6 +9,8 @@ import itertools
 from array import array
 from collections.abc import Iterator, Sequence
 
+import attrs
+
 from ..cache.bundle_pool import Bundle, BundlePool, Prefix
 from ..cache.groups import CacheGroups
 from ..cache.resume import resume_points, transfer_start, window_start
@@ -40,6 +42,8 @@ class Windows:
             return True
         for kind, tables in enumerate(sequence.tables):
             self._pass(sequence, kind, tables, self._first(kind, boundary, sequence.exported))
+            if tables.end > entries:  # rejected draft tokens had the rest
+                sequence.tables[kind] = self._cut(tables, entries)
         for kind, tables in enumerate(sequence.tables):
             for _ in range(tables.end, min(entries, tables.first + self._spans[kind])):
                 if self.pool.free < tables.width:
@@ -56,6 +60,7 @@ class Windows:
                 return index * self._block_size
             for kind in short:
                 every[kind].append(self.pool.allocate(kind))
+            sequence.grown = None
         return end
 
     def publish(self, sequence: TokenSequence, index: int) -> None:
@@ -202,6 +207,14 @@ class Windows:
         tables.blocks[tables.first * width : first * width] = self._blank(count * width)
         del tables.held[:count]
         tables.first = first
+
+    def _cut(self, tables: KindTables, end: int) -> KindTables:
+        """A new object, as the device's copy of an old one is only ever added to."""
+        kept = end - tables.first
+        for bundle in reversed(tables.held[kept:]):
+            self.pool.release(bundle)
+        blocks = tables.blocks[: end * tables.width]
+        return attrs.evolve(tables, blocks=blocks, held=tables.held[:kept])
 
     def _give_back(
         self, sequence: TokenSequence, tables: KindTables, index: int, wanted: bool

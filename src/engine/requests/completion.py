@@ -4,10 +4,11 @@ from ...domain.errors import RequestError
 from ...domain.requests.outputs import OutputDelta, TokenLogprobs
 from ...domain.requests.stop import StopScanner
 from ...domain.scheduling.sequence import TokenSequence
-from ...domain.scheduling.speculation import PromptLookup
+from ...domain.speculation.lookup import PromptLookup
 from ...models.lora.adapter import Lora
 from ...ports import NO_TOKEN, Matcher, Tokenizer
 from .detokenizer import Detokenizer
+from .lookahead import Constraints, Lookahead
 from .model_rules import AnswerRules, ModelRules
 from .reader import Request
 from .token_filter import TokenFilter
@@ -55,10 +56,12 @@ class Completion(TokenSequence):
             # The last token always runs, and so does a prompt that is to be scored.
             self.offered = len(prompt) - 1 if self.reusable is None else 0
         self.lookup: PromptLookup | None = None
+        self.ahead: list[Lookahead] = []
+        """For each of its draft tokens, if it `needs_host`."""
+        self.drafts_from = room if rules and rules.follows_tokens else len(prompt)
         self.scheduled_at = 0.0
         self.filter = request.filter and request.filter.copy()
         self._ends, self.edits = request.ends, request.edits.copy()
-        self.matcher: Matcher | None = self.filter.matcher if self.filter else None
         self._rules: AnswerRules | None = None
         if rules:
             own, structured = bool(params.min_tokens), self.matcher is not None
@@ -69,12 +72,16 @@ class Completion(TokenSequence):
         self._stops = StopScanner(
             params.stop or (),
             include_stop=params.include_stop_str_in_output,
-            may_drop=self.matcher.accepts_without if self.matcher else lambda tail: True,
+            may_drop=self._may_drop if self.matcher else lambda tail: True,
         )
         self._tokenizer, self._hidden = tokenizer, request.hidden
         self._text: Detokenizer | None = None
         if tokenizer is not None:
             self._text = Detokenizer(tokenizer, request.real_ids, hidden=request.hidden)
+
+    @property
+    def matcher(self) -> Matcher | None:
+        return self.filter.matcher if self.filter else None
 
     @property
     def needs_host(self) -> bool:
@@ -86,12 +93,27 @@ class Completion(TokenSequence):
 
     def mask(self) -> int | None:
         """The tokens that may come next, as bits. None allows all."""
-        asked = self.filter.mask() if self.filter else None
+        return self.mask_of(self.filter)
+
+    def mask_of(self, token_filter: TokenFilter | None) -> int | None:
+        asked = token_filter.mask() if token_filter else None
         if self._rules is None:
             return asked
         usual = self._rules.mask(self.tokens)
         # The request has its way where the model's rules would leave it nothing.
         return usual if asked is None else asked & usual or asked
+
+    def constraints_at(self, position: int) -> Constraints:
+        """On the token at that position, which may follow draft tokens."""
+        drafted = position - len(self.tokens)
+        return self.ahead[drafted - 1] if self.ahead and drafted > 0 else self
+
+    def ends_on(self, token: int) -> bool:
+        return token in self._ends
+
+    def foresaw(self, token: int) -> bool:
+        """Whether its filter has been followed past that next token already, for a draft."""
+        return bool(self.ahead) and self.ahead[0].token == token
 
     def confirms(self, draft_token: int, position: int) -> bool:
         """Whether a draft was right up to that token. If so, the next one is now in flight."""
@@ -128,6 +150,9 @@ class Completion(TokenSequence):
 
     def _extend(self, token: int, delta: OutputDelta) -> None:
         params, rules = self.params, self._rules
+        foreseen = self.ahead.pop(0) if self.foresaw(token) else None
+        if foreseen is None:
+            self.ahead.clear()
         self.tokens.append(token)
         self.edits.count(token)
         if rules:
@@ -141,11 +166,16 @@ class Completion(TokenSequence):
         elif ends:
             delta.finish_reason = "stop"
             delta.stop_reason = token if token in (params.stop_token_ids or ()) else None
+        elif foreseen:
+            self.filter = foreseen.filter
         elif self.filter:
             _follow(self.filter, token, delta)
         if full and not delta.finish_reason:
             delta.finish_reason = "length"
         self._write(token if not ends or params.include_stop_str_in_output else None, delta)
+
+    def _may_drop(self, tail: str) -> bool:
+        return self.matcher is None or self.matcher.accepts_without(tail)
 
     def _write(self, token: int | None, delta: OutputDelta) -> None:
         if self._text is None or self._tokenizer is None:
@@ -164,14 +194,10 @@ class Completion(TokenSequence):
 
 
 def _follow(token_filter: TokenFilter, token: int, delta: OutputDelta) -> None:
-    if token_filter.bad_words:
-        token_filter.bad_words.advance(token)
-    if token_filter.budget:
-        token_filter.budget.advance(token)
-    if matcher := token_filter.matcher:
-        try:
-            matcher.advance(token)
-        except RequestError as error:
-            delta.finish_reason, delta.stop_reason = "error", str(error)
-        else:
-            delta.finish_reason = "stop" if matcher.complete else None
+    try:
+        token_filter.advance(token)
+    except RequestError as error:
+        delta.finish_reason, delta.stop_reason = "error", str(error)
+    else:
+        matcher = token_filter.matcher
+        delta.finish_reason = "stop" if matcher and matcher.complete else None

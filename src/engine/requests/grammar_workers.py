@@ -1,9 +1,10 @@
 """Following grammars beside the steps, so that a slow one holds up only its own answers."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
+from ...domain.errors import RequestError
 from ...domain.requests.outputs import OutputDelta, TokenLogprobs
 from .completion import Completion
 
@@ -24,16 +25,22 @@ class GrammarWorkers:
     def submit(self, tokens: Sequence[NewToken]) -> None:
         if not tokens:
             return
-        if self._process != os.getpid():  # threads do not survive a fork
-            self._pool, self._process = self._new_pool(), os.getpid()
         # One job for a request, so that a large `n` or many prompts do not take every core.
         requests: dict[object, list[NewToken]] = {}
         for new in tokens:
             new[0].paused = True
             requests.setdefault(new[0].group, []).append(new)
-        jobs = [self._pool.submit(_accept, each) for each in requests.values()]
+        jobs = [self._own_pool().submit(_accept, each) for each in requests.values()]
         self._jobs += jobs
         wait(jobs, _PATIENCE)
+
+    def attempt(self, work: Callable[[], None]) -> bool:
+        """Whether work on a copy of a matcher succeeds in the time that a step can spare."""
+        try:
+            self._own_pool().submit(work).result(_PATIENCE)
+        except (TimeoutError, RequestError):
+            return False
+        return True
 
     def wait(self) -> bool:
         """For a step with nothing to run. Returns whether there was anything to wait for."""
@@ -52,6 +59,11 @@ class GrammarWorkers:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _own_pool(self) -> ThreadPoolExecutor:
+        if self._process != os.getpid():  # threads do not survive a fork
+            self._pool, self._process = self._new_pool(), os.getpid()
+        return self._pool
 
     def _new_pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self._threads, "hexinfer-mask")

@@ -31,6 +31,12 @@ class TokenFilter:
             budget and budget.copy(),
         )
 
+    def advance(self, token: int) -> None:
+        """Raises `RequestError` if the grammar cannot follow."""
+        for part in (self.bad_words, self.budget, self.matcher):
+            if part:
+                part.advance(token)
+
     def mask(self) -> int:
         mask = self.allowed if self.matcher is None else self.allowed & self.matcher.allowed
         mask = mask if self.bad_words is None else mask & ~self.bad_words.banned()

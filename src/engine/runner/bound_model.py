@@ -1,6 +1,7 @@
 """A model bound to its cache and buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from ...domain.planning.plan import Plan
 from ...models.graph.binding import Step
@@ -11,13 +12,24 @@ from .lora_batch import LoraBatch
 from .sampler import Sampler
 from .step_inputs import StepInputs
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 class BoundModel:
     """Allocates the cache and every buffer, and binds the commands of one step to them."""
 
     def __init__(
-        self, model: Model, runtime: Runtime, plan: Plan, tokenizer: Tokenizer | None, blocks: int
+        self,
+        model: Model,
+        runtime: Runtime,
+        plan: Plan,
+        tokenizer: Tokenizer | None,
+        blocks: int,
+        *,
+        given: Mapping[str, "Tensor"] | None = None,
     ) -> None:
+        self.model = model
         self.device = device = runtime.device
         # Drafts run as decode rows of their own, unless each needs the state after the last.
         as_decodes = plan.graphs and not plan.model.states
@@ -39,6 +51,7 @@ class BoundModel:
                 sample_rows=sampler.rows,
                 logits=sampler.logits,
                 put_embeddings=self.inputs.put_embeddings,
+                given=given or {},
             )
         )
         sample = runtime.sample.bind(

@@ -1,8 +1,8 @@
 """One rank's model, from a plan and opened ports to programs that are ready to run."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import attrs
@@ -72,16 +72,14 @@ class _Ready(NamedTuple):
 def load_rank(
     startup: Startup, tokenizer: Tokenizer | None, broadcast: BroadcastDevice | None
 ) -> _Ready:
-    import torch
-
     runtime, plan, ranks = startup.runtime, startup.plan, startup.ranks
-    try:
+    with memory_refusal(lambda: plan):
         if ranks:
             check_same_plan(ranks, plan, startup.source.config())
             if startup.fingerprint:
                 check_same(ranks, {"their weights": startup.fingerprint()})
             runtime = split_runtime(runtime, ranks.connect(runtime.device), plan)
-        model, weights, kv_scales = _load(startup, runtime)
+        model, weights, kv_scales = load_model(startup, runtime)
         measured = attrs.evolve(
             plan.memory.footprint, weights=weights, measured=frozenset({"weights"})
         )
@@ -96,9 +94,7 @@ def load_rank(
         plan = with_smallest_cache(ranks, plan) if ranks else plan
         runtime = attrs.evolve(runtime, device=broadcast or runtime.device)
         bound = BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks)
-        step, plan = _checked_step(bound, plan)
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise _out_of_memory(plan) from error
+        step, plan = checked_step(bound, plan)
     if ranks and broadcast:
         check_same(ranks, {"their buffers": broadcast.mirror_shapes})
     connector = None
@@ -111,7 +107,7 @@ def load_rank(
     return _Ready(plan, bound, (step, EagerProgram(bound.head_commands), send_lora), connector)
 
 
-def _load(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
+def load_model(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
     plan, graph = startup.plan, startup.architecture.graph
     tensors = TensorReader(startup.checkpoint(), plan.dtype, graph.renames, graph.unused)
     total = sum(layer.outputs * layer.inputs for layer in (*plan.model.linears, plan.model.head))
@@ -123,7 +119,7 @@ def _load(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
     return model, weights.nbytes, weights.cache_scales
 
 
-def _checked_step(bound: BoundModel, plan: Plan) -> tuple[Program, Plan]:
+def checked_step(bound: BoundModel, plan: Plan) -> tuple[Program, Plan]:
     """Graphs that do not compute what the commands do are dropped, and the plan says so."""
     program, eager = bound.device.compile(bound.step_commands), EagerProgram(bound.step_commands)
     bucket = replay_differs(bound, program, eager, plan) if plan.graphs else None
@@ -135,6 +131,17 @@ def _checked_step(bound: BoundModel, plan: Plan) -> tuple[Program, Plan]:
     )
     decisions = {**plan.decisions, "graphs": Decision("off", "replay differs from eager", (note,))}
     return eager, attrs.evolve(plan, graphs=False, decisions=decisions)
+
+
+@contextmanager
+def memory_refusal(plan: Callable[[], Plan]) -> Iterator[None]:
+    """Explains running out of memory by the plan as it then is."""
+    import torch
+
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise _out_of_memory(plan()) from error
 
 
 def _out_of_memory(plan: Plan) -> HexinferError:

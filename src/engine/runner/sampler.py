@@ -11,6 +11,7 @@ from ...domain.requests.outputs import Logprob, TokenLogprobs
 from ...domain.requests.sampling import MAX_LOGPROBS, uniform
 from ...ports import NO_TOKEN, Device, SampleResults, SampleSettings, Tokenizer
 from ..requests.completion import Completion
+from ..requests.lookahead import Constraints
 
 # Below this, dividing by the temperature overflows float32, and the choice is all but greedy.
 _COLDEST = 1e-6
@@ -32,8 +33,14 @@ class SampleRow(NamedTuple):
     """The draft token that it follows. Its result counts only if that was right."""
 
     @property
+    def constraints(self) -> Constraints:
+        if self.draft_token == NO_TOKEN:
+            return self.completion
+        return self.completion.constraints_at(self.position)
+
+    @property
     def edits(self) -> int:
-        return len(self.completion.edits.tokens) if self.target == NO_TOKEN else 0
+        return len(self.constraints.edits.tokens) if self.target == NO_TOKEN else 0
 
 
 class Sampled(NamedTuple):
@@ -113,7 +120,7 @@ class Sampler:
                 floats.append((params.temperature, params.top_p, params.min_p, draw))
             top_k = params.top_k if 0 < params.top_k < self.vocabulary else 0
             logprobs = -1 if row.logprobs is None else min(row.logprobs, self.vocabulary)
-            masked = row.target == NO_TOKEN and self._write_mask(completion.mask(), index)
+            masked = row.target == NO_TOKEN and self._write_mask(row.constraints.mask(), index)
             mask_rows = index + 1 if masked else mask_rows
             integers.append((row.row, top_k, logprobs, row.target, masked, edits, count))
             edits += count
@@ -149,7 +156,7 @@ class Sampler:
         return wait
 
     def _write_edits(self, row: SampleRow, start: int) -> None:
-        completion, edits = row.completion, row.completion.edits
+        completion, edits = row.completion, row.constraints.edits
         if row.position - completion.prompt_length >= completion.params.min_tokens:
             edits.allow_eos()
         place = slice(start, start + len(edits.tokens))

@@ -1,61 +1,100 @@
-"""Speculative decoding: filling a step's spare rows with tokens guessed by prompt lookup.
+"""Speculative decoding: filling a step's spare rows with draft tokens.
 
-Every position is sampled as it would be without a draft, from the same random number, and a guess
-counts only if it is that very token. So drafts change the speed, and never the answer.
+Every position is sampled as it would be without a draft, from the same random number, and a draft
+token counts only if it is that very token. So drafts change the speed, and never the answer.
 """
+
+import time
+from collections.abc import Sequence
 
 from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk, Scheduler
-from ...domain.scheduling.speculation import PromptLookup, worthwhile_chance
+from ...ports import Tokenizer
 from ..requests.completion import Completion
-
-# About how many rows of arithmetic take as long as reading the weights.
-_FREE_ROWS_ON_CPUS = 3
-_FREE_ROWS_ELSEWHERE = 64
-# Once a step has indexed this many tokens, other sequences wait for their first draft.
-_INDEXED_PER_STEP = 1 << 15
+from ..requests.grammar_workers import GrammarWorkers
+from .draft import Draft
+from .free import ForcedProposer, LookupProposer
+from .network import NetworkProposer
+from .pricing import Pricing
+from .proposer import Proposer, award, lengthen
 
 
 class Drafter:
-    def __init__(self, plan: Plan, scheduler: Scheduler[Completion]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        scheduler: Scheduler[Completion],
+        workers: GrammarWorkers,
+        tokenizer: Tokenizer | None,
+        network: NetworkProposer | None,
+    ) -> None:
+        self.drafts = 0
         self.drafted = 0
         self.accepted = 0
-        self._config = plan.options.speculative_config
-        self._scheduler = scheduler
+        self._config = config = plan.options.speculative_config
+        self._scheduler, self._workers, self._network = scheduler, workers, network
         # No more than the output head takes at once.
         self._rows = plan.limits.samples
-        self._free_rows = _FREE_ROWS_ON_CPUS if plan.platform.host_memory else _FREE_ROWS_ELSEWHERE
+        self._pricing = network.pricing if network else Pricing(plan)
+        self._lookup = LookupProposer(config) if config else None
+        self._proposers: list[Proposer] = [
+            each for each in (ForcedProposer(tokenizer), self._lookup, network) if each
+        ]
+        self._launched = (0, 0, 0.0)
 
     def add_drafts(self, chunks: list[Chunk[Completion]]) -> bool:
         """Lengthens chunks in place. Returns whether the host should see this step's tokens first.
 
         A draft follows from the last token, so a device that runs ahead has to wait for one.
         """
-        if self._config is None:
+        if self._lookup is None or not chunks:
             return False
         busy = sum(chunk.end - chunk.start for chunk in chunks)
-        room, least_chance = self._rows - busy, worthwhile_chance(busy, self._free_rows)
-        promising, indexed = False, 0
-        for index, chunk in enumerate(chunks):
-            completion = chunk.sequence
-            if room <= 0 or chunk.start < completion.prompt_length or not chunk.samples:
-                continue
-            if completion.needs_host:  # its edits and masks depend on the tokens before
-                continue
-            if completion.lookup is None:
-                if indexed >= _INDEXED_PER_STEP:
-                    continue
-                completion.lookup = PromptLookup(completion.tokens, self._config)
-                indexed += len(completion.tokens)
-            draft = completion.lookup.draft(
-                min(room, _max_draft_tokens(completion, chunk.end)), least_chance
-            )
-            promising = promising or bool(draft)
-            if draft and chunk.end == len(completion.tokens):
-                chunks[index] = self._scheduler.with_draft(chunk, draft)
-                self.drafted += len(chunks[index].draft)
-                room -= len(chunks[index].draft)
-        return promising
+        room, prices = max(0, self._rows - busy), self._pricing.prices(busy)
+        drafts = self._open(chunks) if room else {}
+        ready = [draft for index, draft in drafts.items() if draft.start == chunks[index].end]
+        self._lookup.begin_step()
+        if self._network:
+            self._network.begin_step(self._scheduler.running, ready, busy)
+        spent = lengthen(ready, self._proposers, prices, room)
+        extra = 0
+        for index, draft in drafts.items():
+            if draft.tokens:
+                chunks[index] = self._scheduler.with_draft(chunks[index], draft.tokens)
+                self.drafts += bool(chunks[index].draft)
+                extra += len(chunks[index].draft)
+        self.drafted += extra
+        self._pricing.expect(busy, extra, sum(draft.expected for draft in ready), spent)
+        in_flight = [draft for index, draft in drafts.items() if draft.start < chunks[index].end]
+        wait = bool(extra or spent) or any(award(in_flight, self._proposers, prices))
+        if self._network:
+            wait |= self._network.will_follow(chunks, len(self._scheduler.running))
+        self._launched = (busy, extra, time.perf_counter())
+        return wait
+
+    def note_time(self) -> None:
+        """Call it on collecting the last step, if that had the device to itself."""
+        if self._config:
+            busy, extra, start = self._launched
+            self._pricing.steps[busy].note(busy, extra, time.perf_counter() - start)
+
+    def reset(self) -> None:
+        """Forgets every sequence, and every cached prefix."""
+        if self._network:
+            self._network.reset()
+
+    def close(self) -> None:
+        self._network, self._proposers = None, []
+
+    def _open(self, chunks: Sequence[Chunk[Completion]]) -> dict[int, Draft]:
+        """By the index of each chunk that may have one."""
+        assert self._config
+        drafts = {}
+        for index, (completion, start, end, samples, _) in enumerate(chunks):
+            most = min(self._config.num_speculative_tokens, _max_draft_tokens(completion, end))
+            if samples and start >= completion.drafts_from and most > 0:
+                drafts[index] = Draft(completion, most, self._workers)
+        return drafts
 
 
 def _max_draft_tokens(completion: Completion, position: int) -> int:

@@ -9,7 +9,7 @@ from ..graph.builder import Scope, Value
 from ..layers.experts import add_experts, read_grouped_experts, sparse_layers
 from ..layers.latent import latent_attention, read_latent
 from ..layers.mlp import activation, gated_mlp
-from ..layers.predictors import skip_predictors
+from ..layers.predictors import add_predictors
 from ..rope.settings import read_rope, rope_parameters
 
 LATENTS = {
@@ -79,17 +79,19 @@ def forward(
             "rope_type", "cannot be longrope with latent attention"
         )
 
-    x = model.embedding("embed_tokens", config.vocab_size, config.hidden_size)
-    for layer, routes in zip(model.layers(config.depth), routed, strict=True):
+    def block(layer: Scope, x: Value, routes: bool = True) -> Value:
         h = layer.rms_norm("input_layernorm", x, eps)
         x += latent_attention(layer / "self_attn", h, config, latent, rope)
         h, mlp = layer.rms_norm("post_attention_layernorm", x, eps), layer / "mlp"
         if routes:
             experts = read_grouped_experts(config, aliases, gate)
-            x = add_experts(x, mlp, h, config, experts, bias=bias)
-        else:
-            x += gated_mlp(mlp, h, config.intermediate_size, activation(config), bias=bias)
-    skip_predictors(model, config)
+            return add_experts(x, mlp, h, config, experts, bias=bias)
+        return x + gated_mlp(mlp, h, config.intermediate_size, activation(config), bias=bias)
+
+    x = model.embedding("embed_tokens", config.vocab_size, config.hidden_size)
+    for layer, routes in zip(model.layers(config.depth), routed, strict=True):
+        x = block(layer, x, routes)
+    add_predictors(model, config, block)
     return model.head(model.rms_norm("norm", x, eps), config.vocab_size)
 
 

@@ -9,7 +9,7 @@ from ..layers.attention import attention
 from ..layers.experts import add_experts, read_grouped_experts, sparse_layers
 from ..layers.latent import read_latent
 from ..layers.mlp import activation, gated_mlp
-from ..layers.predictors import skip_predictors
+from ..layers.predictors import add_predictors
 from ..rope.settings import read_rope
 from . import deepseek
 
@@ -54,16 +54,18 @@ def glm4_moe(model: Scope, config: Config) -> Value:
         qk_norm=config.flag("use_qk_norm", False),
     )
 
-    x = model.embedding("embed_tokens", config.vocab_size, config.hidden_size)
-    for index, layer in enumerate(model.layers(config.depth)):
+    def block(layer: Scope, x: Value, routes: bool = True) -> Value:
         x += attend(layer / "self_attn", layer.rms_norm("input_layernorm", x, eps))
         h = layer.rms_norm("post_attention_layernorm", x, eps)
-        if index < dense:
-            x += gated_mlp(layer / "mlp", h, config.intermediate_size, activation(config))
-        else:
+        if routes:
             experts = read_grouped_experts(config, _ALIASES, "sigmoid")
-            x = add_experts(x, layer / "mlp", h, config, experts)
-    skip_predictors(model, config)
+            return add_experts(x, layer / "mlp", h, config, experts)
+        return x + gated_mlp(layer / "mlp", h, config.intermediate_size, activation(config))
+
+    x = model.embedding("embed_tokens", config.vocab_size, config.hidden_size)
+    for index, layer in enumerate(model.layers(config.depth)):
+        x = block(layer, x, index >= dense)
+    add_predictors(model, config, block)
     return model.head(model.rms_norm("norm", x, eps), config.vocab_size)
 
 

@@ -12,6 +12,7 @@ from ..layers.attention import FULL
 from ..layers.experts import read_experts
 from ..layers.hybrid import LINEAR, hybrid_layers
 from ..layers.mlp import gated_mlp
+from ..layers.predictors import predictor_input
 from ..rope.settings import read_rope
 from ..rope.tables import Rope
 from .qwen_moe import add_gated_shared_expert
@@ -91,10 +92,8 @@ def _forward(
     kinds = hybrid_layers(
         config, [LINEAR if (n + 1) % period else FULL for n in range(config.depth)]
     )
-    model.beside("mtp").skip()
 
-    x = model.embedding("embed_tokens", config.vocab_size, config.hidden_size)
-    for index, (layer, kind) in enumerate(zip(model.layers(config.depth), kinds, strict=True)):
+    def block(layer: Scope, x: Value, index: int, kind: str) -> Value:
         h = layer.rms_norm("input_layernorm", x, config.eps, offset=1)
         if kind == FULL:
             x += _gated_attention(layer / "self_attn", h, config, rope)
@@ -103,9 +102,22 @@ def _forward(
         h = layer.rms_norm("post_attention_layernorm", x, config.eps, offset=1)
         if routes(index):
             routed = read_experts(config, ("num_experts",), normalized=normalized)
-            x = add_gated_shared_expert(x, layer / "mlp", h, routed, config)
-        else:
-            x += gated_mlp(layer / "mlp", h, config.intermediate_size, silu)
+            return add_gated_shared_expert(x, layer / "mlp", h, routed, config)
+        return x + gated_mlp(layer / "mlp", h, config.intermediate_size, silu)
+
+    def predictor(model: Scope) -> Value:
+        mtp, norms = model.beside("mtp"), ("pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        x = mtp.linear(
+            "fc", predictor_input(model, config, mtp, norms, offset=1), config.hidden_size
+        )
+        x = block(mtp / "layers" / 0, x, config.depth, FULL)
+        return model.head(mtp.rms_norm("norm", x, config.eps, offset=1), config.vocab_size)
+
+    model.beside("mtp").skip()
+    model.predicts_with(predictor)
+    x = model.embedding("embed_tokens", config.vocab_size, config.hidden_size)
+    for index, (layer, kind) in enumerate(zip(model.layers(config.depth), kinds, strict=True)):
+        x = block(layer, x, index, kind)
     return model.head(model.rms_norm("norm", x, config.eps, offset=1), config.vocab_size)
 
 

@@ -39,7 +39,7 @@ class Step:
     lora_slots: Tensor | None = None
     """Each token's slot of LoRA weights, with `enable_lora`."""
     given: Mapping[str, Tensor] = attrs.Factory(dict)
-    """What an encoder's nodes read, by name."""
+    """What the nodes of an encoder or a speculator read, by name."""
 
 
 @attrs.frozen(eq=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import attrs
@@ -38,6 +38,7 @@ class Trace:
     unused: list[str] = attrs.Factory(list)
     renames: list[tuple[str, str]] = attrs.Factory(list)
     overflows_float16: bool = False
+    predictor: Callable[[Scope], Value] | None = None
 
     def add(self, node: Node) -> Value:
         self.nodes.append(node)
@@ -150,6 +151,10 @@ class Scope:
     def overflows_float16(self) -> None:
         """The model's activations do. A device that has no bfloat16 then runs it in float32."""
         self._trace.overflows_float16 = True
+
+    def predicts_with(self, forward: Callable[[Scope], Value]) -> None:
+        """The model's MTP layer, which is traced only if it is to draft tokens."""
+        self._trace.predictor = forward
 
     def embedding(self, name: str, vocabulary: int, width: int, *, scale: float = 1) -> Value:
         """Embeddings that a prompt brings take the place of the scaled ones."""

@@ -34,6 +34,8 @@ class Graph:
     """Prefixes of tensors that must all be read, where nothing else shows that the model fits."""
     renames: tuple[tuple[str, str], ...] = ()
     """Prefixes of tensors' names as the checkpoint may spell them, and as the nodes do."""
+    predictor: Callable[[Scope], Value] | None = None
+    """The `forward` of its MTP layer."""
 
 
 def trace(forward: Callable[[Scope], Value]) -> Graph:
@@ -65,6 +67,7 @@ def trace(forward: Callable[[Scope], Value]) -> Graph:
         overflows_float16=record.overflows_float16,
         unused=tuple(record.unused),
         renames=tuple(record.renames),
+        predictor=record.predictor,
     )
 
 
@@ -87,7 +90,7 @@ def _ends(nodes: Sequence[Node]) -> tuple[Embedding, Head]:
             "A forward must start from one embedding, and end with one head, whose logits it may "
             "only scale and soft-cap."
         )
-    if (embedding.vocabulary, embedding.width) != (head.spec.outputs, head.spec.inputs):
+    if (embedding.vocabulary, embedding.width) != (head.width, head.spec.inputs):
         raise HexinferError("The embedding and the head must have one vocabulary and one width.")
     if not any(isinstance(node, CachedLayer) for node in nodes):
         raise HexinferError("A forward must attend at least once.")

@@ -28,6 +28,8 @@ class Model:
             node.check(weights)
         self._graph, self.loras = graph, weights.loras
         self._binds = [node.load(weights) for node in graph.nodes]
+        self.ends = (weights.embedding(graph.embedding.name), weights.head())
+        """Its embedding table and output head, which a speculator may share."""
 
     def bind(self, step: Step) -> ModelCommands:
         """Allocates the buffers between ops."""

@@ -63,7 +63,7 @@ class WeightLoader:
         self._runtime, self._advance = runtime, advance
         self._norms: dict[str, Norm] = {}
         self._gains: dict[LinearSpec, Gains] = {}
-        self._head: PackedWeight | None = None
+        self._ends: tuple[Tensor | PackedWeight, PackedWeight] | None = None
         self.nbytes = 0
         self.cache_scales: list[tuple[float, float]] = []
         """What `kv_scales` has returned, in order."""
@@ -179,8 +179,8 @@ class WeightLoader:
 
     def embedding(self, name: str) -> Tensor | PackedWeight:
         """It loads the head too: the largest tensors go first, while memory is still empty."""
-        table, self._head = self._embedding_and_head(name)
-        return table
+        self._ends = self._ends or self._embedding_and_head(name)
+        return self._ends[0]
 
     def table(self, table: LinearSpec) -> Tensor | PackedWeight:
         """One that is not the model's embedding."""
@@ -189,8 +189,8 @@ class WeightLoader:
         return self._table(read_layer(stored, scheme), scheme)
 
     def head(self) -> PackedWeight:
-        assert self._head is not None, "The embedding is loaded first."
-        return self._head
+        assert self._ends, "The embedding is loaded first."
+        return self._ends[1]
 
     def _embedding_and_head(self, embedding: str) -> tuple[Tensor | PackedWeight, PackedWeight]:
         """Tied ones share storage where the kernels can."""

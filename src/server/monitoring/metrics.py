@@ -165,6 +165,7 @@ class _EngineCollector(Collector):
         ]
         if plan.options.speculative_config:
             figures += [
+                (counter, "spec_decode_num_drafts", "Runs of draft tokens.", stats.drafts),
                 (counter, "spec_decode_num_draft_tokens", "Draft tokens.", stats.draft_tokens),
                 (
                     counter,

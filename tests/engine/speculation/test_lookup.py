@@ -2,12 +2,12 @@
 
 import random
 
-import attrs
 import pytest
 
 from hexinfer import LLM, EngineOptions, SamplingParams
 from hexinfer.domain import HexinferError
-from hexinfer.domain.scheduling.speculation import PromptLookup, SpeculativeConfig
+from hexinfer.domain.speculation.config import SpeculativeConfig
+from hexinfer.domain.speculation.lookup import PromptLookup
 from support.models import SMOLLM_135M, random_prompt
 
 ANY_CHANCE = 0.01
@@ -67,20 +67,29 @@ def test_a_real_model_quotes_its_prompt_in_few_steps():
     assert accepted > len(result.outputs[0].token_ids) / 2
 
 
+def draft_of(lookup, most, least_chance):
+    draft, chance = [], 1
+    while len(draft) < most and (guess := lookup.guess(draft)):
+        if (chance := chance * guess[1]) < least_chance:
+            break
+        draft.append(guess[0])
+    return draft
+
+
 def test_a_draft_continues_the_longest_match():
     tokens = [1, 2, 3, 4, 40, 41, 9, 3, 4, 50, 51, 8, 1, 2, 3, 4]
-    assert PromptLookup(tokens, SpeculativeConfig()).draft(2, ANY_CHANCE) == [40, 41]
+    assert draft_of(PromptLookup(tokens, SpeculativeConfig()), 2, ANY_CHANCE) == [40, 41]
 
 
 def test_a_draft_runs_on_into_itself():
-    assert PromptLookup([7, 8] * 3, SpeculativeConfig()).draft(5, ANY_CHANCE) == [7, 8, 7, 8, 7]
+    assert draft_of(PromptLookup([7, 8] * 3, SpeculativeConfig()), 5, ANY_CHANCE) == [7, 8, 7, 8, 7]
 
 
 def test_drafts_lengthen_while_they_are_right():
     tokens = [*range(50), 0, 1]
     lookup, lengths = PromptLookup(tokens, SpeculativeConfig()), []
     while len(tokens) < 80:
-        draft = lookup.draft(99, 0.3)
+        draft = draft_of(lookup, 8, 0.3)
         assert draft == list(range(tokens[-1] + 1, tokens[-1] + 1 + len(draft)))
         tokens += [*draft, draft[-1] + 1]
         lengths.append(len(draft))
@@ -92,7 +101,7 @@ def test_a_lookup_that_is_mostly_wrong_stops_drafting():
     lookup = PromptLookup(tokens, SpeculativeConfig())
     for token in random.Random(0).choices(range(12), k=2000):
         tokens.append(token)
-        drafted += len(lookup.draft(99, 0.3))
+        drafted += len(draft_of(lookup, 8, 0.3))
     assert drafted < 100
 
 
@@ -105,15 +114,18 @@ def test_a_lookup_that_is_mostly_wrong_stops_drafting():
     ],
 )
 def test_the_option_takes_vllms_form(given, expected):
-    assert attrs.astuple(EngineOptions(speculative_config=given).speculative_config) == expected
+    read = EngineOptions(speculative_config=given).speculative_config
+    assert (read.num_speculative_tokens, read.prompt_lookup_min, read.prompt_lookup_max) == expected
 
 
 @pytest.mark.parametrize(
     ("given", "said"),
     [
-        ("{", "ngram, or an object"),
+        ("{", "ngram, mtp, or an object"),
         ({"method": "eagle"}, "ngram"),
-        ({"model": "draft"}, "model"),
+        ({"method": "ngram", "model": "draft"}, 'Leave "model" out'),
+        ({"method": "eagle3"}, 'needs a "model"'),
+        ({"model": "draft", "quantization": "int3"}, "The draft's quantization"),
         ({"num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"prompt_lookup_min": 5, "prompt_lookup_max": 3}, "Lower it to 3"),
     ],

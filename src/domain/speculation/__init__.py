@@ -1,0 +1,1 @@
+"""Speculative decoding: its settings, and what tells whether a draft token will pay."""
