@@ -1,6 +1,7 @@
 """The `generate` command."""
 
 import json
+import re
 import sys
 from typing import Annotated, Any
 
@@ -9,10 +10,15 @@ import typer
 from ..domain import EngineOptions, RequestError
 from ..llm import LLM
 from ..wiring.build import follow_if_asked
+from .chat.conversation import user_message
+from .chat.files import image_url, typed_path
+from .flag import flag
 from .options import JsonFlag, ModelArgument, SystemFlag, with_engine_options
 from .sampling import MaxTokens, given_settings, sampling_params, with_sampling_flags
 from .streaming import stream_answer
 from .text import decoded
+
+_URL = re.compile(r"data:|(https?|file)://", re.IGNORECASE)
 
 
 @with_engine_options
@@ -25,6 +31,9 @@ def generate(
         bool, typer.Option("--chat", help="Send the prompt as a user's message.")
     ] = False,
     system: SystemFlag = None,
+    image: Annotated[
+        list[str] | None, flag("An image's file or URL, once for each. It implies --chat.")
+    ] = None,
     as_json: JsonFlag = False,
     max_tokens: MaxTokens = 256,
     sampling: dict[str, object],
@@ -35,12 +44,13 @@ def generate(
     text = decoded(sys.stdin.buffer.read()) if prompt == "-" else prompt
     if not text:
         raise RequestError("The prompt is empty. Give some text.")
+    images = [name if _URL.match(name) else image_url(typed_path(name)) for name in image or ()]
     given = given_settings(**sampling, max_tokens=max_tokens, logprobs=0 if as_json else None)
     engine = LLM(model, **options).engine
     params = sampling_params(engine, given)
-    if chat or system:
+    if chat or system or images:
         opening = [{"role": "system", "content": system}] if system else []
-        request = engine.prepare_chat([*opening, {"role": "user", "content": text}], params)
+        request = engine.prepare_chat([*opening, user_message(text, images)], params)
     else:
         request = engine.prepare(text, params)
     answer = stream_answer(engine, request, echo=not as_json)

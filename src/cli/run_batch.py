@@ -14,7 +14,7 @@ import typer
 from ..adapters.io.progress import terminal_progress
 from ..domain import EngineOptions, HexinferError
 from ..domain.units import parse_bytes
-from ..server.settings import MAX_BODY_BYTES, ServerSettings
+from ..server.settings import MAX_BODY_BYTES_WITH_IMAGES, ServerSettings
 from ..wiring import build_any_engine
 from ..wiring.build import follow_if_asked
 from . import answering
@@ -47,7 +47,7 @@ def run_batch(
     reasoning_parser: answering.ReasoningParser = None,
     generation_config: answering.GenerationConfig = "auto",
     override_generation_config: answering.SamplingOverrides = "",
-    max_body_bytes: MaxBodyBytes = f"{MAX_BODY_BYTES >> 20}MiB",
+    max_body_bytes: MaxBodyBytes = f"{MAX_BODY_BYTES_WITH_IMAGES >> 20}MiB",
     options: dict[str, object],
 ) -> None:
     """Answer a file of requests in OpenAI's batch format."""

@@ -7,6 +7,8 @@ import os
 import sys
 from typing import Annotated, Any
 
+import attrs
+
 from ..domain import EngineOptions, HexinferError
 from ..domain.checks import brief
 from ..domain.units import parse_bytes
@@ -54,7 +56,14 @@ def serve(
     allowed_origins: Annotated[
         Any, json_flag("Web origins that may call, as a JSON list.", _origins)
     ] = "",
-    max_body_bytes: flags.MaxBodyBytes = f"{limits.MAX_BODY_BYTES >> 20}MiB",
+    max_body_bytes: Annotated[
+        str | None,
+        flag(
+            f"The largest request: {limits.MAX_BODY_BYTES >> 20}MiB by default, or "
+            f"{limits.MAX_BODY_BYTES_WITH_IMAGES >> 20}MiB for a model that takes images.",
+            read=size,
+        ),
+    ] = None,
     max_store_bytes: Annotated[
         str, flag("Memory for stored responses. 0 stores none.", read=size)
     ] = f"{limits.MAX_STORE_BYTES >> 20}MiB",
@@ -99,7 +108,6 @@ def serve(
         reasoning_parser=reasoning_parser or None,
         use_generation_config=generation_config != "vllm",
         sampling_overrides=override_generation_config,
-        max_body_bytes=parse_bytes("--max-body-bytes", max_body_bytes),
         max_store_bytes=parse_bytes("--max-store-bytes", max_store_bytes),
         max_buffered_tokens=max_buffered_tokens,
         max_queue_length=max_queue_length,
@@ -131,6 +139,11 @@ def serve(
             built = build_any_engine(model, engine_options, loras=settings.lora_modules)
             engine = driven(built)
             resources.callback(engine.close)
+            if max_body_bytes is not None:
+                most = parse_bytes("--max-body-bytes", max_body_bytes)
+                settings = attrs.evolve(settings, max_body_bytes=most)
+            elif built.plan.model.vision:
+                settings = attrs.evolve(settings, max_body_bytes=limits.MAX_BODY_BYTES_WITH_IMAGES)
             app = build_app(engine, settings)
         transfer = built.kv_transfer if isinstance(built, Engine) else None
         if engine_options.kv_role == "prefill" and transfer:

@@ -20,6 +20,7 @@ _LIST_FLAGS = (
     "--lora-modules",
     "--api-key",
     "--kv-peers",
+    "--allowed-media-domains",
     "--prefill",
     "--decode",
 )

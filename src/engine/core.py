@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Self
 import attrs
 
 from ..domain.chat.conversation import Conversation, ToolChoice
+from ..domain.chat.images import prompt_with_images
 from ..domain.chat.reply import Phase, Reply
 from ..domain.errors import HexinferError, RequestError
 from ..domain.planning.plan import Plan
@@ -23,8 +24,12 @@ from ..domain.requests.outputs import OutputDelta
 from ..domain.requests.sampling import SamplingParams
 from ..domain.scheduling.scheduler import Scheduler
 from ..models.lora.adapter import Lora
+from ..models.vision.encoder import VisionEncoder
 from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
 from ..ports.connector import KVConnector
+from ..ports.images import OpenImage
+from .images.encoding import ImageEncoding
+from .images.prompt import ImageReader
 from .kv_transfer.blocks import TransferBlocks
 from .kv_transfer.transfer import KVTransfer
 from .requests.chat_template import ChatTemplate
@@ -59,6 +64,7 @@ class EngineStats:
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    encoded_images: int = 0
 
 
 class Engine:
@@ -81,6 +87,7 @@ class Engine:
         loras: LoraLibrary,
         network: NetworkProposer | None = None,
         connector: KVConnector | None = None,
+        vision: tuple[VisionEncoder, OpenImage] | None = None,
         resources: ExitStack | None = None,
         fault: Callable[[], BaseException | None] = lambda: None,
     ) -> None:
@@ -96,6 +103,11 @@ class Engine:
         self._rules = None
         if rules != GenerationRules():
             self._rules = ModelRules(rules, plan.model.vocab_size, end_ids)
+        self._encoding = images = None
+        if vision and tokenizer:
+            encoder, open_image = vision
+            images = ImageReader(encoder.vision, open_image, tokenizer, plan)
+            self._encoding = ImageEncoding(encoder, plan.options.encoder_cache_bytes)
         embeds = plan.options.enable_prompt_embeds
         self._reader = RequestReader(
             tokenizer=tokenizer,
@@ -104,6 +116,7 @@ class Engine:
             end_ids=end_ids,
             finds_messages=plan.cache_groups.bundled,
             grammars=grammars,
+            images=images,
             embed_width=plan.model.hidden_size if embeds else None,
             widest_range=plan.limits.tokens if embeds or plan.model.prefix_lm else None,
         )
@@ -199,10 +212,15 @@ class Engine:
         if structure and not structure.reasoning_markers:
             reply = attrs.evolve(reply, phase=Phase.ANSWER)
         # The template has written the special tokens already.
-        salted = {"prompt": text, "cache_salt": cache_salt}
+        salted = prompt_with_images(text, messages) | {"cache_salt": cache_salt}
         return self.prepare(
             salted, params, add_special_tokens=False, reply=reply, lora_request=lora_request
         )
+
+    def expand_images(self, text: str, images: Sequence[object]) -> str:
+        """The text that is tokenised for a prompt with these images. Nothing is encoded."""
+        reader = self._reader.need_images()
+        return reader.expand_text(text, reader.read(images))
 
     def add(self, request: Request, request_id: str | None = None) -> str:
         """Queues a prepared request, and returns its id."""
@@ -232,6 +250,8 @@ class Engine:
                 for index in range(request.params.n)
             ]
             self._requests[request_id] = set(completions)
+            if self._encoding:
+                self._encoding.add(completions)
             if request.params.prompt_logprobs is not None:
                 self._after_scores[completions[0]], completions = completions[1:], completions[:1]
             self._transfer_blocks.enqueue(completions)
@@ -306,6 +326,7 @@ class Engine:
                 waiting=len(scheduler.waiting) + held,
                 used_blocks=pool.total - pool.free,
                 total_blocks=pool.total,
+                encoded_images=self._encoding.encoded if self._encoding else 0,
                 preemptions=scheduler.preemptions,
                 prefix_queries=scheduler.prefix_queries,
                 prefix_hits=scheduler.prefix_hits,
@@ -318,7 +339,7 @@ class Engine:
         """Drops every request, and releases the weights and the cache."""
         with self._lock:
             self._drop_everything()
-            self._runner = None
+            self._runner = self._encoding = None
             self._drafter.close()
             self._grammar_workers.close()
             self._resources.close()
@@ -348,6 +369,8 @@ class Engine:
         self._requests.clear()
         self._after_scores.clear()
         self._grammar_workers.forget()
+        if self._encoding:
+            self._encoding.reset()
         self._scheduler.reset()
         self._drafter.reset()
         self._launched = None
@@ -355,6 +378,7 @@ class Engine:
     def _step(self, runner: Runner) -> list[OutputDelta]:
         before, self._launched = self._launched, None
         self._transfer_blocks.settle()
+        encoded = self._encoding and self._encoding.advance(idle=not self._scheduler.running)
         chunks, now = self._scheduler.schedule(), time.monotonic()
         for chunk in chunks:
             chunk.sequence.scheduled_at = chunk.sequence.scheduled_at or now
@@ -362,7 +386,7 @@ class Engine:
         launched = runner.launch(chunks, before, wait=drafting) if chunks else None
         deltas = self._collect(before) if before else []
         self._transfer_blocks.start_fetches()
-        if self._requests and not (launched or before or self._grammar_workers.wait()):
+        if self._requests and not (launched or before or encoded or self._grammar_workers.wait()):
             self._transfer_blocks.settle(_PATIENCE)
         if launched and launched.sample_rows is None:
             deltas += self._collect(launched)

@@ -53,7 +53,7 @@ def start_engine(
     drafts = DraftLoader(draft, startup, tokenizer) if draft else None
     startup = drafts.startup if drafts else startup
     broadcast = BroadcastDevice(startup.runtime.device, ranks) if ranks else None
-    plan, bound, programs, connector = load_rank(startup, tokenizer, broadcast)
+    plan, bound, programs, connector, vision = load_rank(startup, tokenizer, broadcast)
     network, plan = drafts.load(plan, bound) if drafts else (None, plan)
     for note in plan.notes:
         if note not in startup.plan.notes:
@@ -69,6 +69,7 @@ def start_engine(
         loras=loras,
         network=network,
         connector=connector,
+        vision=(vision, startup.open_image) if vision else None,
         resources=startup.resources,
         fault=lambda: ranks.failure if ranks else None,
     )

@@ -46,6 +46,15 @@ class EngineKeywords(IgnoredKeywords, total=False):
     max_loras: int | None
     max_lora_rank: int | None
     max_cpu_loras: int | None
+    language_model_only: bool | None
+    mmproj: _Path | None
+    limit_mm_per_prompt: Mapping[str, int] | str | None
+    mm_processor_kwargs: Mapping[str, object] | str | None
+    max_image_bytes: int | str | None
+    max_image_pixels: int | None
+    encoder_cache_bytes: int | str | None
+    allowed_media_domains: Sequence[str] | None
+    allowed_local_media_path: _Path | None
     speculative_config: SpeculativeConfig | Mapping[str, object] | str | None
     enforce_eager: bool | None
     tensor_parallel_size: int | None
@@ -66,7 +75,7 @@ _FLAG_TYPES: dict[object, type] = {
     float | None: float,
     tuple[str, ...]: list[str],
 }
-_TEXT_SIZES = ("kv_cache_memory_bytes",)
+_TEXT_SIZES = ("kv_cache_memory_bytes", "max_image_bytes", "encoder_cache_bytes")
 
 
 def flag_type(option: "attrs.Attribute[object]") -> type:

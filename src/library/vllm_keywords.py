@@ -61,7 +61,6 @@ REFUSED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "logits_processors": (([],), "Use logit_bias, allowed_token_ids or structured_outputs."),
     "logprobs_mode": (("raw_logprobs",), "Log-probabilities are the model's own."),
     "lora_dtype": (("auto",), "Adapters take the model's dtype."),
-    "mm_processor_kwargs": (({},), _LEAVE_OUT),
     "model_impl": (("auto", "vllm"), _LEAVE_OUT),
     "num_gpu_blocks_override": ((), "Set kv_cache_memory_bytes."),
     "override_generation_config": (({},), _OWN_PARAMS),

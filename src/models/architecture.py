@@ -4,14 +4,17 @@ from collections.abc import Callable, Mapping
 
 import attrs
 
+from ..domain.checks import known_names
 from ..domain.dtypes import MODEL_DTYPES, DType
 from ..domain.json_fields import Fields
 from ..domain.model.quantization.compressed_tensors import declares_fp8_cache
 from ..domain.model.quantization.config import read_quantization
+from ..domain.model.vision import Bidirectional
 from .config import Config
 from .graph.builder import Scope, Value
 from .graph.describe import describe
 from .graph.graph import trace
+from .vision.vision import Vision
 
 Forward = Callable[[Scope, Config], Value]
 """From the scope of `model.` to the logits. It computes nothing, and imports no torch."""
@@ -19,6 +22,10 @@ Forward = Callable[[Scope, Config], Value]
 
 class Architecture:
     """`spec` is what the plan reads, and `graph` what the engine loads and binds."""
+
+    vision: Vision | None = None
+    vision_reader: tuple[type[Vision], Config] | None = None
+    """For a model that can take images: its kind of encoder, and the config that this reads."""
 
     def __init__(
         self,
@@ -47,6 +54,20 @@ class Architecture:
             tied_embeddings=tied,
             quantization=schemes,
             fp8_cache=declares_fp8_cache(quantization),
+        )
+
+    def add_vision(self, processor: Fields, changes: Mapping[str, object]) -> None:
+        """`processor` has its image processor's settings, and `changes` the user's."""
+        assert self.vision_reader
+        kind, config = self.vision_reader
+        known_names("setting in mm_processor_kwargs", changes, kind.processor_defaults)
+        source = processor.source + " with mm_processor_kwargs" * bool(changes)
+        self.vision = vision = kind(config, Fields({**processor, **changes}, source))
+        self.spec = attrs.evolve(
+            self.spec,
+            vision=vision.spec,
+            ops=self.spec.ops.union(*(node.ops for graph in vision.graphs for node in graph.nodes)),
+            prefix_lm=vision.bidirectional is not Bidirectional.NONE,
         )
 
 

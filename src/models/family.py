@@ -7,11 +7,14 @@ import attrs
 
 from ..domain.json_fields import Fields
 from .architecture import Architecture, ArchitectureReader, Forward, refuse_other_models
+from .config import Config
+from .vision.vision import Vision
 
 # As published checkpoints name them, and as transformers 5 does.
 _TEXT_MODEL = (
     ("language_model.model.", "model."),
     ("model.language_model.", "model."),
+    ("model.text_model.", "model."),
     ("language_model.lm_head", "lm_head"),
     ("lm_head", "lm_head"),
 )
@@ -21,6 +24,8 @@ _NOT_TEXT = tuple(
     for part in (
         "vision_tower",
         "visual",
+        "vision_model",
+        "connector",
         "multi_modal_projector",
         "audio_tower",
         "embed_vision",
@@ -73,6 +78,7 @@ def multimodal(
     class_name: str,
     *texts: Family,
     overrides: Mapping[str, object] | None = None,
+    vision: type[Vision] | None = None,
 ) -> Family:
     """Runs the language model in `text_config`: one of `texts`, and by default the first."""
     by_type = {text.model_type: text for text in texts}
@@ -89,6 +95,9 @@ def multimodal(
         if model.spec.quantization.targets:
             quantization = attrs.evolve(model.spec.quantization, renames=_TEXT_MODEL)
             model.spec = attrs.evolve(model.spec, quantization=quantization)
+        if vision and config.has("vision_config"):
+            sized = Fields({**config, "hidden_size": model.spec.hidden_size}, config.source)
+            model.vision_reader = (vision, Config(sized))
         return model
 
     return Family(model_type, class_name, read)

@@ -6,6 +6,7 @@ import attrs
 
 from ..domain import RequestError, SamplingParams
 from ..domain.chat.conversation import Conversation
+from ..domain.chat.images import image_sources, prompt_with_images
 from ..domain.chat.messages import tool_calls
 from ..domain.chat.reply import Reply
 from ..domain.requests.isolation import with_owner, with_salt
@@ -90,6 +91,10 @@ class PromptReader(TextReader):
         """What the answer calls its model."""
         return str(body.model) if body.model in self._loras else self.settings.names[0]
 
+    @property
+    def takes_images(self) -> bool:
+        return self.engine.plan.model.vision is not None
+
     def params(self, body: GenerationBody, **decided: object) -> SamplingParams:
         """The server's defaults, then the body's fields, then what the route has `decided`."""
         given = {name: getattr(body, name) for name in _PASSED_ON & type(body).model_fields.keys()}
@@ -113,11 +118,21 @@ class PromptReader(TextReader):
         self.conversation = attrs.evolve(conversation, variables=variables)
         return self.template.prompt(self.conversation)
 
+    def chat_prompt(self, conversation: Conversation) -> tuple[str | Mapping[str, object], Reply]:
+        text, reply = self.render(conversation)
+        prompt = prompt_with_images(text, conversation.messages)
+        return prompt if len(prompt) > 1 else text, reply
+
+    def chat_text(self, conversation: Conversation) -> str:
+        """With the tokens that hold its images' places."""
+        text, images = self.render(conversation).text, image_sources(conversation.messages)
+        return self.engine.expand_images(text, images) if images else text
+
     def prepare_chat(
         self, conversation: Conversation, params: SamplingParams, body: GenerationBody
     ) -> Request:
-        text, reply = self.render(conversation)
-        return self.prepare(text, params, body, add_special_tokens=False, reply=reply)
+        prompt, reply = self.chat_prompt(conversation)
+        return self.prepare(prompt, params, body, add_special_tokens=False, reply=reply)
 
     def prepare(
         self,

@@ -36,6 +36,7 @@ _FILTER_HINT = re.compile(
     rb'"(response_format|structured_outputs|guided_|tools|format|output_format|bad_words'
     rb"|previous_response_id|item_reference)"
 )
+_IMAGE_HINT = re.compile(rb'"(image|image_url|input_image)"')
 
 
 class Routes:
@@ -53,10 +54,11 @@ class Routes:
             parsers = (settings.tool_call_parser, settings.reasoning_parser)
             self._template = ChatTemplate(tokenizer, settings.chat_template, *parsers)
             request_log.info("%s", self._template.format)
-        # Separate workers, so that a plain request never waits behind a huge one or a grammar.
+        # Separate workers, so that a plain request never waits behind a huge one, a grammar or
+        # an image's host.
         self._workers = {
             lane: ThreadPoolExecutor(count, f"hexinfer-{lane}")
-            for lane, count in (("small", 2), ("large", 2), ("grammar", 4))
+            for lane, count in (("small", 2), ("large", 2), ("grammar", 4), ("images", 4))
         }
 
     def close(self) -> None:
@@ -115,6 +117,8 @@ class Routes:
         lane = "large" if len(raw) > SMALL_BODY else "small"
         if lane == "small" and _FILTER_HINT.search(raw):
             lane = "grammar"
+        if self._engine.plan.model.vision and _IMAGE_HINT.search(raw):
+            lane = "images"
         client = Client(owner_of(request.scope))
         reader = PromptReader(
             self._engine, self._settings, self._defaults, self._template, client, self._loras

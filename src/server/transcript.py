@@ -1,15 +1,19 @@
 """Gathering a conversation from an API that gives it in blocks or items, and not in turns."""
 
+import itertools
 from collections.abc import Collection, Mapping
 
 from ..domain import StructuredOutputsParams
 from ..domain.chat.conversation import Conversation, ToolChoice
 from ..domain.chat.messages import as_text
 from ..domain.chat.tools import Tool
+from ..domain.checks import brief
 from .http.errors import ApiError
 from .schema import JsonObject
 from .settings import MAX_MESSAGES, MAX_TOOLS
 
+Piece = str | JsonObject
+"""Text, or an image part."""
 _NO_PARAMETERS: JsonObject = {"type": "object", "properties": {}}
 
 
@@ -17,14 +21,34 @@ def joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def left_out(kind: str) -> str:
+def unread(kind: str, takes_images: bool) -> str:
+    return f"this model reads only {_readable(takes_images)}, not {brief(kind)}"
+
+
+def left_out(kind: str, takes_images: bool) -> str:
     """For a tool's result. An agent cannot take one back, so a refusal would end its work."""
-    return f"[{kind} left out: this model reads only text]"
+    return f"[{kind} left out: this model reads only {_readable(takes_images)}]"
 
 
 def function(name: str, description: str | None, parameters: JsonObject | None) -> JsonObject:
     schema = parameters or _NO_PARAMETERS
     return {"name": name, "description": description or "", "parameters": schema}
+
+
+def _readable(takes_images: bool) -> str:
+    return "text and a user's or a tool's images" if takes_images else "text"
+
+
+def _content(*pieces: Piece) -> str | list[JsonObject]:
+    parts: list[JsonObject] = []
+    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        if is_text:
+            parts.append({"type": "text", "text": joined(*map(str, run))})
+        else:
+            parts += (piece for piece in run if isinstance(piece, dict))
+    if all(part["type"] == "text" for part in parts):
+        return "".join(part["text"] for part in parts)
+    return parts
 
 
 class Transcript:
@@ -37,12 +61,13 @@ class Transcript:
         self._callable: dict[str, Tool] = {}
         self._called: dict[str, str] = {}
 
-    def say(self, role: str, text: str) -> None:
+    def say(self, role: str, *pieces: Piece) -> None:
+        """An assistant's are all text."""
         if role == "assistant":
             turn = self._answer()
-            turn["content"] = joined(turn["content"], text)
+            turn["content"] = _content(turn["content"], *pieces)
         else:
-            self._add({"role": role, "content": text})
+            self._add({"role": role, "content": _content(*pieces)})
 
     def think(self, text: str) -> None:
         if text:
@@ -55,9 +80,10 @@ class Transcript:
         calls = self._answer().setdefault("tool_calls", [])
         calls.append({"id": identifier, "type": "function", "function": called})
 
-    def result(self, identifier: str, text: str) -> None:
+    def result(self, identifier: str, *pieces: Piece) -> None:
+        content = _content(*pieces)
         named = {"name": self._called[identifier]} if identifier in self._called else {}
-        self._add({"role": "tool", "tool_call_id": identifier, "content": text, **named})
+        self._add({"role": "tool", "tool_call_id": identifier, "content": content, **named})
 
     def offer(
         self,

@@ -21,6 +21,7 @@ from ..adapters.distributed.launcher import (
     take_accelerator,
 )
 from ..adapters.grammar import LLGuidanceCompiler
+from ..adapters.io.images import ImageOpener
 from ..adapters.io.progress import no_progress, terminal_progress
 from ..domain import EngineOptions, Fields, HexinferError, Plan, make_plan
 from ..domain.checks import one_of
@@ -46,6 +47,7 @@ from ..ports.collective import Ranks
 from .discovery import Plugin, installed_plugins
 from .drafts import open_draft
 from .families import installed_families
+from .images import with_images
 from .loras import open_loras
 from .selection import Selection, select_device, select_profile
 from .sources import open_checkpoint, open_source
@@ -272,6 +274,7 @@ def _startup(
         replan=lambda measured: choice.planner(plan.options, measured=measured),
         progress=progress,
         resources=resources,
+        open_image=ImageOpener(plan.options),
         ranks=ranks,
         connect=_connect(source, plan, ranks) if plan.options.kv_role else None,
         fingerprint=functools.partial(_fingerprint, source) if apart else None,
@@ -332,7 +335,8 @@ def _architecture(
     own = not set(config.texts("architectures")).isdisjoint(extra or ())
     if not own and (pooling := read_pooling_architecture(config, options, tokenizer)):
         return pooling
-    return read_architecture(config, extra or {}, installed_families())
+    model = read_architecture(config, extra or {}, installed_families())
+    return with_images(model, source, options)
 
 
 def _plugins(adapters: Sequence[Adapter] | None) -> list[Plugin]:

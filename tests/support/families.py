@@ -127,6 +127,8 @@ SETTINGS = {
         "text_config": {"model_type": "ministral3", **MINISTRAL_3},
         "vision_config": VISION,
     },
+    "idefics3": {"text_config": {"model_type": "llama"}, "vision_config": VISION},
+    "smolvlm": {"text_config": {"model_type": "llama"}, "vision_config": VISION},
     "qwen2": QWEN,
     "qwen3": QWEN | {"head_dim": 32},
     "qwen3_5_text": DELTA | {"attention_bias": True},

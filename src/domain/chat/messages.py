@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ..checks import brief
 from ..errors import RequestError
+from .images import IMAGE_MARK, is_image_part, joined_around_images
 
 Turn = dict[str, object]
 TOOL_ROLES = ("tool", "ipython")
@@ -14,7 +15,7 @@ _TEXT_PARTS = ("text", "refusal")
 
 
 def read_messages(messages: object) -> list[Turn]:
-    """Copies, with text parts joined. Only beside `tool_calls` may content be None or absent."""
+    """Copies, with their parts joined. Only beside `tool_calls` may content be None or absent."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError(f"messages must be a non-empty list, not {brief(messages)}.")
     return [_read_message(message) for message in messages]
@@ -97,20 +98,24 @@ def _read_message(message: object) -> Turn:
     # A tool may answer with any data, which templates write out as JSON.
     is_data = kept["role"] in TOOL_ROLES and content is not None
     if isinstance(content, list) and (not is_data or all(map(_is_part, content))):
-        kept["content"] = "\n".join(map(_text_part, content))
+        kept["content"] = joined_around_images(list(map(_part_text, content)), "\n")
     elif not (is_data or isinstance(content, str)):
         raise RequestError(f"A message's content must be text: {brief(message)}.")
     return kept
 
 
 def _is_part(item: object) -> bool:
-    return isinstance(item, Mapping) and item.get("type") in _TEXT_PARTS
+    return (isinstance(item, Mapping) and item.get("type") in _TEXT_PARTS) or is_image_part(item)
 
 
-def _text_part(part: object) -> str:
+def _part_text(part: object) -> str:
+    if is_image_part(part):
+        return IMAGE_MARK
     text = part.get(part["type"]) if isinstance(part, Mapping) and _is_part(part) else None
     if not isinstance(text, str):
-        raise RequestError(f"Only text parts are supported in a message, not {brief(part)}.")
+        raise RequestError(
+            f"Only text and image parts are supported in a message, not {brief(part)}."
+        )
     return text
 
 

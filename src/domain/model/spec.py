@@ -10,6 +10,7 @@ from .experts import ExpertsSpec
 from .pooling import PoolingSpec
 from .quantization.schemes import UNQUANTIZED, Quantization
 from .state import StateSpec
+from .vision import VisionSpec
 
 
 class AttentionKind(StrEnum):
@@ -117,6 +118,8 @@ class ModelSpec:
     experts: frozenset[ExpertsSpec] = frozenset()
     """Of the layers that route. `linears` lists each expert's three layers too."""
     prefix_lm: bool = False
+    vision: VisionSpec | None = None
+    """With None, it reads only text."""
     quantization: Quantization = UNQUANTIZED
     fp8_cache: bool = False
     """Whether the checkpoint was calibrated for an fp8 KV cache."""

@@ -17,6 +17,7 @@ from ..speculation.config import SpeculativeConfig, read_speculative_config
 from ..units import parse_bytes
 
 T = TypeVar("T")
+_MAX_IMAGES = 100
 _Check = Callable[[str, object], object]
 
 
@@ -64,6 +65,21 @@ def _seconds(name: str, value: object) -> float:
 
 def _json_text(name: str, value: object) -> str:
     return json.dumps(json_mapping(name, value))
+
+
+def _hosts(name: str, value: object) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple) else [value]
+    hosts = tuple(_text(name, each).strip().lower() for each in listed)
+    if bad := [host for host in hosts if set(host) & set("/*@, ")]:
+        raise HexinferError(f"{name} lists hosts, such as example.com, and not {brief(bad[0])}.")
+    return hosts
+
+
+def _media_limits(name: str, value: object) -> str:
+    """vLLM's other kinds of media are never taken, whatever their limit."""
+    limits = json_mapping(name, value)
+    known_names(f"key of {name}", limits, ("image", "video", "audio"))
+    return json.dumps({kind: whole_number(f"{name}: {kind}", n, 0) for kind, n in limits.items()})
 
 
 def _addresses(name: str, value: object) -> tuple[str, ...]:
@@ -148,6 +164,31 @@ class EngineOptions:
     max_cpu_loras: int | None = _option(
         None, _count(1), "Idle adapters to keep in the host's memory. By default, max_loras."
     )
+    language_model_only: bool = _option(
+        False, switch, "Load no vision encoder, and take no images."
+    )
+    mmproj: str | None = _option(
+        None, _text, "A GGUF model's vision file. By default, the one beside it."
+    )
+    limit_mm_per_prompt: str | None = _option(
+        None, _media_limits, f'The most images in a prompt. By default {{"image": {_MAX_IMAGES}}}.'
+    )
+    mm_processor_kwargs: str | None = _option(
+        None, _json_text, "Keys that replace the image processor's, as a dict or as JSON."
+    )
+    max_image_bytes: int = _option(20 << 20, _size, "The largest image file, such as 20MiB.")
+    max_image_pixels: int = _option(1 << 26, _count(1), "The most pixels in an image.")
+    encoder_cache_bytes: int = _option(
+        512 << 20, _size, "Host memory for the embeddings of images, such as 1GiB."
+    )
+    allowed_media_domains: tuple[str, ...] = _option(
+        (), _hosts, "Hosts that images may be fetched from. By default, none."
+    )
+    allowed_local_media_path: str | None = _option(
+        None,
+        lambda name, value: None if value == "" else _text(name, value),
+        "A folder whose images requests may name. By default, none.",
+    )
     speculative_config: SpeculativeConfig | None = _option(  # noqa: RUF009
         None,
         read_speculative_config,
@@ -185,6 +226,11 @@ class EngineOptions:
             given = getattr(self, name) != attrs.fields_dict(EngineOptions)[name].default
             if given and self.kv_role != "prefill":
                 raise HexinferError(f"--{name.replace('_', '-')} is only for --kv-role prefill.")
+
+    @property
+    def max_images(self) -> int:
+        limit: int = json.loads(self.limit_mm_per_prompt or "{}").get("image", _MAX_IMAGES)
+        return 0 if self.language_model_only else limit
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> "EngineOptions":

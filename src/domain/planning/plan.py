@@ -30,6 +30,7 @@ from .kv_layout import choose_layout
 from .lora import lora_bytes, with_lora_op
 from .options import EngineOptions
 from .sharding import Sharding, choose_sharding, share_of_host
+from .vision import choose_images, vision_weight_bytes, vision_working_bytes
 
 MEMORY_TERMS = ("weights", "activations", "overhead", "graphs", "draft")
 
@@ -216,6 +217,7 @@ def make_plan(
         options.dtype, model, device, float32_activations=platform.float32_activations
     )
     quantization = choose_quantization(model, options)
+    model, images = choose_images(model, platform, device, options, dtype.value)
     sharding = choose_sharding(model, platform, quantization.value, size, rank)
     whole_model, model = model, sharding.value.part_of(model)
     kv_dtype = choose_kv_dtype(options.kv_cache_dtype, model, dtype.value, device)
@@ -249,7 +251,10 @@ def make_plan(
         whole_model, sharding.value, options, limits, (dtype.value, activation_dtype)
     )
     weights, extra = weights + loras.weights, extra + loras.activations
-    if options.enable_prompt_embeds:
+    if model.vision:
+        weights += vision_weight_bytes(model.vision, dtype.value, quantization.value, linear.value)
+        extra += vision_working_bytes(model, platform, options, limits, activation_dtype)
+    if options.enable_prompt_embeds or model.vision:
         extra += limits.tokens * model.hidden_size * DType.FLOAT32.size
     if demand.groups.has_windows:
         extra += demand.groups.block_bytes  # the blank block
@@ -300,6 +305,7 @@ def make_plan(
             "kv_cache_dtype": kv_dtype.named(kv_dtype.value.value),
             "attention_backend": backend.named(backend.value.name),
             "kv_cache_layout": layout.named(layout.value.value),
+            **images,
             **_grown_block(demand.groups, options),
             "graphs": graphs.named("on" if graphs.value else "off"),
             **({"tensor_parallel_size": sharding.named(str(size))} if size > 1 else {}),

@@ -6,6 +6,7 @@ from ...domain.requests.stop import StopScanner
 from ...domain.scheduling.sequence import TokenSequence
 from ...domain.speculation.lookup import PromptLookup
 from ...models.lora.adapter import Lora
+from ...models.vision.vision import Floats
 from ...ports import NO_TOKEN, Matcher, Tokenizer
 from .detokenizer import Detokenizer
 from .lookahead import Constraints, Lookahead
@@ -50,7 +51,9 @@ class Completion(TokenSequence):
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None
         if params.prompt_logprobs is not None and index == 0:
             self.prompt_logprobs, self.reusable = [None], 0
-        self.embeds = request.embeds
+        self.embeds, self.images = request.embeds, request.images
+        self.image_rows: list[Floats] = []
+        """Each image's embeddings. Until they are there, it is paused."""
         self.export, self.fetch = (request.export, request.fetch) if index == 0 else (None, None)
         if self.fetch is not None:
             # The last token always runs, and so does a prompt that is to be scored.

@@ -100,7 +100,7 @@ def read_ranges(value: object, length: int, widest: int) -> Ranges:
 
 
 def cache_keys(
-    ids: Sequence[int], embeds: PromptEmbeds | None, ranges: Ranges
+    ids: Sequence[CacheKey], embeds: PromptEmbeds | None, ranges: Ranges
 ) -> tuple[CacheKey, ...]:
     """What each token's keys and values depend on, besides the tokens before it."""
     keys: list[CacheKey] = list(ids)

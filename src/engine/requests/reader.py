@@ -19,6 +19,7 @@ from ...domain.requests.sampling import SamplingParams
 from ...domain.requests.structured import StructuredOutputsParams
 from ...models.lora.adapter import Lora
 from ...ports import GrammarCompiler, Matcher, Tokenizer
+from ..images.prompt import ImageReader, PromptImages, given_images, no_images
 from .bad_words import BadWords
 from .chat_template import call_id
 from .logit_edits import LogitEdits
@@ -31,7 +32,7 @@ from .vocabulary import Vocabulary
 Prompt = str | Mapping[str, object]
 """Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`; see docs/guides/usage.md too.
 
-A dict may also have a `cache_salt`.
+A dict may also have a `cache_salt`, and `multi_modal_data`.
 """
 
 Export = Callable[[tuple[int, ...], Callable[[], None]], None]
@@ -81,6 +82,7 @@ class Request:
     """Only a conversation has one."""
     message_ends: tuple[int, ...] = attrs.field(default=(), repr=False)
     lora: Lora | None = attrs.field(default=None, repr=False)
+    images: PromptImages | None = attrs.field(default=None, eq=False, repr=False)
 
     def parser(self) -> ReplyParser:
         """For one of a conversation's answers."""
@@ -106,6 +108,7 @@ class RequestReader:
     """None unless prompts may be embeddings."""
     widest_range: int | None = None
     """None unless prompts may have ranges."""
+    images: ImageReader | None = None
 
     def read(
         self,
@@ -117,11 +120,18 @@ class RequestReader:
     ) -> Request:
         self._check_params(params)
         given, params = params, params.snapshot()
-        spans = salt = embeds = None
+        spans = salt = embeds = images = None
+        pictures: Sequence[object] = ()
         if isinstance(prompt, Mapping):
             prompt = dict(prompt)
             spans, salt = prompt.pop(_RANGES, None), prompt.pop("cache_salt", None)
-        if isinstance(prompt, Mapping) and {"prompt_embeds"} <= set(prompt) <= _EMBED_FIELDS:
+            pictures = given_images(prompt.pop("multi_modal_data", None))
+        if pictures:
+            if spans is not None:
+                raise RequestError(f"A prompt with images takes no {_RANGES}. Leave them out.")
+            text, ids, images = self._with_images(prompt, pictures, add_special_tokens)
+            spans = images.spans or None
+        elif isinstance(prompt, Mapping) and {"prompt_embeds"} <= set(prompt) <= _EMBED_FIELDS:
             text, (ids, embeds) = None, self._embedded(prompt, params)
         else:
             text, ids = self._tokens(prompt, add_special_tokens)
@@ -132,7 +142,8 @@ class RequestReader:
             raise RequestError(
                 "A token in a range sees what follows it. Leave out prompt_logprobs."
             )
-        keys = with_salt(cache_keys(ids, embeds, ranges) if embeds or ranges else ids, salt)
+        keys = images.cache_keys(ids) if images else ids
+        keys = with_salt(cache_keys(keys, embeds, ranges) if embeds or ranges else keys, salt)
         if reply and not reply.choice.required:
             reply = attrs.evolve(reply, structure=params.structured_outputs)
         shape = self._shape(params, reply)
@@ -145,6 +156,7 @@ class RequestReader:
             *(text, ids, params, token_filter, self, embeds, ranges, keys, ends, edits),
             hidden=hidden,
             reply=reply,
+            images=images,
             message_ends=(
                 message_ends(ids, self.end_ids, self._special) if self.finds_messages else ()
             ),
@@ -214,6 +226,24 @@ class RequestReader:
                 f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {brief(prompt)}.'
             )
         return text, self._checked_ids(self._encode(text, add_special_tokens))
+
+    def _with_images(
+        self, prompt: Prompt, given: Sequence[object], add_special_tokens: bool
+    ) -> tuple[str | None, tuple[int, ...], PromptImages]:
+        reader, (text, ids) = self.need_images(), self._tokens(prompt, add_special_tokens)
+        images = reader.read(given)
+        if text is None:
+            ids = self._checked_ids(reader.expand_ids(ids, images))
+        else:
+            text = reader.marked(text, len(images))
+            _, ids = self._tokens(reader.expand_text(text, images), add_special_tokens)
+        return text, ids, reader.place(ids, images)
+
+    def need_images(self) -> ImageReader:
+        self.need_tokenizer("An image")
+        if self.images is None:
+            raise no_images()
+        return self.images
 
     def need_tokenizer(self, feature: str) -> Tokenizer:
         if self.tokenizer is None:

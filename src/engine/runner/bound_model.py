@@ -45,6 +45,7 @@ class BoundModel:
                 tokens=self.inputs.tokens,
                 batches=self.inputs.batches,
                 rope_rows=self.inputs.rope_rows,
+                axis_positions=self.inputs.axis_positions,
                 cache_planes=self.cache.planes,
                 states=self.inputs.states,
                 lora_slots=loras.rows if loras else None,

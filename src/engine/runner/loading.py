@@ -18,6 +18,7 @@ from ...models.loading.tensors import TensorReader
 from ...models.loading.weights import WeightLoader
 from ...models.lora.slots import LoraSlots
 from ...models.parallel.ops import split_runtime
+from ...models.vision.encoder import VisionEncoder
 from ...ports import (
     Checkpoint,
     GraphMeter,
@@ -29,6 +30,7 @@ from ...ports import (
 )
 from ...ports.collective import Ranks
 from ...ports.connector import KVConnector
+from ...ports.images import OpenImage
 from ..parallel.agreement import check_same, check_same_plan, with_smallest_cache
 from ..parallel.broadcast import BroadcastDevice
 from .bound_model import BoundModel, EagerProgram
@@ -55,6 +57,7 @@ class Startup:
     progress: Progress
     resources: ExitStack
     """Closed when the rank ends."""
+    open_image: OpenImage
     ranks: Ranks | None = None
     connect: Connect | None = None
     fingerprint: Callable[[], str] | None = None
@@ -67,6 +70,8 @@ class _Ready(NamedTuple):
     programs: Sequence[Program]
     """The step's, the head's, and the one that hands the ranks a LoRA adapter."""
     connector: KVConnector | None
+    vision: VisionEncoder | None
+    """Only rank 0 has it. The others are sent its embeddings with each step."""
 
 
 def load_rank(
@@ -80,6 +85,8 @@ def load_rank(
                 check_same(ranks, {"their weights": startup.fingerprint()})
             runtime = split_runtime(runtime, ranks.connect(runtime.device), plan)
         model, weights, kv_scales = load_model(startup, runtime)
+        vision = _load_vision(startup)
+        weights += vision.weight_bytes if vision else 0
         measured = attrs.evolve(
             plan.memory.footprint, weights=weights, measured=frozenset({"weights"})
         )
@@ -104,7 +111,9 @@ def load_rank(
         if ranks:
             ranks.share(b"")  # a rank that could not connect says so now
     send_lora = EagerProgram([bound.loras.loader] if bound.loras and bound.loras.loader else [])
-    return _Ready(plan, bound, (step, EagerProgram(bound.head_commands), send_lora), connector)
+    return _Ready(
+        plan, bound, (step, EagerProgram(bound.head_commands), send_lora), connector, vision
+    )
 
 
 def load_model(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
@@ -117,6 +126,16 @@ def load_model(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]
         model = Model(graph, weights)
     tensors.report_unused(plan.model.architecture, graph.required, warn=plan.rank == 0)
     return model, weights.nbytes, weights.cache_scales
+
+
+def _load_vision(startup: Startup) -> VisionEncoder | None:
+    plan, vision = startup.plan, startup.architecture.vision
+    if vision is None or plan.model.vision is None or plan.rank:
+        return None
+    try:
+        return VisionEncoder(vision, startup.checkpoint(), startup.runtime, plan)
+    except HexinferError as error:
+        raise HexinferError(f"{error} Or run with --language-model-only.") from None
 
 
 def checked_step(bound: BoundModel, plan: Plan) -> tuple[Program, Plan]:

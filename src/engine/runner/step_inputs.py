@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import attrs
 import numpy as np
 
 from ...domain.dtypes import DType
+from ...domain.model.vision import Bidirectional
 from ...domain.planning.plan import Plan
 from ...domain.scheduling.scheduler import Chunk, S
 from ...ports import AttentionBatch, Command, Device
@@ -15,6 +17,7 @@ from ...ports.ops.state import StateBatch
 from ..requests.completion import Completion
 from ..requests.prompt_embeds import PutEmbeddings
 from .block_tables import GroupTables, OneTable
+from .image_inputs import MultiAxisPositions, image_rows
 from .state_inputs import StateInputs
 
 if TYPE_CHECKING:
@@ -40,10 +43,12 @@ class StepInputs:
         self._tokens.upload()
         self._used = (0, 0)
         bidirectional = plan.model.prefix_lm or plan.options.enable_prompt_embeds
-        # Each token's horizon, and whether its embedding is given.
-        self._extras = device.mirror(2, limits.tokens, DType.INT32) if bidirectional else None
-        self._embeds = None
-        if plan.options.enable_prompt_embeds:
+        self._vision = vision = plan.model.vision
+        # Each token's horizon, whether its embedding is given, and its horizon but for images.
+        self._extras = self._embeds = None
+        if bidirectional or vision:
+            self._extras = device.mirror(3, limits.tokens, DType.INT32)
+        if plan.options.enable_prompt_embeds or vision:
             self._embeds = device.mirror(limits.tokens, plan.model.hidden_size, DType.FLOAT32)
         self._long_rope_after = plan.long_rope_after
         self._rope_rows = (
@@ -52,6 +57,10 @@ class StepInputs:
 
         self.tokens, positions, slots, self._sources = self._tokens.tensor
         self.rope_rows = self._rope_rows.tensor[0] if self._rope_rows else positions
+        self._axes = self.axis_positions = None
+        if vision and vision.rope_axes:
+            self._axes = MultiAxisPositions(device, limits.tokens)
+            self.rope_rows, self.axis_positions = self._axes.rope_rows, self._axes.positions
         starts, counts, lengths = self._sequences.tensor
         batches = [
             AttentionBatch(
@@ -61,11 +70,16 @@ class StepInputs:
                 query_counts=counts,
                 lengths=lengths,
                 block_tables=tables,
-                horizons=self._extras.tensor[0] if self._extras else None,
+                horizons=self._extras.tensor[0] if self._extras and bidirectional else None,
             )
             for group_slots, tables in self._tables.by_group(slots)
         ]
         self.batches = [batches[group] for group in plan.cache_groups.group_of]
+        if self._extras and vision and vision.bidirectional is Bidirectional.WINDOWED:
+            own = self._extras.tensor[2] if plan.options.enable_prompt_embeds else None
+            for layer, spec in enumerate(plan.model.attention):
+                if not spec.window:
+                    self.batches[layer] = attrs.evolve(self.batches[layer], horizons=own)
         self._states: StateInputs | None = None
         self.states: Sequence[StateBatch] = ()
         if state_pool is not None:
@@ -98,12 +112,14 @@ class StepInputs:
             self._by_token[row:used_tokens] = _PADDING
             self._by_sequence[len(ranges) : used_sequences] = 0
         self._used = (row, len(ranges))
+        self._write_extras(chunks)
         self._tokens.upload()
         self._sequences.upload()
         self._tables.write(chunks, self._positions[:row])
         if self._states:
             self._states.write(chunks)
-        self._write_extras(chunks)
+        if self._axes:
+            self._axes.write(chunks, self._positions)
         self._write_rope_rows(chunks)
         if in_flight:
             tokens, sources = self.tokens[:row], self._sources[:row]
@@ -125,8 +141,8 @@ class StepInputs:
     def _write_extras(self, chunks: Sequence[Chunk[S]]) -> None:
         if self._extras is None:
             return
-        (horizons, given), row = self._extras.host, 0
-        horizons[:], given[:] = self._tokens.host[1], 0
+        (horizons, given, but_images), row = self._extras.host, 0
+        horizons[:], given[:] = self._positions, 0
         embedded_rows = 0
         for completion, start, end, *_ in chunks:
             for first, last in completion.ranges if end - start > 1 else ():
@@ -138,6 +154,13 @@ class StepInputs:
                 self._embeds.host[row:embedded_rows] = embeds.rows[start:end]
                 given[row:embedded_rows] = embeds.given[start:end]
             row += end - start
+        but_images[:] = horizons
+        if self._embeds and self._vision:
+            for rows, embeddings in image_rows(chunks):
+                self._embeds.host[rows], given[rows] = embeddings, 1
+                self._tokens.host[0, rows] = self._vision.filler_token
+                but_images[rows] = self._positions[rows]
+                embedded_rows = max(embedded_rows, int(rows[-1]) + 1)
         self._extras.upload()
         if self._embeds and embedded_rows:
             self._embeds.upload(rows=embedded_rows)

@@ -9,6 +9,7 @@ from ..layers.attention import FULL, SLIDING, layer_types, qkv, window_of
 from ..layers.mlp import activation, gated_mlp
 from ..rope.settings import read_rope, read_ropes
 from ..rope.tables import Rope
+from ..vision.gemma3 import Gemma3Vision
 
 # A multimodal checkpoint's config leaves out every key that has its default.
 SHARED = {
@@ -54,7 +55,11 @@ def gemma3(model: Scope, config: Config) -> Value:
 
 
 gemma3_multimodal = multimodal(
-    "gemma3", "Gemma3ForConditionalGeneration", gemma3, overrides={"final_logit_softcapping": None}
+    "gemma3",
+    "Gemma3ForConditionalGeneration",
+    gemma3,
+    overrides={"final_logit_softcapping": None},
+    vision=Gemma3Vision,
 )
 
 

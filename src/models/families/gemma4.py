@@ -14,6 +14,7 @@ from ..layers.mlp import gated_mlp
 from ..loading.stored_experts import ExpertNames
 from ..rope.settings import build_rope, proportional_rope, rope_type
 from ..rope.tables import Rope
+from ..vision.gemma4 import Gemma4Vision
 
 DEFAULTS = {
     "vocab_size": 262_144,
@@ -96,7 +97,9 @@ def gemma4(model: Scope, config: Config) -> Value:
     return softcap(logits, config.optional_number("final_logit_softcapping"))
 
 
-gemma4_multimodal = multimodal("gemma4", "Gemma4ForConditionalGeneration", gemma4)
+gemma4_multimodal = multimodal(
+    "gemma4", "Gemma4ForConditionalGeneration", gemma4, vision=Gemma4Vision
+)
 
 
 def _feed_forward(layer: Scope, x: Value, config: Config, *, shares: bool) -> Value:

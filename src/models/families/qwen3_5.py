@@ -15,6 +15,7 @@ from ..layers.mlp import gated_mlp
 from ..layers.predictors import predictor_input
 from ..rope.settings import read_rope
 from ..rope.tables import Rope
+from ..vision.qwen3_5 import Qwen35Vision
 from .qwen_moe import add_gated_shared_expert
 
 DENSE = {
@@ -73,9 +74,11 @@ def qwen3_next(model: Scope, config: Config) -> Value:
     )
 
 
-qwen3_5_multimodal = multimodal("qwen3_5", "Qwen3_5ForConditionalGeneration", qwen3_5)
+qwen3_5_multimodal = multimodal(
+    "qwen3_5", "Qwen3_5ForConditionalGeneration", qwen3_5, vision=Qwen35Vision
+)
 qwen3_5_moe_multimodal = multimodal(
-    "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", qwen3_5_moe
+    "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", qwen3_5_moe, vision=Qwen35Vision
 )
 
 

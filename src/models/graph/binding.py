@@ -28,6 +28,8 @@ class Step:
     """By layer. They differ in their slots and block tables, and only if some have a window."""
     rope_rows: Tensor
     """Each token's row of the rope tables: its position, unless it takes the long rope."""
+    axis_positions: Tensor | None = None
+    """With M-RoPE, int32 [3, tokens]. `rope_rows` then just counts the tokens."""
     cache_planes: Sequence[Mapping[str, Tensor]]
     states: Sequence[StateBatch] = ()
     """By recurrent op."""

@@ -253,11 +253,8 @@ class Scope:
         spec = AttentionSpec(
             q.width // size, k.width // size, size, window, softcap=softcap, sinks=sinks
         )
-        for node in (*lineage(q.node), *lineage(k.node)) if rope.head_order else ():
-            if isinstance(node, Linear):
-                node.spec = attrs.evolve(node.spec, head_order=rope.head_order)
-            elif isinstance(node, RMSNorm):
-                node.head_order = rope.head_order
+        for heads in (q, k) if rope.head_order else ():
+            load_heads_in_order(heads, rope.head_order)
         (queries, query_norm), (keys, key_norm) = (before_head_norm(x.node, size) for x in (q, k))
         node = Attention(
             name=self.path,
@@ -336,6 +333,15 @@ def _value(x: object, what: str) -> Value:
         cure = " Multiply it by the layer that it gates." if isinstance(x, Gate) else ""
         raise HexinferError(f"{what} must be a Value, not {type(x).__name__}.{cure}")
     return x
+
+
+def load_heads_in_order(heads: Value, order: tuple[int, ...]) -> None:
+    """Reorders the outputs of the layer that makes them, and the weights of any norm since."""
+    for node in lineage(heads.node):
+        if isinstance(node, Linear):
+            node.spec = attrs.evolve(node.spec, head_order=order)
+        elif isinstance(node, RMSNorm):
+            node.head_order = order
 
 
 def before_head_norm(node: Node, head_size: int) -> tuple[Node, RMSNorm | None]:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...ports import Command
 from ..loading.weights import WeightLoader
+from ..rope.multi_axis import GatherRope
 from .binding import Binding, Step
 from .buffers import Buffer
 from .graph import Graph
+from .nodes.attention import CachedLayer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,10 +46,24 @@ class Model:
             columns | dict.fromkeys(graph.nodes[head:], step.logits),
             {node: whole[place.buffer] for node, place in graph.places.items()},
         )
+        ropes = _gather_ropes(graph, binding)
         return ModelCommands(
-            [command for bind in self._binds[:head] for command in bind(binding)],
+            [*ropes, *(command for bind in self._binds[:head] for command in bind(binding))],
             [command for bind in self._binds[head:] for command in bind(binding)],
         )
+
+
+def _gather_ropes(graph: Graph, binding: Binding) -> list[Command]:
+    """With M-RoPE, the table that the layers share is made anew for each step."""
+    step, commands = binding.step, list[Command]()
+    if step.axis_positions is None or step.plan.model.vision is None:
+        return commands
+    device, axes = step.runtime.device, step.plan.model.vision.rope_axes
+    for rope in dict.fromkeys(node.rope for node in graph.nodes if isinstance(node, CachedLayer)):
+        gather = GatherRope(device, rope.table(device, step.plan), step.axis_positions, axes)
+        binding.shared(rope, gather.table)
+        commands.append(gather)
+    return commands
 
 
 def _allocate(buffer: Buffer, step: Step) -> tuple[Tensor, Sequence[Tensor]]:

@@ -3,10 +3,11 @@
 import re
 
 from ...domain.chat.conversation import Conversation
+from ...domain.chat.images import image_part
 from ...domain.checks import brief
 from ..http.errors import THREAD_NOT_FOUND, ApiError
-from ..schema import JsonObject
-from ..transcript import Transcript, function, joined, left_out
+from ..prompts import PromptReader
+from ..transcript import Piece, Transcript, function, joined, left_out, unread
 from .schema import (
     CountTokensBody,
     InputMessage,
@@ -27,13 +28,12 @@ _PASSED_OVER = ("redacted_thinking", "_tool_use", "_tool_result")
 _MODES = {"any": "required", "tool": "required"}
 
 
-def read_conversation(body: CountTokensBody, defaults: JsonObject) -> Conversation:
-    """`defaults` are the server's own variables for the template."""
+def read_conversation(body: CountTokensBody, prompts: PromptReader) -> Conversation:
     if body.thread and body.thread.type == "continue":
         # At this code Anthropic's clients send it all again, and the prefix cache has the rest.
         reason = "thread: this server keeps none. Send the whole conversation."
         raise ApiError(404, reason, "thread", THREAD_NOT_FOUND)
-    reader, choice = _Reader(body.tools), body.tool_choice
+    reader, choice = _Reader(body.tools, prompts.takes_images), body.tool_choice
     transcript = reader.transcript
     texts = [body.system] if isinstance(body.system, str) else [each.text for each in body.system]
     if system := joined(*(_BILLING_LINE.sub("", text) for text in texts)):
@@ -48,6 +48,7 @@ def read_conversation(body: CountTokensBody, defaults: JsonObject) -> Conversati
     if any(tool.type != "custom" and [tool.name] == only for tool in body.tools):
         reason = f"tool_choice forces {brief(choice.name)}, which only Anthropic's servers have."
         raise ApiError(400, f"{reason} Describe it with an input_schema.", "tool_choice")
+    defaults = prompts.settings.chat_template_kwargs
     variables = {"enable_thinking": defaults.get("enable_thinking", False)}
     if body.thinking:
         variables["enable_thinking"] = body.thinking.type != "disabled"
@@ -64,7 +65,8 @@ def read_conversation(body: CountTokensBody, defaults: JsonObject) -> Conversati
 
 
 class _Reader:
-    def __init__(self, tools: list[ToolDefinition]) -> None:
+    def __init__(self, tools: list[ToolDefinition], takes_images: bool) -> None:
+        self._takes_images = takes_images
         self.transcript = Transcript()
         self._tools = {tool.name: tool for tool in tools}
         # With no search here to find them, deferred tools would never be seen.
@@ -76,7 +78,7 @@ class _Reader:
                 self._offer(tool, listed=True)
 
     def read(self, message: InputMessage) -> None:
-        transcript, texts = self.transcript, []
+        transcript, texts = self.transcript, list[Piece]()
         content = message.content
         blocks = [TextBlock(type="text", text=content)] if isinstance(content, str) else content
         for place, block in enumerate(blocks):
@@ -90,29 +92,37 @@ class _Reader:
                 case ToolUseBlock():
                     transcript.call(block.id, block.name, block.input)
                 case ToolResultBlock():
-                    transcript.result(block.tool_use_id, self._result(block))
+                    transcript.result(block.tool_use_id, *self._result(block))
                 case ToolChangeBlock():
                     texts.append(self._change(block))
                 case OtherBlock() if (text := _document(block)) is not None:
                     texts.append(text)
+                case OtherBlock(type="image") if self._takes_images and message.role != "assistant":
+                    if (image := _image(block)) is None:
+                        raise self._refusal(place, "an image's source must be base64 or a url")
+                    texts.append(image)
                 case OtherBlock() if not block.type.endswith(_PASSED_OVER):
-                    raise self._refusal(
-                        place, f"this model reads only text, not {brief(block.type)}"
-                    )
+                    raise self._refusal(place, unread(block.type, self._takes_images))
         if texts or not any(isinstance(block, ToolResultBlock) for block in blocks):
-            transcript.say(message.role, joined(*texts))
+            transcript.say(message.role, *texts)
 
-    def _result(self, block: ToolResultBlock) -> str:
-        def text(part: TextBlock | ToolReference | OtherBlock) -> str:
+    def _result(self, block: ToolResultBlock) -> list[Piece]:
+        def piece(part: TextBlock | ToolReference | OtherBlock) -> Piece:
             if isinstance(part, ToolReference):
                 return self._offer(self._tools.get(part.tool_name))
-            return (
-                part.text if isinstance(part, TextBlock) else _document(part) or left_out(part.type)
-            )
+            if isinstance(part, TextBlock):
+                return part.text
+            image = _image(part) if self._takes_images else None
+            return image or _document(part) or left_out(part.type, self._takes_images)
 
         content = block.content
-        said = content if isinstance(content, str) else joined(*map(text, content))
-        return f"Error: {said}" if block.is_error else said
+        pieces: list[Piece] = (
+            [content] if isinstance(content, str) else [*filter(None, map(piece, content))]
+        )
+        if block.is_error:
+            first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+            pieces.insert(0, f"Error: {first}")
+        return pieces
 
     def _change(self, block: ToolChangeBlock) -> str:
         if block.type == "tool_removal":
@@ -129,6 +139,15 @@ class _Reader:
 
     def _refusal(self, place: int, reason: str) -> ApiError:
         return ApiError(400, f"{self.transcript.source}.content[{place}]: {reason}.", "messages")
+
+
+def _image(block: OtherBlock) -> Piece | None:
+    match (block.model_extra or {}).get("source") if block.type == "image" else None:
+        case {"type": "base64", "data": str(data)}:
+            return image_part(f"data:;base64,{data}")
+        case {"type": "url", "url": str(url)}:
+            return image_part(url)
+    return None
 
 
 def _document(block: OtherBlock) -> str | None:

@@ -27,12 +27,12 @@ _DELTAS = {
 
 def count_tokens(values: JsonObject, reader: PromptReader) -> JsonObject:
     body = checked_body(CountTokensBody, values, reader.settings)
-    text, _ = reader.render(read_conversation(body, dict(reader.settings.chat_template_kwargs)))
+    text = reader.chat_text(read_conversation(body, reader))
     return {"input_tokens": len(reader.encode(text, add_special_tokens=False))}
 
 
 def messages_job(body: MessagesBody, reader: PromptReader) -> Job:
-    conversation = read_conversation(body, dict(reader.settings.chat_template_kwargs))
+    conversation = read_conversation(body, reader)
     form = body.output_config.format or body.output_format
     params = reader.params(
         body,

@@ -44,7 +44,7 @@ class PromptHistory:
     def compare(self, request: Request, reader: PromptReader) -> Comparison:
         conversation = reader.conversation
         tools = hash(as_text(conversation.variables.get("tools"))) if conversation else 0
-        prompt = _Prompt(request.cache_keys[0], np.array(request.token_ids, np.int32), tools)
+        prompt = _Prompt(request.cache_keys[0], _tokens(request), tools)
         with self._lock:
             earlier = self._prompts[::-1]
         shared, nearest = max(
@@ -55,7 +55,7 @@ class PromptHistory:
         if shared in (0, len(prompt.tokens), len(nearest.tokens)):
             return Comparison(prompt, shared, "")
         parting = f"parted at token {shared} of {len(nearest.tokens)}"
-        if conversation and request.text:
+        if conversation and request.text and not request.images:
             offset = len(reader.tokenizer.decode(request.token_ids[:shared]))
             if (place := reader.template.message_at(conversation, offset)) is not None:
                 sources = conversation.sources
@@ -73,6 +73,14 @@ class PromptHistory:
                 excess -= len(self._prompts.pop(0).tokens)
         evicted = f"evicted from token {cached}" if shared - cached > self._slack else ""
         return "; ".join(filter(None, (evicted, parting)))
+
+
+def _tokens(request: Request) -> NDArray[np.int32]:
+    """An image's first token is replaced by a number that tells it from others."""
+    tokens, images = np.array(request.token_ids, np.int32), request.images
+    for image, places in zip(images.images, images.places, strict=True) if images else ():
+        tokens[places[0]] = ~int.from_bytes(image.file.digest[:3])
+    return tokens
 
 
 def _shared(one: _Prompt, other: _Prompt) -> int:

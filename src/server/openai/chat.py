@@ -23,14 +23,14 @@ from .schema import AllowedTools, ChatBody, ChatMessage, ChatTool, ConversationB
 def chat_job(body: ChatBody, reader: PromptReader) -> Job:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-    text, reply = reader.render(_with_choice(body))
+    prompt, reply = reader.chat_prompt(_with_choice(body))
     params = reader.params(
         body,
         max_tokens=body.length_limit,
         logprobs=body.top_logprobs if body.logprobs else None,
         structured_outputs=requested_structure(body),
     )
-    request = fitted_request(text, params, body, reader, reply)
+    request = fitted_request(prompt, params, body, reader, reply)
     reader.check_scores(params, copies=1)
     scores = LogprobWriter(reader.tokenizer, as_ids=body.return_tokens_as_token_ids)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"

@@ -28,7 +28,7 @@ def fitted_request(
         if isinstance(prompt, Mapping):
             raise ApiError(
                 400,
-                "truncate_prompt_tokens cannot cut embeddings or ranges. Leave it out.",
+                "truncate_prompt_tokens cannot cut images, embeddings or ranges. Leave it out.",
                 "truncate_prompt_tokens",
             )
         if isinstance(prompt, str):

@@ -13,7 +13,7 @@ def tokenize(values: JsonObject, reader: PromptReader) -> JsonObject:
     if "messages" not in values:
         return tokenize_text(values, reader)
     body = checked_body(TokenizeChat, values, reader.settings)
-    return _tokens(reader.render(read_conversation(body, body.tools)).text, body, reader)
+    return _tokens(reader.chat_text(read_conversation(body, body.tools)), body, reader)
 
 
 def tokenize_text(values: JsonObject, reader: TextReader) -> JsonObject:

@@ -36,7 +36,7 @@ def model_description(engine: Engine, settings: ServerSettings) -> _Route:
         return json_response(
             {
                 "name": settings.names[0],
-                "takes_images": False,
+                "takes_images": engine.plan.model.vision is not None,
                 "sampling": numbers,
                 "plan": engine.plan.as_json(),
             }

@@ -79,7 +79,13 @@ def test_llama_cpps_conversion_of_each_family_gives_transformers_logprobs(name, 
 
 def test_every_family_has_a_converted_file():
     """A new one needs a `Conversion`, and a line in scripts/write-gguf-fixtures."""
-    not_converted = {"ministral", "qwen3_5", "qwen3_5_moe"}  # their files are of the text models
+    not_converted = {
+        "idefics3",
+        "smolvlm",
+        "ministral",
+        "qwen3_5",
+        "qwen3_5_moe",
+    }  # their files are of the text models
     assert set(built_in_families()) - not_converted <= set(EXPECTED["logprobs"])
 
 

@@ -16,6 +16,7 @@ from support.families import contract
 from support.models import oracle_logprobs, random_prompt
 from support.prefix_lm import assert_follows_oracle
 from support.triton_ops import Workload, host_adapter
+from support.vision import SCORED, VisionModel, picture
 from support.windows import keeping_every_block, save_windowed_model
 
 
@@ -163,6 +164,16 @@ def test_a_family_runs_on_these_kernels_alone(tmp_path, model_type):
     expected = model.logprobs([*prompt["prompt_token_ids"], answer.token_ids[0]])[-2:]
     for step, row in zip(answer.logprobs, expected, strict=True):
         assert [each.logprob for each in step.values()] == pytest.approx(row[list(step)], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_images_run_on_these_kernels_alone(tmp_path, name):
+    model = VisionModel(name, tmp_path)
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 48, "max_model_len": 48}
+    llm = LLM(tmp_path, adapters=[host_adapter(TUNING)], **options)
+    assert llm.plan.decisions["reference_ops"].value == "none"
+    prompt = model.prompt([picture(24, 16)], "?")
+    assert model.error(prompt, llm.generate(prompt, SCORED.replace(max_tokens=2))[0]) < 1e-3
 
 
 @pytest.mark.parametrize("window", [None, 1030])

@@ -49,7 +49,7 @@ def drain(engine):
         ({"prompt_token_ids": [-1]}, GREEDY, "not -1"),
         ({"prompt_token_ids": [1.0]}, GREEDY, "not 1.0"),
         ({"prompt_token_ids": "12"}, GREEDY, "list of integers"),
-        ({"prompt": "a", "multi_modal_data": {}}, GREEDY, "A prompt is a string"),
+        ({"prompt": "a", "multi_modal_data": {"image": b""}}, GREEDY, "reads only text"),
         (None, GREEDY, "A prompt is a string"),
         ("a", SamplingParams(logit_bias={999: 1}), "logit_bias"),
         ("a", SamplingParams(stop_token_ids=[999]), "stop token"),

@@ -11,7 +11,7 @@ import huggingface_hub
 from ....domain.errors import HexinferError
 from ....domain.units import format_bytes
 from ..huggingface.repository import Repository
-from .location import LocalFiles, Location, choose, files_below
+from .location import LocalFiles, Location, choose, files_below, projectors_among
 
 _READ_AHEAD = 4 << 20
 
@@ -58,6 +58,10 @@ class _Remote:
             ) as file,
         ):
             yield cast(BinaryIO, file), self._sizes[part]
+
+    def projectors(self) -> list[Location]:
+        names = projectors_among(self._sizes)
+        return [_Remote(self._repository, [name], self._sizes) for name in names]
 
     def fetch(self) -> list[Path]:
         repository = self._repository

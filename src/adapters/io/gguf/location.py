@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Protocol
@@ -13,6 +13,8 @@ from .header import MAGIC
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # Files that lie beside a model's, under the same type.
 _COMPANION = re.compile(r"mmproj|^(mtp|imatrix)\b", re.IGNORECASE)
+_TYPE = re.compile(r"[-._](UD-)?(B?F\d+|I?Q\d\w*|MXFP4\w*)(?=[-.])", re.IGNORECASE)
+_BEST_PROJECTORS = ("bf16", "f16", "f32", "")
 
 
 class Location(Protocol):
@@ -24,6 +26,9 @@ class Location(Protocol):
         """The file and its size, without fetching all of it."""
 
     def fetch(self) -> list[Path]: ...
+
+    def projectors(self) -> list["Location"]:
+        """The mmproj files that may be the model's, the best first."""
 
 
 def names_gguf(model: str) -> bool:
@@ -40,7 +45,7 @@ def names_gguf(model: str) -> bool:
 def locate(model: str, revision: str | None, cache: str | None) -> Location:
     path, (holder, _, wanted) = Path(model).expanduser(), model.rpartition(":")
     if path.is_file():
-        return LocalFiles(path.parent, parts_of(path.name))
+        return LocalFiles(path.parent, parts_of(path.name), shared=True)
     if holder and (folder := Path(holder).expanduser()).is_dir():
         return LocalFiles(folder, choose(files_below(folder), wanted, holder))
     if not holder or holder.startswith(("/", ".", "~")) or wanted.startswith("/"):
@@ -54,8 +59,9 @@ def locate(model: str, revision: str | None, cache: str | None) -> Location:
 
 
 class LocalFiles:
-    def __init__(self, folder: Path, parts: list[str]) -> None:
-        self._folder, self.parts = folder, parts
+    def __init__(self, folder: Path, parts: list[str], *, shared: bool = False) -> None:
+        """A `shared` folder may hold other models too."""
+        self._folder, self.parts, self._shared = folder, parts, shared
 
     @contextlib.contextmanager
     def open(self, part: str) -> Iterator[tuple[BinaryIO, int]]:
@@ -68,6 +74,11 @@ class LocalFiles:
 
     def fetch(self) -> list[Path]:
         return [self._folder / part for part in self.parts]
+
+    def projectors(self) -> list[Location]:
+        beside = (path.name for path in self._folder.glob("*") if path.is_file())
+        names = (n for n in beside if not self._shared or _stem(n) in ("", _stem(self.parts[0])))
+        return [LocalFiles(self._folder, [name]) for name in projectors_among(names)]
 
 
 def files_below(folder: Path) -> list[str]:
@@ -107,6 +118,19 @@ def choose(files: Collection[str], wanted: str, holder: str, *, exact: bool = Fa
     if not models:
         raise HexinferError(f"{holder} has no GGUF files. Leave out :{wanted}.")
     raise HexinferError(f"{holder} has no {wanted}. It has {', '.join(models.values())}.")
+
+
+def projectors_among(files: Iterable[str]) -> list[str]:
+    def rank(name: str) -> int:
+        return next(place for place, kind in enumerate(_BEST_PROJECTORS) if kind in name.lower())
+
+    return sorted((n for n in sorted(files) if _is_gguf(n) and "mmproj" in n.lower()), key=rank)
+
+
+def _stem(name: str) -> str:
+    """What is left of a file's name without its type, its part and the words that say nothing."""
+    words = re.split(r"[-._]+", _TYPE.sub("", _PART.sub("", name)).lower())
+    return " ".join(word for word in words if word not in ("mmproj", "model", "gguf"))
 
 
 def _is_gguf(name: str) -> bool:

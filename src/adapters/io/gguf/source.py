@@ -1,5 +1,6 @@
 """The model source port, for a GGUF file."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 
@@ -12,6 +13,7 @@ from .architectures import CONVERSIONS
 from .contents import Contents
 from .conversion import Conversion
 from .location import locate
+from .mmproj import Mmproj, OtherProjectorError
 from .settings import Settings
 from .tensor_map import Mapped, map_tensors, storage_config
 from .vocabulary import Vocabulary
@@ -34,13 +36,27 @@ class GGUFModel:
         revision: str | None = None,
         cache: str | None = None,
         installed: Mapping[str, Callable[[], Conversion]] | None = None,
+        *,
+        mmproj: str | bool = False,
     ) -> None:
-        """`installed` has other people's conversions, by architecture."""
+        """`installed` has other people's conversions, by architecture.
+
+        `mmproj` names the vision encoder's file. With True, it is any beside the model that fits.
+        """
+        self._mmproj_name, self._cache = mmproj, cache
         self._location, self._installed = locate(model, revision, cache), installed or {}
         self._contents = Contents(self._location)
 
     def config(self) -> Fields:
-        return self._converted[0]
+        config, tensors = self._converted
+        if (mmproj := self._mmproj) is None:
+            return config
+        # The dtype is the language model's alone.
+        stored = storage_config(tensors | mmproj.tensors) | {"dtype": config["dtype"]}
+        return Fields(mmproj.config({**config, **stored}, self._vocabulary.tokens), config.source)
+
+    def image_processor(self) -> Fields | None:
+        return self._mmproj.image_processor() if self._mmproj else None
 
     def generation_config(self) -> Fields:
         sampling, vocabulary = self._contents.section("general.sampling"), self._vocabulary
@@ -56,8 +72,21 @@ class GGUFModel:
 
     def checkpoint(self) -> Checkpoint:
         from .checkpoint import GGUFCheckpoint
+        from .joined_checkpoint import JoinedCheckpoint
 
-        return GGUFCheckpoint(self._location.fetch(), self._converted[1])
+        text = GGUFCheckpoint(self._location.fetch(), self._converted[1])
+        return JoinedCheckpoint(text, self._mmproj) if self._mmproj else text
+
+    @functools.cached_property
+    def _mmproj(self) -> Mmproj | None:
+        name, contents, config = self._mmproj_name, self._contents, self._converted[0]
+        keys = contents.section(contents.metadata.text("general.architecture"))
+        if isinstance(name, str):
+            return Mmproj(locate(name, None, self._cache), config, keys)
+        for location in self._location.projectors() if name else ():
+            with contextlib.suppress(OtherProjectorError):
+                return Mmproj(location, config, keys)
+        return None
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:

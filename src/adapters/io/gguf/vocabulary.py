@@ -11,7 +11,7 @@ Number = TypeVar("Number", int, float)
 # No file has generation_config.json's list, so the tokens that end a turn are known by name.
 _ENDINGS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
-    *("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<eos>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<end_of_utterance>"),
 }
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
 

@@ -13,7 +13,8 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from ....domain.chat.messages import read_messages
+from ....domain.chat.images import IMAGE_MARK, as_parts
+from ....domain.chat.messages import Turn, read_messages
 from ....domain.checks import brief
 from ....domain.errors import HexinferError, RequestError
 from ....domain.json_fields import Fields
@@ -22,6 +23,7 @@ from . import folder as files
 
 # Marks where the last message ends, wherever the template puts it. The space shows up trimming.
 _END_MARK = "HEXINFER_END_OF_MESSAGE "
+_TRIAL = "hexinfer_trial"
 
 
 class ChatTemplates:
@@ -39,6 +41,7 @@ class ChatTemplates:
         if continuing:
             conversation[-1]["content"] = f"{conversation[-1].get('content') or ''}{_END_MARK}"
         source = self.source(template, has_tools=values["tools"] is not None)
+        conversation = [_with_parts(turn, source) for turn in conversation]
         try:
             text = _compiled(source).render({**values, "messages": conversation})
         except Exception as error:  # a template can raise whatever Python's operators do
@@ -89,6 +92,40 @@ def _from_config(config: Fields) -> dict[str, str]:
         entries = [Fields(entry, f"{config.source}: chat_template") for entry in stored]
         return {entry.text("name"): entry.text("template") for entry in entries}
     return {} if stored is None else {"default": config.text("chat_template")}
+
+
+def _with_parts(turn: Turn, source: str) -> Turn:
+    """A template writes a user's images itself if it can. Any other keeps its mark."""
+    content = turn.get("content")
+    if not isinstance(content, str):
+        return turn
+    has_images = turn["role"] == "user" and IMAGE_MARK in content
+    if has_images and _writes_images(source):
+        return turn | {"content": as_parts(content)}
+    if _needs_parts(source):
+        return turn | {"content": [{"type": "text", "text": content}]}
+    return turn
+
+
+@functools.lru_cache(maxsize=16)
+def _needs_parts(source: str) -> bool:
+    """Some multimodal models' templates pass over content that is a string."""
+    return _TRIAL not in _trial(source, _TRIAL) and _TRIAL in _trial(source, as_parts(_TRIAL))
+
+
+@functools.lru_cache(maxsize=16)
+def _writes_images(source: str) -> bool:
+    without, shown = (_trial(source, as_parts(IMAGE_MARK * count + _TRIAL)) for count in (0, 1))
+    # A template that expects text prints a list in Python's notation.
+    return _TRIAL in shown and shown != without and repr(_TRIAL) not in shown
+
+
+def _trial(source: str, content: object) -> str:
+    tokens = {"bos_token": "", "eos_token": ""}
+    try:
+        return _compiled(source).render(messages=[{"role": "user", "content": content}], **tokens)
+    except Exception:  # a template can raise whatever Python's operators do
+        return ""
 
 
 def _cut_at_mark(text: str) -> str:

@@ -15,7 +15,9 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 MORE_CHAT_TEMPLATES = "additional_chat_templates"
-PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
+PROCESSOR = "processor_config.json"
+IMAGE_PROCESSOR = "preprocessor_config.json"
+PROCESSOR_FILES = (PROCESSOR, "chat_template.json")
 """Where a multimodal model may keep its chat template. The first that has one counts."""
 
 _ALWAYS_READ = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE)

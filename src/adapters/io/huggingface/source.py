@@ -97,6 +97,11 @@ class HuggingFaceModel:
     def generation_config(self) -> Fields:
         return files.read_json(self._location.with_settings() / files.GENERATION_CONFIG)
 
+    def image_processor(self) -> Fields | None:
+        fetch = self._location.with_file
+        nested = files.read_json(fetch(files.PROCESSOR)).section("image_processor")
+        return nested or files.read_json(fetch(files.IMAGE_PROCESSOR)) or None
+
     def tokenizer(self) -> Tokenizer | None:
         from .tokenizer import folder_tokenizer
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from ....domain import StructuredOutputsParams
 from ....domain.chat.conversation import Conversation
+from ....domain.chat.images import image_part
 from ....domain.chat.tools import INPUT
 from ....domain.checks import brief
 from ...http.errors import ApiError
 from ...prompts import effort_variables
 from ...schema import JsonObject
-from ...transcript import Transcript, function, joined, left_out
+from ...transcript import Piece, Transcript, function, joined, left_out, unread
 from . import schema as api
 
 _SEARCH = "tool_search"
@@ -34,7 +35,8 @@ def packed(reasoning: str) -> str:
 
 
 class ItemReader:
-    def __init__(self, body: api.ResponsesBody) -> None:
+    def __init__(self, body: api.ResponsesBody, takes_images: bool) -> None:
+        self._takes_images = takes_images
         self.kinds: dict[str, CallKind] = {}
         """By the name that the model knows."""
         self._body, self._transcript = body, Transcript()
@@ -53,7 +55,7 @@ class ItemReader:
         match item:
             case api.MessageItem():
                 role = "system" if item.role == "developer" else item.role
-                transcript.say(role, self._text(item.content, in_result=False))
+                transcript.say(role, *self._pieces(item.content, role))
             case api.ReasoningItem():
                 transcript.think(_reasoning(item))
             case api.FunctionCallItem():
@@ -61,7 +63,7 @@ class ItemReader:
             case api.CustomCallItem():
                 transcript.call(item.call_id, _flat(item.name, item.namespace), {INPUT: item.input})
             case api.OutputItem():
-                transcript.result(item.call_id, self._text(item.output, in_result=True))
+                transcript.result(item.call_id, *self._pieces(item.output, "tool"))
             case api.SearchCallItem():
                 transcript.call(item.call_id, _SEARCH, item.arguments)
             case api.ToolsItem(type="tool_search_output"):
@@ -145,17 +147,24 @@ class ItemReader:
         schema: JsonObject = {"type": "object", "properties": properties, "required": [INPUT]}
         return self._transcript.offer(function(name, about, schema), listed=listed, grammar=grammar)
 
-    def _text(self, content: str | list[api.ContentPart], *, in_result: bool) -> str:
+    def _pieces(self, content: str | list[api.ContentPart], role: str) -> list[Piece]:
         if isinstance(content, str):
-            return content
-        texts = []
+            return [content]
+        pieces: list[Piece] = []
         for place, part in enumerate(content):
-            if (text := part.refusal if part.text is None else part.text) is None and not in_result:
+            shown = part.type == "input_image" and self._takes_images and role != "assistant"
+            if (text := part.refusal if part.text is None else part.text) is not None:
+                pieces.append(text)
+            elif shown and part.image_url:
+                pieces.append(image_part(part.image_url))
+            elif role == "tool":
+                pieces.append(left_out(part.type, self._takes_images))
+            else:
                 where = f"{self._transcript.source}.content[{place}]"
-                reason = f"it has no text, and this model reads no other {brief(part.type)}"
+                reason = f"it has no text, and {unread(part.type, self._takes_images)}"
+                reason = "it needs an image_url, as no files are stored" if shown else reason
                 raise ApiError(400, f"{where}: {reason}.", "input")
-            texts.append(left_out(part.type) if text is None else text)
-        return joined(*texts)
+        return pieces
 
 
 def _flat(name: str, namespace: str | None) -> str:

@@ -28,7 +28,7 @@ _ECHOED = {
 def responses_job(store: ResponseStore, body: ResponsesBody, reader: PromptReader) -> Job:
     owner, opened = reader.client.owner, body.opened_stream
     earlier, new = _earlier_items(store, body, reader), _new_items(store, body, reader)
-    items = ItemReader(body)
+    items = ItemReader(body, reader.takes_images)
     for place, item in enumerate(earlier):
         items.read(item, f"previous_response_id[{place}]")
     for place, item in enumerate(new):

@@ -83,6 +83,7 @@ class ContentPart(Object):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | JsonObject | None = None
 
 
 _Parts = Annotated[list[ContentPart], FAIL_FAST]

@@ -1,0 +1,1 @@
+"""Images in prompts: their tokens, and their encoding between steps."""
