@@ -19,7 +19,9 @@ A, B, C = (picture(40, 30, seed) for seed in range(3))
 
 @pytest.fixture(scope="module", params=["gemma3", "qwen3_5"])
 def either(request, tmp_path_factory):
-    return VisionModel(request.param, tmp_path_factory.mktemp("vision"))
+    splittable = {"qwen3_5": {"linear_key_head_dim": 32, "linear_value_head_dim": 32}}
+    folder = tmp_path_factory.mktemp("vision")
+    return VisionModel(request.param, folder, splittable.get(request.param))
 
 
 @pytest.fixture(scope="module")

@@ -138,7 +138,8 @@ def _check(
 
 
 def _not_adaptable(module: str, model: ModelSpec, config: PeftConfig) -> HexinferError:
-    absorbed = ("lm_head", "expert", ".gate", "router", "kv_b_proj", "vision", "visual", "audio")
+    encoders = ("vision", "visual", "connector", "multi_modal_projector", "audio")
+    absorbed = ("lm_head", "expert", ".gate", "router", "kv_b_proj", *encoders)
     if any(part in f"{module}.".replace(".gate_", "") for part in absorbed):
         return HexinferError(
             f"It adapts {module}, and hexinfer applies LoRA to no output head, experts, router, "
