@@ -4,6 +4,8 @@ import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, EngineOptions, HexinferError, RequestError, SamplingParams
 from hexinfer.engine.images import encoding
@@ -11,6 +13,7 @@ from hexinfer.wiring import plan_model
 from support.kv_transfer import decode, engines, prefill
 from support.lora import save_adapter, save_merged
 from support.ranks import threaded_llm
+from support.speculators import ALWAYS
 from support.vision import SCORED, VisionModel, data_url, picture, saved, scores
 
 SMALL = {"max_model_len": 400, "max_num_seqs": 4, "threads": 1, "device": "cpu", "block_size": 4}
@@ -53,6 +56,31 @@ def test_batches_chunks_drafts_preemption_and_caches_keep_the_bits(either):
             again = llm.generate(prompts[-1], params)[0]
             assert scores(again) == expected[-1] and encoded(llm) == 3
             assert more or again.num_cached_tokens
+
+
+def with_mtp_layer(source, folder):
+    """It is a copy of the last layer."""
+    tensors = load_file(shutil.copytree(source, folder) / "model.safetensors")
+    for name in [name for name in tensors if "layers.1." in name]:
+        tensors[f"mtp.layers.0.{name.partition('layers.1.')[2]}"] = tensors[name].clone()
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        tensors[f"mtp.{name}.weight"] = torch.zeros(64)
+    tensors["mtp.fc.weight"] = torch.eye(64).repeat(1, 2)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_a_draft_model_or_an_mtp_layer_changes_no_bit(either, tmp_path):
+    folder, draft = either.folder, {"model": str(either.folder)}
+    if either.model_type == "qwen3_5":
+        folder, draft = with_mtp_layer(folder, tmp_path / "mtp"), {"method": "mtp"}
+    prompts = [either.prompt([A, B]), either.prompt([C])]
+    params, answers = SCORED.replace(max_tokens=12, allowed_token_ids=[5, 6]), []
+    for config in (None, ALWAYS | draft | {"prompt_lookup_min": 64}):
+        with LLM(folder, **SMALL, speculative_config=config) as llm:
+            answers.append(list(map(scores, llm.generate(prompts, params, use_tqdm=False))))
+            accepted = llm.engine.stats().accepted_tokens
+    assert answers[0] == answers[1] and accepted
 
 
 def test_a_second_rank_and_a_decode_engine_give_the_same_bits(either):
