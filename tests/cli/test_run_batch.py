@@ -135,6 +135,19 @@ def test_a_bad_line_gets_an_error_with_its_number_and_the_rest_run(batch):
     assert [result["custom_id"] for result in results].count("a") == 1
 
 
+def test_a_file_that_is_not_json_lines_is_refused_before_anything_is_written(batch):
+    request = json.loads(completion("a"))
+    for text, cure in {
+        json.dumps([request]): "jq -c '.[]'",
+        json.dumps([request], indent=2): "jq -c '.[]'",
+        json.dumps(request, indent=2): "jq -c '.'",
+        "\ufeff\r\n": "is empty",
+    }.items():
+        batch.input.write_text(text)
+        assert cure in str(batch.run().exception)
+        assert not batch.output.exists()
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_from_windows_gives_the_same_results(batch, llm, encoding):
     prompts = ["café", "one\u2028line"]

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ URLS = (
     "/rerank",
 )
 CustomId = str | int
+_DOCUMENT = re.compile(r"[\[{]$|\[\s*{")
 
 
 class LineError(HexinferError):
@@ -80,6 +82,18 @@ class InputFile:
             # Files that were joined have a BOM at the start of each.
             if (text := text.lstrip("\ufeff").strip()) or too_long:
                 yield Line(number, text, too_long)
+
+    def check(self) -> None:
+        """Refuses a file in which no line could be a request, before a model loads for it."""
+        first = next(iter(self), None)
+        if first is None:
+            raise HexinferError(f"{self.path} is empty. Write one request on each line.")
+        if _DOCUMENT.match(first.text):
+            each = ".[]" if first.text.startswith("[") else "."
+            raise HexinferError(
+                f"{self.path} is a JSON list or indented JSON. Write one request on each line, "
+                f"as jq -c '{each}' does."
+            )
 
     def close(self) -> None:
         self._file.close()

@@ -83,6 +83,7 @@ class Ledger:
 @contextlib.contextmanager
 def open_ledger(source: Path, target: Path, model: str, longest_line: int) -> Iterator[Ledger]:
     with contextlib.closing(InputFile(source, longest_line)) as lines:
+        lines.check()
         if target.exists() and target.samefile(source):
             raise HexinferError(f"{target} is the input itself. Name another file with -o.")
         with (
