@@ -29,7 +29,7 @@ def step(scheduler):
 
 def test_a_sequence_that_waits_for_a_slot_holds_up_no_other():
     queue = scheduler(*map(sequence, ["a", "b", None, "a"]))
-    assert [step(queue) for _ in range(4)] == [["a", None, "a"]] * 3 + [["b"]]
+    assert [step(queue) for _ in range(4)] == [[None, "a", "a"]] * 3 + [["b"]]
 
 
 def test_a_stream_of_one_adapter_starves_no_other():

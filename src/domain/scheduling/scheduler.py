@@ -156,6 +156,9 @@ class Scheduler(Generic[S]):
         while may_admit and room and (admitted := self._admit()):
             chunks.append(chunk := self._take(admitted, room))
             room -= chunk.end - chunk.start
+        if self._loras:  # rows that lie together share one pass over their adapter's weights
+            places = {chunk.sequence.lora: place for place, chunk in enumerate(chunks)}
+            chunks.sort(key=lambda chunk: places[chunk.sequence.lora])
         return [chunk for chunk in chunks if chunk.end > chunk.start]
 
     def with_draft(self, chunk: Chunk[S], draft: Sequence[int]) -> Chunk[S]:

@@ -31,6 +31,7 @@ from ...ports import (
 from ...ports.collective import Ranks
 from ...ports.connector import KVConnector
 from ...ports.images import OpenImage
+from ...ports.ops.lora import LORA
 from ..parallel.agreement import check_same, check_same_plan, with_smallest_cache
 from ..parallel.broadcast import BroadcastDevice
 from .bound_model import BoundModel, EagerProgram
@@ -121,7 +122,7 @@ def load_model(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]
     tensors = TensorReader(startup.checkpoint(), plan.dtype, graph.renames, graph.unused)
     total = sum(layer.outputs * layer.inputs for layer in (*plan.model.linears, plan.model.head))
     with startup.progress("Loading", total) as advance:
-        loras = LoraSlots(runtime.device, plan) if plan.options.enable_lora else None
+        loras = LoraSlots(runtime[LORA], plan) if plan.options.enable_lora else None
         weights = WeightLoader(tensors, runtime, plan, advance, loras)
         model = Model(graph, weights)
     tensors.report_unused(plan.model.architecture, graph.required, warn=plan.rank == 0)

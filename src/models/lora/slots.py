@@ -10,8 +10,7 @@ from ...domain.model.lora import PANEL, panels_of
 from ...domain.model.spec import LinearSpec
 from ...domain.planning.lora import held_outputs
 from ...domain.planning.plan import Plan
-from ...ports import Device
-from ...ports.ops.lora import LoraWeights
+from ...ports.ops.lora import LoraOp, LoraWeights
 from ..loading.balance import Gains
 from ..loading.layers import in_head_order
 from ..parallel.lora import SplitLora
@@ -32,8 +31,8 @@ class _Place(NamedTuple):
 
 
 class LoraSlots:
-    def __init__(self, device: Device, plan: Plan) -> None:
-        self._device, self._plan = device, plan
+    def __init__(self, op: LoraOp, plan: Plan) -> None:
+        self._op, self._plan = op, plan
         self._places: dict[str, list[_Place]] = {}
         self._ranks: list[Tensor] = []
 
@@ -41,7 +40,7 @@ class LoraSlots:
         self, layers: Sequence[LinearSpec], gains: Mapping[LinearSpec, Gains]
     ) -> LoraWeights:
         """Empty slots for one matmul."""
-        plan, zeros, first = self._plan, self._device.zeros, layers[0]
+        plan, zeros, first = self._plan, self._op.zeros, layers[0]
         slots, rank = plan.options.max_loras, plan.options.max_lora_rank
         outputs = tuple(len(held_outputs(layer, plan.sharding)) for layer in layers)
         panels = [panels_of(each) for each in outputs]

@@ -27,7 +27,7 @@ class GatheringLora:
 
     def __init__(self, op: LoraOp, exchange: Exchange) -> None:
         self._op, self._exchange = op, exchange
-        self.bind_gated = op.bind_gated
+        self.zeros, self.bind_gated = op.zeros, op.bind_gated
 
     def bind(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import attrs
@@ -46,6 +47,9 @@ class LoraOp(Protocol):
 
     Slots and weights change only between programs, so a command may read them early.
     """
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        """Dense memory for `LoraWeights`, of the kind that this op reads fastest."""
 
     def bind(
         self,

@@ -11,6 +11,7 @@ constexpr Index kShrinkRanks = 4;  // rows of A that are read together
 struct ShrinkArgs {
   const float* x;
   const std::byte* a;
+  const std::byte* next;  // the weights that are likely read after these
   Type type;
   float* out;
   Index rows, ranks, inputs;

@@ -23,10 +23,8 @@ void shrink_tile(const ShrinkArgs& args, Index first_row) {
     HEXINFER_UNROLL
     for (int row = 0; row < Rows; ++row) sums[row][r] = all(0);
   }
-  // The next task's rows of A follow these.
-  const auto bytes = std::uintptr_t(kShrinkRanks * args.inputs) * sizeof(W);
-  Prefetcher ahead = {reinterpret_cast<std::uintptr_t>(args.a) + bytes,
-                      kShrinkRanks * kLanes * Index{sizeof(W)} / 64};
+  Prefetcher ahead = {reinterpret_cast<std::uintptr_t>(args.next),
+                      first_row ? 0 : kShrinkRanks * kLanes * Index{sizeof(W)} / 64};
   const auto add = [&](Index i, Index count) __attribute__((always_inline)) {
     HEXINFER_UNROLL
     for (Index r = 0; r < kShrinkRanks; ++r) {
@@ -48,10 +46,9 @@ void shrink_tile(const ShrinkArgs& args, Index first_row) {
 
 void shrink(const ShrinkArgs& args) {
   with_float_type(args.type, [&]<typename W>(W) {
-    Index row = 0;
-    for (; row + kShrinkRows <= args.rows; row += kShrinkRows)
-      shrink_tile<kShrinkRows, W>(args, row);
-    for (; row < args.rows; ++row) shrink_tile<1, W>(args, row);
+    for (Index row = 0; row < args.rows; row += kShrinkRows)
+      with_count<kShrinkRows>(least(kShrinkRows, args.rows - row),
+                              [&](auto rows) { shrink_tile<rows.value, W>(args, row); });
   });
 }
 

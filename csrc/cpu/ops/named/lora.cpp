@@ -75,6 +75,10 @@ class Lora final : public Op {
   }
 
   void run(int stage, Index task, const Worker& worker) override {
+    // The weights before have pushed these out of the cache. Their misses now overlap.
+    __builtin_prefetch(used_.data());
+    __builtin_prefetch(blocks_.data());
+    __builtin_prefetch(layers_.data());
     stage == kShrink ? shrink(task, worker) : expand(task, worker);
   }
 
@@ -96,6 +100,7 @@ class Lora final : public Op {
 
   Index layers() const { return Index(layers_.size()); }
   Index shrunk_stride() const { return layers() * capacity_; }
+  Index panel_stride() const { return capacity_ * kPanel * size_of(b_.type); }
   Index rank_of(Index block, Index layer) const {
     return used_[std::size_t(block * layers() + layer)];
   }
@@ -140,10 +145,19 @@ class Lora final : public Op {
       kernels.rms_norm(x_[block.first_row + row], x_.columns, norm_, nullptr, nullptr,
                        own + row * x_.columns);
     normed = number;
-    const Index first = ((block.slot * layers() + layer) * capacity_ + first_rank) * x_.columns;
+    const auto a_at = [&](Index of, Index rank) {
+      const Index row = (block.slot * layers() + of) * capacity_ + rank;
+      return a_.data + row * x_.columns * size_of(a_.type);
+    };
+    const std::byte* next = b_.data + block.slot * panels_ * panel_stride();
+    if (first_rank + ranks < rank_of(number, layer))
+      next = a_at(layer, first_rank + ranks);
+    else if (layer + 1 < layers())
+      next = a_at(layer + 1, 0);
     kernels.lora->shrink({
         .x = norm_.weight ? own : x_[block.first_row],
-        .a = a_.data + first * size_of(a_.type),
+        .a = a_at(layer, first_rank),
+        .next = next,
         .type = a_.type,
         .out = shrunk(worker, block, layer) + first_rank,
         .rows = block.rows,
@@ -157,12 +171,11 @@ class Lora final : public Op {
   void expand(Index task, const Worker& worker) const {
     const Index number = task / runs_, first = task % runs_ * task_panels_;
     const Block& block = blocks_[std::size_t(number)];
-    const Index panel_stride = capacity_ * kPanel * size_of(b_.type);
     const auto adapted = [&](Index layer) -> AdaptedLayer {
       const Part& part = layers_[std::size_t(layer)];
       const Index panel = std::max(block.slot, Index{0}) * panels_ + part.first_panel;
       return {base_[block.first_row] + part.first_column, shrunk(worker, block, layer),
-              b_.data + panel * panel_stride, rank_of(number, layer)};
+              b_.data + panel * panel_stride(), rank_of(number, layer)};
     };
     for (Index layer = 0; layer < (gated_ ? 1 : layers()); ++layer) {
       const Part& part = layers_[std::size_t(layer)];
@@ -183,7 +196,7 @@ class Lora final : public Op {
           .base_stride = base_.stride,
           .shrunk_stride = shrunk_stride(),
           .out_stride = out.stride,
-          .panel_stride = panel_stride,
+          .panel_stride = panel_stride(),
       };
       kernels.lora->expand(args, from, to);
     }

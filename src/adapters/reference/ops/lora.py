@@ -1,15 +1,25 @@
 """The LoRA op in torch."""
 
+from collections.abc import Sequence
+
+import attrs
 import torch
 from torch import Tensor
 
+from ....domain.dtypes import DType
 from ....domain.model.lora import panels_of
-from ....ports import Command, Norm, Runtime, StepShape
+from ....ports import Command, Device, Norm, Runtime, StepShape
 from ....ports.ops.lora import NO_LORA, LoraWeights, check_lora
 from ..command import HostCommand, indices, leading, rms_norm
 
 
+@attrs.frozen
 class ReferenceLora:
+    _device: Device
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        return self._device.zeros(shape, dtype)
+
     def bind(
         self,
         x: Tensor,
@@ -65,4 +75,4 @@ def _adapted(
 
 
 def create(runtime: Runtime) -> ReferenceLora:
-    return ReferenceLora()
+    return ReferenceLora(runtime.device)

@@ -110,7 +110,7 @@ class Packer:
     def __init__(self, executor: Executor, library: Session | None) -> None:
         self._executor = executor
         self._library = library
-        self._arena = _Arena()
+        self.arena = _Arena()
 
     def pack(self, parts: Sequence[Weight], *, gated: bool) -> Packed:
         if self._library is None:
@@ -150,7 +150,7 @@ class Packer:
             _panel_shape(part)[1] * dtype.itemsize
             for part, dtype in zip(parts, dtypes, strict=True)
         ]
-        memory = self._arena.take(count * sum(sizes)).view(count, -1)
+        memory = self.arena.take(count * sum(sizes)).view(count, -1)
         return [
             each.view(dtype)
             for each, dtype in zip(torch.split(memory, sizes, 1), dtypes, strict=True)

@@ -11,10 +11,9 @@ from ....ports import (
     Command,
     GatedLinearOp,
     Norm,
-    PackedWeight,
 )
 from ....ports.ops.linear import GEGLU, LINEAR
-from ....ports.ops.lora import LORA, LoraWeights
+from ....ports.ops.lora import LORA
 from ....ports.ops.name import OpName
 from ...loading.weights import WeightLoader
 from ..binding import Bind, Binding
@@ -93,8 +92,8 @@ class GatedLinear(Matmul):
         norm = self.input_norm(weights)
         if self.down:
             norm = weights.balance_mlp((self.gate, self.up, self.down.spec), norm)
-        if lora := weights.lora(self.linears):
-            return self._adapted(weights.linear(self.gate, self.up), lora, norm)
+        if weights.loras:
+            return self._load_adapted(weights, norm)
         weight = weights.gated_linear(self.op, self.gate, self.up)
 
         def bind(binding: Binding) -> list[Command]:
@@ -103,13 +102,14 @@ class GatedLinear(Matmul):
 
         return bind
 
-    def _adapted(self, weight: PackedWeight, lora: LoraWeights, norm: Norm | None) -> Bind:
+    def _load_adapted(self, weights: WeightLoader, norm: Norm | None) -> Bind:
         """An adapter's terms come before the activation, so the LoRA op does the gating."""
+        weight, lora = weights.linear(*self.linears), weights.lora(self.linears)
 
         def bind(binding: Binding) -> list[Command]:
             step, x, out = binding.step, binding[self.inputs[0]], binding[self]
             runtime, slots, shape = step.runtime, step.lora_slots, (len(out), 2 * out.shape[1])
-            assert slots is not None
+            assert lora and slots is not None
             both = binding.shared(
                 ("gate and up", shape),
                 lambda: runtime.device.zeros(shape, step.plan.activation_dtype),

@@ -1,14 +1,23 @@
 """The LoRA op."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from .....domain.dtypes import DType
 from .....ports import Command, Norm
 from .....ports.ops.lora import LoraWeights
+from .....ports.tensors import torch_dtype
 from ..commands import Context, NativeOp
 
 
 class NativeLora(NativeOp):
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        taken = self.packer.arena.take(math.prod(shape) * dtype.size)
+        return taken.view(torch_dtype(dtype)).view(*shape)
+
     def bind(
         self,
         x: Tensor,

@@ -7,6 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from .....domain.dtypes import DType
 from .....domain.model.lora import PANEL, panels_of
 from .....ports import Command, Norm
 from .....ports.ops.lora import LoraWeights, check_lora
@@ -24,6 +25,9 @@ _TILES = {1: (16, 16), 129: (32, 4), 1025: (64, 1)}
 @attrs.frozen
 class TritonLora:
     _target: Target
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        return self._target.device.zeros(shape, dtype)
 
     def bind(
         self,
