@@ -41,6 +41,7 @@ def run_batch(
         Path, flag("Their results. If it exists, the run goes on from it.", "--output-file", "-o")
     ],
     served_model_name: answering.ModelNames = None,
+    lora_modules: answering.LoraModules = None,
     chat_template: answering.ChatTemplate = None,
     default_chat_template_kwargs: answering.TemplateVariables = "",
     tool_call_parser: answering.ToolCallParser = None,
@@ -54,6 +55,7 @@ def run_batch(
     settings = ServerSettings(
         model=model,
         names=served_model_name or [model],
+        lora_modules=answering.lora_modules(lora_modules),
         chat_template=chat_template,
         chat_template_kwargs=default_chat_template_kwargs,
         tool_call_parser=tool_call_parser or None,
@@ -65,12 +67,13 @@ def run_batch(
         max_queue_length=sys.maxsize,
         max_store_bytes=0,
     )
+    options["enable_lora"] = options["enable_lora"] or bool(lora_modules)
     engine_options = EngineOptions.from_keywords(options)
     follow_if_asked(model, engine_options)
 
     from ..server.batch.ledger import open_ledger
 
-    name = os.path.normpath(model)
+    name = _weights_name(settings)
     try:
         with open_ledger(input_file, output_file, name, settings.max_body_bytes) as ledger:
             if ledger.done:
@@ -84,12 +87,18 @@ def run_batch(
     say(f"Finished: {_counts(ledger)}.")
 
 
+def _weights_name(settings: ServerSettings) -> str:
+    """A run goes on only from the results of the same model and adapters."""
+    loras = (f"{x.lora_name}={os.path.normpath(x.lora_path)}" for x in settings.lora_modules)
+    return " + ".join([os.path.normpath(settings.model), *sorted(loras)])
+
+
 def _run(ledger: "Ledger", settings: ServerSettings, options: EngineOptions) -> None:
     from ..server.app import build_app, driven
     from ..server.batch.runner import run_lines
 
     try:
-        built = build_any_engine(settings.model, options)
+        built = build_any_engine(settings.model, options, loras=settings.lora_modules)
         with (
             contextlib.closing(driven(built)) as engine,
             terminal_progress("Answering", ledger.total - ledger.done) as advance,

@@ -65,7 +65,7 @@ def test_every_api_answers_as_the_model_that_it_names(served, model):
     }
 
 
-def test_the_flag_alone_turns_adapters_on(served, tiny_model, tmp_path):
+def test_a_batch_file_names_adapters_and_goes_on_only_with_the_same(served, tiny_model, tmp_path):
     _, adapters, texts = served
     body = {"messages": HELLO, "temperature": 0, "max_tokens": 8}
     lines = [
@@ -80,6 +80,9 @@ def test_the_flag_alone_turns_adapters_on(served, tiny_model, tmp_path):
     for line in map(json.loads, (tmp_path / "out").read_text().split("\n")[:2]):
         [choice] = line["response"]["body"]["choices"]
         assert choice["message"]["content"].strip() == texts[line["custom_id"]].strip()
+    command[3] = f"a={adapters['b'].lora_path}"
+    resumed = CliRunner().invoke(app, command)
+    assert "has the results of the model" in f"{resumed.output}{resumed.exception}"
 
 
 def test_modules_are_read_as_vllm_reads_them():
