@@ -1,6 +1,7 @@
 """Which files of a model's folder are read."""
 
 import shutil
+import struct
 
 import pytest
 
@@ -16,6 +17,15 @@ INDEX = "model.safetensors.index.json"
 def numbers(folder):
     checkpoint = HuggingFaceModel(str(folder)).checkpoint()
     return {name: checkpoint.read(name, (1,), DType.FLOAT32).item() for name in checkpoint.names}
+
+
+def test_a_header_that_is_not_padded_still_gives_aligned_tensors(tmp_path):
+    save_shards(tmp_path, {"model.safetensors": {"a": 7.0}})
+    stored = (tmp_path / "model.safetensors").read_bytes()
+    header, values = stored[8:-4] + b"  ", stored[-4:]
+    (tmp_path / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + values)
+    tensor = HuggingFaceModel(str(tmp_path)).checkpoint().read("a", (1,), DType.FLOAT32)
+    assert (tensor.item(), tensor.data_ptr() % 4) == (7, 0)
 
 
 @pytest.mark.parametrize(("stale", "fresh"), ["12", "21"])

@@ -38,7 +38,8 @@ class SafetensorsCheckpoint:
             )
         with _opened(self._paths[name]) as file:
             tensor: Tensor = file.get_tensor(name)
-        return tensor
+        # Early writers did not pad the header, and kernels need values at their natural alignment.
+        return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
 def _choose(tensor: str, holders: list[str], indexed: str | None) -> str:
