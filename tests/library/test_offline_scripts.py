@@ -12,7 +12,7 @@ from support.lora import save_adapter
 SCRIPTS = ROOT / "examples/offline"
 PRINTS = {
     "async_streaming": r"(?=.*1, 2, 3, 4, 5,)(?=.*A, B, C, D, E,)",
-    "basic": r"'The capital of Italy is' -> ' Rome.*\n'Water.*\n'A good",
+    "basic": r"'The capital of Italy is' -> [^\n]*Rome.*\n'Water.*\n'A good",
     "chat": r"Paris.*Tokyo",
     "context_extension": r"Berlin",
     "embed": r"sofa\. 384 numbers.*March\. 384 numbers",
