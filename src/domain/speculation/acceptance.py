@@ -8,33 +8,39 @@ _ASSUMED = 4
 _MEMORY = 0.99
 
 
-class _Share:
-    def __init__(self, assumed: float) -> None:
-        self.value, self._count = assumed, float(_ASSUMED)
+class _Record:
+    def __init__(self) -> None:
+        self._right = self._count = 0.0
 
     def note(self, right: bool) -> None:
+        self._right = self._right * _MEMORY + right
         self._count = self._count * _MEMORY + 1
-        self.value += (right - self.value) / self._count
+
+    def share(self, assumed: float) -> float:
+        return (self._right + _ASSUMED * assumed) / (self._count + _ASSUMED)
 
 
 class Acceptance:
     """A token's confidence is the probability that the draft itself gives it."""
 
     def __init__(self) -> None:
-        self._mean = _Share(_FIRST_MEAN)
-        self._levels = [_Share((level + 1) / (_LEVELS + 1)) for level in range(_LEVELS)]
+        self._all = _Record()
+        self._levels = [_Record() for _ in range(_LEVELS)]
 
     @property
     def mean(self) -> float:
         """The chance of a token that has yet to be drafted."""
-        return self._mean.value
+        return self._all.share(_FIRST_MEAN)
 
     def chance(self, confidence: float) -> float:
-        return self._level(confidence).value
+        # A draft that keeps failing is doubted at every level, without having to fail at each.
+        level, trust = _level(confidence), min(1.0, self.mean / _FIRST_MEAN) ** 2
+        return self._levels[level].share(trust * (level + 1) / (_LEVELS + 1))
 
     def note(self, confidence: float, right: bool) -> None:
-        self._mean.note(right)
-        self._level(confidence).note(right)
+        self._all.note(right)
+        self._levels[_level(confidence)].note(right)
 
-    def _level(self, confidence: float) -> _Share:
-        return self._levels[min(int(confidence * _LEVELS), _LEVELS - 1)]
+
+def _level(confidence: float) -> int:
+    return min(int(confidence * _LEVELS), _LEVELS - 1)

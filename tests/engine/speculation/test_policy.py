@@ -90,6 +90,13 @@ def test_confidence_is_believed_only_as_far_as_it_proves_right():
     assert acceptance.mean == pytest.approx(0.5, abs=0.02)
 
 
+def test_a_draft_that_keeps_failing_is_doubted_however_sure_it_is():
+    acceptance = Acceptance()
+    for _ in range(8):
+        acceptance.note(0.5, right=False)
+    assert acceptance.chance(1.0) < 0.11
+
+
 def test_rejected_tokens_give_their_blocks_back():
     scheduler = Scheduler(10, 2, StepLimits(tokens=16, sequences=1))
     scheduler.add(sequence := TokenSequence([1, 2], 20))
