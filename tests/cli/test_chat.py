@@ -105,7 +105,7 @@ def test_a_bad_command_or_file_is_refused_and_nothing_is_lost(chat, tmp_path):
         "/load new": "newer hexinfer",
         "/load tool": "message 1 is not",
         "/image missing.png": "No such file",
-        "/image notes": "image",
+        "/image notes": "reads only text",
     }
     shown, prompts = chat("First", *refusals, "Second")
     errors = [line for line in shown.splitlines() if line.startswith("error:")]
