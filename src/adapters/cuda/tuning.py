@@ -79,8 +79,13 @@ class TensorCoreTuning(Tuning):
         return GemvTiles(outputs, depth, warps=min(4, depth // _WARP_BYTES))
 
     def library_rows(self, job: MatmulJob) -> int:
-        """cuBLAS wins, but for few rows of a layer as wide as a large model's gate and up."""
-        return 65 if self.hopper and job.operand_bytes == 2 and self._fills(job, 256) else 1
+        """cuBLAS wins, but for few rows of a very wide layer, or a small one that gains by PDL."""
+        if not self.hopper or job.operand_bytes != 2:
+            return 1
+        if self._fills(job, 256):
+            return 65
+        small = job.inputs <= 4096 and job.inputs * job.outputs <= 1 << 24
+        return 17 if small and self._fills(job, 16) else 1
 
     def _fills(self, job: MatmulJob, outputs: int) -> bool:
         return job.outputs / outputs >= 0.7 * self.processors

@@ -49,15 +49,32 @@ class Sampled(NamedTuple):
     logprobs: TokenLogprobs | None
 
 
+class _Settings:
+    """A tuple for each row. They seldom change between steps, and are sent only then."""
+
+    def __init__(self, device: Device, rows: int, dtype: DType, idle: tuple[float, ...]) -> None:
+        self._mirror, self._idle = device.mirror(len(idle), rows, dtype), idle
+        self._sent: Sequence[tuple[float, ...]] = [()] * rows
+        self.tensor = self._mirror.tensor
+
+    def write(self, settings: Sequence[tuple[float, ...]]) -> None:
+        if settings == self._sent:
+            return
+        # A graph also samples the rows that pad it, so they must not keep costly settings.
+        padded = [*settings, *[self._idle] * (len(self._sent) - len(settings))]
+        self._mirror.host.T[: len(padded)] = padded
+        self._mirror.upload()
+        self._sent = settings
+
+
 class Sampler:
     def __init__(self, device: Device, plan: Plan, tokenizer: Tokenizer | None) -> None:
         self._capacity = rows = plan.limits.samples
         self._width = width = plan.model.vocab_size
         self.vocabulary = min(width, tokenizer.vocabulary) if tokenizer else width
         self._spell = functools.cache(functools.partial(_spell, tokenizer))
-        self._used = rows
-        self._floats = device.mirror(4, rows, DType.FLOAT32)
-        self._integers = device.mirror(7, rows, DType.INT32)
+        self._floats = _Settings(device, rows, DType.FLOAT32, _GREEDY)
+        self._integers = _Settings(device, rows, DType.INT32, _IDLE)
         self._edit_tokens = device.mirror(1, width, DType.INT32)
         self._edit_values = device.mirror(2, width, DType.FLOAT32)
         self._masks = device.mirror(rows, -(-width // 32), DType.INT32)
@@ -124,12 +141,8 @@ class Sampler:
             mask_rows = index + 1 if masked else mask_rows
             integers.append((row.row, top_k, logprobs, row.target, masked, edits, count))
             edits += count
-        # A graph also samples the rows that pad it, so they must not keep costly settings.
-        spare, self._used = max(0, self._used - len(rows)), len(rows)
-        self._floats.host.T[: len(rows) + spare] = floats + [_GREEDY] * spare
-        self._integers.host.T[: len(rows) + spare] = integers + [_IDLE] * spare
-        self._floats.upload()
-        self._integers.upload()
+        self._floats.write(floats)
+        self._integers.write(integers)
         if edits:
             self._edit_tokens.upload(columns=edits)
             self._edit_values.upload(columns=edits)

@@ -122,10 +122,17 @@ class StepInputs:
             self._axes.write(chunks, self._positions)
         self._write_rope_rows(chunks)
         if in_flight:
-            tokens, sources = self.tokens[:row], self._sources[:row]
-            # A failed row holds no token. Its answer ends, but this step must still be valid.
-            tokens.copy_(tokens.where(sources == _KNOWN, sampled[sources].clamp(min=0)))
+            self._take_sampled(row, sampled)
         return row
+
+    def _take_sampled(self, rows: int, sampled: Tensor) -> None:
+        # A failed row holds no token. Its answer ends, but this step must still be valid.
+        tokens, valid = self.tokens[:rows], sampled.clamp(min=0)
+        if self._tokens.host[3, :rows].tolist() == list(range(rows)):
+            tokens.copy_(valid[:rows])  # steady decoding, in a third of the launches
+        else:
+            sources = self._sources[:rows]
+            tokens.copy_(tokens.where(sources == _KNOWN, valid[sources]))
 
     def _write_run(self, row: int, chunk: Chunk[S]) -> None:
         (completion, start, end, _, draft), size = chunk, self._block_size

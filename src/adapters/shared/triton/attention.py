@@ -222,7 +222,7 @@ def bind_attend(
         H=heads,
         ROWS=narrow.rows,
         KEYS=narrow.keys,
-        LAUNCH_DEPENDENTS=target.tuning.pdl,
+        PDL=target.tuning.pdl,
         **shared,
     )
 

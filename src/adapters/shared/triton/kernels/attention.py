@@ -31,12 +31,11 @@ from .softmax import (
     row_mask,
     row_places,
     row_starts,
+    run_length,
 )
 from .split_kv import claim_run, count_runs, join_runs, run_keys, splits_keys
 
 _UNSPECIALISED = ["tokens", "sequences", "table_stride", "columns", "blocks"]
-# A run of fewer keys saves less than its merge costs.
-_SHORTEST_RUN = tl.constexpr(128)
 
 
 @triton.jit
@@ -174,23 +173,24 @@ def decode(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
     horizons, sinks, partial, pieces,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    LAUNCH_DEPENDENTS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """The sequences with one query, and all of them in a step that `prefill` is spared."""
-    # Started early itself, its programs would crowd onto the processors that came free first.
-    let_next_start(LAUNCH_DEPENDENTS)
+    let_next_start(PDL)
     program, head = tl.program_id(0), tl.program_id(0) % H.kv_heads
     _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
     sizes = tl.where(counts == 1, tl.cdiv(lengths - oldest_key(lengths - 1, H), KEYS), 0)
-    run_size = tl.maximum(tl.cdiv(tl.sum(sizes), pieces), (_SHORTEST_RUN + KEYS - 1) // KEYS)
     taken = (counts == 1) | ((counts > 1) & (tokens <= sequences))
-    shares = tl.where(taken, tl.maximum(sizes // run_size, 1), 0)
+    shares = tl.where(taken, tl.maximum(sizes // run_length(sizes, pieces), 1), 0)
     sequence, run, runs = claim(shares, program // H.kv_heads)
     if runs == 0:
+        if program == 0:
+            await_inputs(PDL)  # for the sake of the kernels after this one
         return
     start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
     table = batch.tables + sequence.to(tl.int64) * table_stride
     first, end = run_keys(oldest_key(length - count, H), length, run, runs, KEYS)
+    await_inputs(PDL)
 
     for first_row in range(0, count * H.group, ROWS):
         rows = first_row + tl.arange(0, ROWS)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .numbers import clamp_index, inverse_rms, nearest, step_size
-from .pdl import await_inputs
+from .pdl import await_inputs, let_next_start
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def rotate_and_store(
     query_norm, query_eps, key_norm, key_eps, keys, values, blocks,
     H: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(PDL)
+    let_next_start(PDL)
     token, head = tl.program_id(0) // H.kv_heads, tl.program_id(0) % H.kv_heads
     slot = tl.load(slots + token)
     position = clamp_index(tl.load(positions + token), rope_rows)
@@ -77,6 +77,7 @@ def rotate_and_store(
     live = pairs < H.size // 2
     cos, sin = halves(rope + position.to(tl.int64) * rope_stride + pairs, live, H.size // 2)
     row = qkv + token.to(tl.int64) * qkv_stride + pairs
+    await_inputs(PDL)
 
     key_at = row + (H.kv_heads * H.group + head) * H.size
     key_low, key_high = rotated_head(key_at, live, cos, sin, key_norm, key_eps, H)

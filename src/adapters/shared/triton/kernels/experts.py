@@ -36,6 +36,7 @@ def route(
     R: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One token. Its experts are laid out as [group, member]."""
+    let_next_start(PDL)
     await_inputs(PDL)
     token = tl.program_id(0)
     groups, members = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]

@@ -13,10 +13,12 @@ import triton.language as tl
 from .epilogue import read_layer, write_pairs, write_tile
 from .experts import expert_of
 from .numbers import inverse_rms
-from .pdl import await_inputs
+from .pdl import await_inputs, let_next_start
 from .rows import row_at
 
 _WORDS = tl.constexpr(tl.pointer_type(tl.int32))
+# Fewer weights are read in about the time that the next kernel takes to launch.
+_FEW_BYTES = tl.constexpr(16 << 20)
 
 
 @triton.jit
@@ -87,6 +89,8 @@ def gemv(
     N: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    BYTES: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth // 8 * N * K
+    let_next_start(PDL and BYTES < _FEW_BYTES)
     first, row = tl.program_id(0) * OUTPUTS, tl.arange(0, 1)
     n = tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
     layer = read_layer(weight_scales, weight_sums, bias, n)

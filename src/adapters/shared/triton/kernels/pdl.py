@@ -4,6 +4,11 @@ A decode step is hundreds of short kernels, and memory would idle between them. 
 PDL argument that is set is launched ahead of its inputs, and may read weights meanwhile, and what
 the host wrote. Each of its programs must call `await_inputs` before it reads anything else, writes
 anything or returns.
+
+A kernel too short to hide the next one's launch calls `let_next_start` at once, so several may be
+waiting in a row. One that streams weights leaves that to `await_inputs`: if all ran ahead, their
+reads would slow the one whose turn it is.
+
 One with LAUNCH_DEPENDENTS instead is launched as usual, and only lets the next one start early.
 """
 
@@ -24,7 +29,6 @@ def let_next_start(LAUNCH_DEPENDENTS: tl.constexpr):
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr):
-    """Only then may the next kernel start: running further ahead than one is slower."""
     if PDL:
         _control("griddepcontrol.wait;")
     let_next_start(PDL)

@@ -15,8 +15,17 @@ from .numbers import softcap
 LOWEST = tl.constexpr(-1e30)
 # Weights are kept times 2^14. In float16, those of a long context would else round to nothing.
 LIFT = tl.constexpr(14.0)
+# Merging so many runs takes as long as attending to one tile of keys.
+_MERGES_IN_A_TILE = tl.constexpr(12)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _EXPONENT = tl.constexpr(0x7F800000)
+
+
+@triton.jit
+def run_length(sizes, pieces):
+    """In tiles of keys. A sequence takes a run's time and then its merge's, which it balances."""
+    quickest = tl.sqrt(tl.max(sizes) / _MERGES_IN_A_TILE).to(tl.int32) + 1
+    return tl.maximum(tl.cdiv(tl.sum(sizes), pieces), quickest)
 
 
 @triton.jit

@@ -149,7 +149,7 @@ class TritonLatent:
             T=narrow,
             partial=split.partial,
             pieces=split.pieces,
-            LAUNCH_DEPENDENTS=tuning.pdl,
+            PDL=tuning.pdl,
             **shared,
         )
 

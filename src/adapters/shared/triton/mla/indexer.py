@@ -10,7 +10,7 @@ from .....ports.ops.latent import LayerNorm
 from .....ports.ops.latent_checks import check_index_store, check_latent_attend, check_select
 from ..arguments import matrix
 from ..batch import batch_arguments
-from ..kernels.mla.attention import SHORTEST_RUN, gather
+from ..kernels.mla.attention import gather
 from ..kernels.mla.cache import store_index
 from ..kernels.mla.indexer import pick, score
 from ..launch import DeviceCommand, Launch, pieces, power_of_two, within
@@ -20,6 +20,8 @@ from .tuning import LatentJob
 
 _SCORING_RESIDENTS = 4
 _PICK_SPAN = 2048
+# A run of fewer keys saves less than its merge costs.
+_SHORTEST_RUN = 128
 
 
 @attrs.frozen(kw_only=True)
@@ -104,7 +106,7 @@ class TritonSparseLatent(TritonLatent):
             for first in range(0, tokens, at_once):
                 rows = min(at_once, tokens - first)
                 runs = pieces(tuning.processors * _SCORING_RESIDENTS, rows)
-                runs = min(runs, pieces(context, SHORTEST_RUN.value))
+                runs = min(runs, pieces(context, _SHORTEST_RUN))
                 launch_score(rows * runs, first, tokens, sequences, runs)
                 launch_pick(rows, first, tokens, sequences)
 
@@ -139,7 +141,7 @@ class TritonSparseLatent(TritonLatent):
 
         def queue(shape: StepShape) -> None:
             if tokens := within(shape.tokens, min(around.capacity, len(selected))):
-                runs = max(1, min(split.pieces // tokens, top_k // SHORTEST_RUN.value))
+                runs = max(1, min(split.pieces // tokens, top_k // _SHORTEST_RUN))
                 around.absorb(tokens)
                 launch(tokens * runs * split.across, runs)
                 if runs > 1:

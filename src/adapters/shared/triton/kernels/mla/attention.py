@@ -19,13 +19,11 @@ import triton.language as tl
 
 from ..pdl import await_inputs, let_next_start
 from ..rows import row_at
-from ..softmax import LOWEST, claim, ranges
+from ..softmax import LOWEST, claim, ranges, run_length
 from ..split_kv import claim_run, count_runs, join_runs, run_keys, splits_keys
 from .cache import find_keys, read_keys, read_rows
 
 _UNSPECIALISED = ["tokens", "sequences", "table_stride", "columns", "blocks"]
-SHORTEST_RUN = tl.constexpr(128)
-"""A run of fewer keys saves less than its merge costs."""
 # Weights are kept times 2^14. In float16, those of a long context would else round to nothing.
 _LIFT = tl.constexpr(14.0)
 
@@ -36,6 +34,7 @@ def project(
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each head of x times that head's own matrix."""
+    let_next_start(PDL)
     across: tl.constexpr = (P.outputs + OUTPUTS - 1) // OUTPUTS
     head, tile = tl.program_id(0) // across % P.heads, tl.program_id(0) // (across * P.heads)
     rows = tile * ROWS + tl.arange(0, ROWS)
@@ -217,31 +216,32 @@ def prefill(
 def decode(
     tokens, sequences, given, latents, rotaries, batch, table_stride, columns, blocks,
     partial, pieces, H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr,
-    LAUNCH_DEPENDENTS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """The sequences with one query, and all of them in a step that `prefill` is spared."""
-    let_next_start(LAUNCH_DEPENDENTS)
+    let_next_start(PDL)
     across: tl.constexpr = (H.heads + T.rows - 1) // T.rows
     heads, each = tl.program_id(0) % across * T.rows + tl.arange(0, T.rows), tl.arange(0, SEQUENCES)
     starts, counts, lengths = ranges(batch, each, sequences, tokens, columns, H)
     sizes = tl.where(counts == 1, tl.cdiv(lengths, T.keys), 0)
-    run_size = tl.maximum(tl.cdiv(tl.sum(sizes), pieces), (SHORTEST_RUN + T.keys - 1) // T.keys)
     taken = (counts == 1) | ((counts > 1) & (tokens <= sequences))
-    shares = tl.where(taken, tl.maximum(sizes // run_size, 1), 0)
+    shares = tl.where(taken, tl.maximum(sizes // run_length(sizes, pieces), 1), 0)
     split = tl.where(shares > 1, shares, 0)
     firsts = tl.cumsum(split, 0) - split
+    sequence, run, runs = claim(shares, tl.program_id(0) // across)
+    place = tl.sum(tl.where(each == sequence, firsts, 0)) + run
+    start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
     if tl.program_id(0) == 0:
+        await_inputs(PDL)  # even if it has no run, for the sake of the kernels after this one
         tl.store(partial.tokens + each, starts)
         tl.store(partial.firsts + each, firsts)
         tl.store(partial.runs + each, shares)
-    sequence, run, runs = claim(shares, tl.program_id(0) // across)
     if runs == 0:
         return
-    place = tl.sum(tl.where(each == sequence, firsts, 0)) + run
-    start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
     table = batch.tables + sequence.to(tl.int64) * table_stride
     size = tl.cdiv(length, T.keys)
     first, last = run * size // runs * T.keys, (run + 1) * size // runs * T.keys
+    await_inputs(PDL)
     for query in range(count):
         token, end = start + query, tl.minimum(last, length - count + query + 1)
         mixed, score = _attend(
@@ -280,6 +280,7 @@ def gather(
 @triton.jit
 def merge(absorbed, partial, H: tl.constexpr, MOST: tl.constexpr, PDL: tl.constexpr):
     """One head of one token, from up to MOST runs, eight at a time so that their loads overlap."""
+    let_next_start(PDL)
     await_inputs(PDL)
     item, head = tl.program_id(0) // H.heads, tl.program_id(0) % H.heads
     runs = tl.load(partial.runs + item)

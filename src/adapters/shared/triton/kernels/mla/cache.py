@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..numbers import clamp_index, inverse_rms
-from ..pdl import await_inputs
+from ..pdl import await_inputs, let_next_start
 from ..rows import row_at
 
 
@@ -90,26 +90,27 @@ def store_latent(
     queries, compressed, positions, slots, rope, rope_rows, norm, eps,
     latents, rotaries, blocks, scale, H: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(PDL)
+    let_next_start(PDL)
     token = tl.program_id(0)
     slot, row = tl.load(slots + token), row_at(compressed, token)
     cos, sin = _angles(rope, rope_rows, tl.load(positions + token), H)
-
     columns = tl.arange(0, H.latent_width)
     live = columns < H.latent_size
-    latent = tl.load(row + columns, live, 0.0).to(tl.float32)
-    latent *= inverse_rms(tl.sum(latent * latent), H.latent_size, eps)
-    latent *= tl.load(norm + columns, live, 0.0)
-    _write(latents, slot, blocks, columns, live, latent, scale, H)
-
+    gains = tl.load(norm + columns, live, 0.0)
     low, high, paired = _pairs(H.interleaved, H)
+
+    # Every load comes before the first store, so that they overlap.
+    await_inputs(PDL)
+    latent = tl.load(row + columns, live, 0.0).to(tl.float32)
     x = tl.load(row + H.latent_size + low, paired, 0.0).to(tl.float32)
     y = tl.load(row + H.latent_size + high, paired, 0.0).to(tl.float32)
-    _write(rotaries, slot, blocks, low, paired, x * cos - y * sin, scale, H)
-    _write(rotaries, slot, blocks, high, paired, y * cos + x * sin, scale, H)
-
     first = row_at(queries, token) + H.key_size
     _rotate_heads(first, cos, sin, H.heads, H.key_size + H.rotary_size, H.interleaved, H)
+
+    latent = latent * inverse_rms(tl.sum(latent * latent), H.latent_size, eps) * gains
+    _write(latents, slot, blocks, columns, live, latent, scale, H)
+    _write(rotaries, slot, blocks, low, paired, x * cos - y * sin, scale, H)
+    _write(rotaries, slot, blocks, high, paired, y * cos + x * sin, scale, H)
 
 
 @triton.jit
