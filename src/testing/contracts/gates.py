@@ -26,7 +26,7 @@ class GatesContract:
         def expect(x: Tensor, gate: Tensor) -> Tensor:
             active: Tensor = gate / (1 + (-gate).exp())
             runs = (x * active if first else x).unflatten(1, (-1, size))
-            roots = (runs.square().mean(2) + norm.eps).sqrt().repeat_interleave(size, 1)
+            roots: Tensor = (runs.square().mean(2) + norm.eps).sqrt().repeat_interleave(size, 1)
             return x * active / roots * norm.weight.cpu()
 
         bind, out = harness.runtime[GATED_NORM].bind, gate if first else x

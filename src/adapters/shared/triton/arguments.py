@@ -27,7 +27,7 @@ class Gains(NamedTuple):
 
 
 def gains(norm: Norm | None) -> Gains | None:
-    return norm and Gains(norm.weight, float(norm.eps))
+    return None if norm is None else Gains(norm.weight, float(norm.eps))
 
 
 def triton_dtype(dtype: torch.dtype) -> object:

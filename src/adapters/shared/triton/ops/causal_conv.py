@@ -1,5 +1,7 @@
 """The causal convolution op."""
 
+from typing import Any
+
 import attrs
 from torch import Tensor
 
@@ -32,7 +34,7 @@ class TritonCausalConv:
         check_causal_conv(x, spec, weights, batch, out, gates)
         tuning, held = self._target.tuning, states(batch, spec.state)
         tiles, state_pieces = tuning.recurrent.conv, spec.state.pieces
-        shared = {
+        shared: dict[str, Any] = {
             "x": matrix(x),
             "gates": gates and tuple(map(matrix, gates)),
             "weight": matrix(weights.weight),

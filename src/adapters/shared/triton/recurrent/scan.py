@@ -63,7 +63,7 @@ def bind_scan(
     tuning, given = target.tuning.recurrent, (inputs.q, inputs.k, inputs.v, inputs.dt, beta)
     capacity = min(len(each) for each in (*given, out) if each is not None)
     held, keys = states(batch, spec.state), power_of_two(max(spec.key_size, _FEWEST_KEYS))
-    shared = {
+    shared: dict[str, Any] = {
         "inputs": _Inputs(*map(matrix, given)),
         "decay": _Decay(decay.rate, decay.bias, tuple(map(float, decay.limits))),
         "skip": skip,
@@ -97,8 +97,9 @@ def _bind_chunks(
 ) -> Pass:
     factors = target.scratch("chunk factors", (3, spec.heads, capacity), torch.float32)
     squares = target.scratch("chunk squares", (2, capacity, spec.heads, tiles.rows), dtype)
-    both = shared | {
-        "chunks": _Chunks(*map(matrix, factors), *squares),
+    g, q_factors, k_factors = map(matrix, factors)
+    both: dict[str, Any] = shared | {
+        "chunks": _Chunks(g, q_factors, k_factors, *squares),
         "SEQUENCES": held_sequences(most_sequences(shared["batch"])),
         "ROWS": tiles.rows,
     }

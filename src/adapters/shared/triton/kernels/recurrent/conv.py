@@ -16,7 +16,8 @@ from .state import claim_tile, next_target, piece_at, place_of, rows_of
 @triton.jit
 def _read_weights(weight, bias, channels, C: tl.constexpr):
     TAPS: tl.constexpr = C.taps
-    taps, live = (), channels < C.channels
+    taps: tl.tuple = ()
+    live = channels < C.channels
     for tap in tl.static_range(TAPS):
         taps += (tl.load(weight.data + tap * weight.stride + channels, live, 0.0),)
     return taps, 0.0 if bias is None else tl.load(bias + channels, live, 0.0)
@@ -59,7 +60,7 @@ def conv_steps(
     source, resumes = piece_at(batch, place, tl.load(batch.sources + sequence))
     await_inputs(PDL)
 
-    past = ()
+    past: tl.tuple = ()
     for age in tl.static_range(HELD):
         past += (tl.load(source + age * SPAN + lanes, resumes & (count > 0), 0.0),)
     tl.debug_barrier()
@@ -101,7 +102,7 @@ def conv_tiles(
     for row in range(first, tl.minimum(first + ROWS, end), TURN):
         rows = row + tl.arange(0, TURN)[:, None]
         live = (rows >= start + TAPS - 1) & (rows < end) & (channels < C.channels)
-        window = ()
+        window: tl.tuple = ()
         for tap in tl.static_range(TAPS):
             window += (_read_input(x, gates, rows + (tap + 1 - TAPS), channels, live),)
         _write_output(window, weights, gates, out, rows, channels, live, C)
