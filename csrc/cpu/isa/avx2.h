@@ -184,38 +184,57 @@ HEXINFER_INLINE void multiply_add(__m256i& sum, __m256i input, __m256i weights) 
 }
 #endif
 
-// 6 rows x 16 channels fill 12 of the 16 registers, so a panel takes two passes. Up to two rows
-// take it in one.
+// Adds the products of the inputs from `begin` to `end`, in Vectors x 8 channels from `first` on.
+template <int Rows, int Vectors>
+HEXINFER_INLINE void int8_pass(const Int8Input* rows, Index stride, const std::int8_t* panel,
+                               Index begin, Index end, Index first, std::int32_t* sums,
+                               Prefetcher& ahead) {
+  const auto place = [&](int i) { return sums + i / Vectors * kPanel + first + 8 * (i % Vectors); };
+  __m256i totals[Rows][Vectors];
+  HEXINFER_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) totals[i / Vectors][i % Vectors] = load256(place(i));
+  for (Index chunk = begin; chunk < end; chunk += kLanes) {
+    ahead.advance();
+    HEXINFER_UNROLL
+    for (Index step = 0; step < kLanes; step += kInt8Group) {
+      const Index k = chunk + step;
+      __m256i weights[Vectors];
+      HEXINFER_UNROLL
+      for (int v = 0; v < Vectors; ++v)
+        weights[v] = eight_channels(panel + k * kPanel + (first + 8 * v) * kInt8Group);
+      HEXINFER_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const __m256i input = _mm256_set1_epi32(load32(rows + row * stride + k));
+        HEXINFER_UNROLL
+        for (int v = 0; v < Vectors; ++v) multiply_add(totals[row][v], input, weights[v]);
+      }
+    }
+  }
+  HEXINFER_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i)
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(place(i)), totals[i / Vectors][i % Vectors]);
+}
+
+// Their 4 KiB of a panel stay in the first-level cache from one pass to the next.
+constexpr Index kPassInputs = 128;
+
+// 6 rows x 16 channels fill 12 of the 16 registers, so a panel takes two passes. They take turns
+// and share the prefetching, or memory would idle during the second. Up to two rows need only one.
 template <int Rows>
 void int8_tile(const Int8Input* rows, Index stride, const std::int8_t* panel, Index inputs,
                std::int32_t* sums, Prefetcher ahead) {
-  constexpr int kVectors = Rows <= 2 ? 4 : 2;
-  for (Index first = 0; first < kPanel; first += 8 * kVectors, ahead.lines = 0) {
-    __m256i totals[Rows][kVectors];
-    HEXINFER_UNROLL
-    for (int i = 0; i < Rows * kVectors; ++i)
-      totals[i / kVectors][i % kVectors] = _mm256_setzero_si256();
-    for (Index chunk = 0; chunk < inputs; chunk += kLanes) {
-      ahead.advance();
-      HEXINFER_UNROLL
-      for (Index step = 0; step < kLanes; step += kInt8Group) {
-        const Index k = chunk + step;
-        __m256i weights[kVectors];
-        HEXINFER_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          weights[v] = eight_channels(panel + k * kPanel + (first + 8 * v) * kInt8Group);
-        HEXINFER_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          const __m256i input = _mm256_set1_epi32(load32(rows + row * stride + k));
-          HEXINFER_UNROLL
-          for (int v = 0; v < kVectors; ++v) multiply_add(totals[row][v], input, weights[v]);
-        }
+  __builtin_memset(sums, 0, Rows * kPanel * sizeof(std::int32_t));
+  if constexpr (Rows <= 2) {
+    int8_pass<Rows, 4>(rows, stride, panel, 0, inputs, 0, sums, ahead);
+  } else {
+    const Index lines = ahead.lines;
+    for (Index begin = 0; begin < inputs; begin += kPassInputs) {
+      const Index end = least(inputs, begin + kPassInputs);
+      HEXINFER_ROLLED
+      for (Index pass = 0; pass < 2; ++pass) {
+        ahead.lines = (lines + pass) / 2;
+        int8_pass<Rows, 2>(rows, stride, panel, begin, end, pass * kPanel / 2, sums, ahead);
       }
-    }
-    HEXINFER_UNROLL
-    for (int i = 0; i < Rows * kVectors; ++i) {
-      std::int32_t* place = sums + i / kVectors * kPanel + first + 8 * (i % kVectors);
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(place), totals[i / kVectors][i % kVectors]);
     }
   }
 }
