@@ -165,8 +165,9 @@ using Int8Input = std::uint8_t;
 constexpr Index kInt8Group = 4;
 
 HEXINFER_INLINE __m256i eight_channels(const std::int8_t* p) { return load256(p); }
-HEXINFER_INLINE void multiply_add(__m256i& sum, __m256i input, __m256i weights) {
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(input), "x"(weights));
+HEXINFER_INLINE void multiply_add_two(__m256i* sums, __m256i input, const __m256i* weights) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums[0]) : "x"(input), "x"(weights[0]));
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums[1]) : "x"(input), "x"(weights[1]));
 }
 #else
 // AVX2's own 8-bit product saturates, so both sides are widened to 16 bits.
@@ -176,11 +177,12 @@ constexpr Index kInt8Group = 2;
 HEXINFER_INLINE __m256i eight_channels(const std::int8_t* p) {
   return _mm256_cvtepi8_epi16(load128(p));
 }
-HEXINFER_INLINE void multiply_add(__m256i& sum, __m256i input, __m256i weights) {
+// Zen 3 spreads these over its pipes better when both products come before both sums.
+HEXINFER_INLINE void multiply_add_two(__m256i* sums, __m256i input, const __m256i* weights) {
   __m256i product;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-      : "+x"(sum), "=&x"(product)
-      : "x"(input), "x"(weights));
+  asm("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+      : "+&x"(sums[0]), "+&x"(sums[1]), "=&x"(product), "+&x"(input)
+      : "x"(weights[0]), "x"(weights[1]));
 }
 #endif
 
@@ -206,7 +208,7 @@ HEXINFER_INLINE void int8_pass(const Int8Input* rows, Index stride, const std::i
       for (int row = 0; row < Rows; ++row) {
         const __m256i input = _mm256_set1_epi32(load32(rows + row * stride + k));
         HEXINFER_UNROLL
-        for (int v = 0; v < Vectors; ++v) multiply_add(totals[row][v], input, weights[v]);
+        for (int v = 0; v < Vectors; v += 2) multiply_add_two(totals[row] + v, input, weights + v);
       }
     }
   }

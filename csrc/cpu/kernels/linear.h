@@ -172,6 +172,29 @@ inline void layer_values(const Factor& factor, Index inputs, const Tile& tile, f
   }
 }
 
+// One int8 layer with a whole panel goes from its sums to the output in one pass. With few inputs,
+// as in an encoder, the passes of the general case would show.
+inline void write_int8_tile(const LinearArgs& args, const Tile& tile) {
+  const Panels panels = args.main.panels;
+  prefetch_scales(panels, tile.panel);
+  alignas(64) std::int32_t own[kTileRows * kPanel];
+  const TileSums sums = tile_sums(args.main, args.padded_inputs, tile, own);
+  for (Index i = 0; i < tile.rows; ++i) {
+    const Index row = tile.first_row + i;
+    const RowScale input = args.main.row_scales[row];
+    float* out = args.out + row * args.out_stride;
+    const float* residual = args.residual ? args.residual + row * args.residual_stride : nullptr;
+    HEXINFER_UNROLL
+    for (Index first = 0; first < kPanel; first += kLanes) {
+      const Index column = tile.panel * kPanel + first;
+      FP32Vec16 y = dequantize(sums.values + i * sums.stride + first, input, panels, column);
+      if (panels.bias) y = y + load(panels.bias + column);
+      if (residual) y = y + load(residual + column);
+      y.store(out + column);
+    }
+  }
+}
+
 void linear(const LinearArgs& args, Index panel, Index first_row, Index end_row) {
   const Index first_column = panel * kPanel,
               end_column = least(args.outputs, first_column + kPanel);
@@ -180,6 +203,10 @@ void linear(const LinearArgs& args, Index panel, Index first_row, Index end_row)
     tile.rows = least(kTileRows, end_row - tile.first_row);
     for (Index row = tile.first_row; row < tile.first_row + tile.rows; ++row)
       prefetch_outputs(args, panel, row);
+    if (!args.gated && args.main.panels.type == Type::i8 && end_column - first_column == kPanel) {
+      write_int8_tile(args, tile);
+      continue;
+    }
 
     alignas(64) float values[kTileRows * kPanel], up[kTileRows * kPanel];
     layer_values(args.main, args.padded_inputs, tile, values);
