@@ -8,26 +8,27 @@
 namespace hexinfer {
 namespace {
 
-constexpr int kShrinkRows = kAccumulators >= 20 ? 4 : kAccumulators >= 12 ? 2 : 1;
+// With few registers a tile gives up ranks for rows, which share the widening of each weight.
+constexpr int kShrinkRows = kAccumulators >= 20 ? 4 : kAccumulators >= 12 ? 2 : kAccumulators / 2;
 constexpr Index kPanelsAhead = 4;
 
-template <int Rows, typename W>
-void shrink_tile(const ShrinkArgs& args, Index first_row) {
+template <int Rows, int Ranks, typename W>
+void shrink_tile(const ShrinkArgs& args, Index first_row, Index first_rank) {
   const float* x = args.x + first_row * args.x_stride;
-  const W* a[kShrinkRanks];
-  FP32Vec16 sums[Rows][kShrinkRanks];
+  const W* a[Ranks];
+  FP32Vec16 sums[Rows][Ranks];
   HEXINFER_UNROLL
-  for (Index r = 0; r < kShrinkRanks; ++r) {
+  for (Index r = 0; r < Ranks; ++r) {
     // Past the last rank it reads that one again, which spares the loop its tests.
-    a[r] = reinterpret_cast<const W*>(args.a) + least(r, args.ranks - 1) * args.inputs;
+    a[r] = reinterpret_cast<const W*>(args.a) + least(first_rank + r, args.ranks - 1) * args.inputs;
     HEXINFER_UNROLL
     for (int row = 0; row < Rows; ++row) sums[row][r] = all(0);
   }
   Prefetcher ahead = {reinterpret_cast<std::uintptr_t>(args.next),
-                      first_row ? 0 : kShrinkRanks * kLanes * Index{sizeof(W)} / 64};
+                      first_row || first_rank ? 0 : kShrinkRanks * kLanes * Index{sizeof(W)} / 64};
   const auto add = [&](Index i, Index count) __attribute__((always_inline)) {
     HEXINFER_UNROLL
-    for (Index r = 0; r < kShrinkRanks; ++r) {
+    for (Index r = 0; r < Ranks; ++r) {
       const FP32Vec16 weights = load(a[r] + i, count);
       HEXINFER_UNROLL
       for (int row = 0; row < Rows; ++row)
@@ -38,17 +39,21 @@ void shrink_tile(const ShrinkArgs& args, Index first_row) {
   for (; i + kLanes <= args.inputs; i += kLanes) ahead.advance(), add(i, kLanes);
   if (i < args.inputs) add(i, args.inputs - i);
   HEXINFER_UNROLL
-  for (Index at = 0; at < Rows * kShrinkRanks; ++at) {
-    const Index row = at / kShrinkRanks, r = at % kShrinkRanks;
-    if (r < args.ranks) args.out[(first_row + row) * args.out_stride + r] = sum_of(sums[row][r]);
+  for (Index at = 0; at < Rows * Ranks; ++at) {
+    const Index row = at / Ranks, r = at % Ranks;
+    if (first_rank + r < args.ranks)
+      args.out[(first_row + row) * args.out_stride + first_rank + r] = sum_of(sums[row][r]);
   }
 }
 
 void shrink(const ShrinkArgs& args) {
   with_float_type(args.type, [&]<typename W>(W) {
     for (Index row = 0; row < args.rows; row += kShrinkRows)
-      with_count<kShrinkRows>(least(kShrinkRows, args.rows - row),
-                              [&](auto rows) { shrink_tile<rows.value, W>(args, row); });
+      with_count<kShrinkRows>(least(kShrinkRows, args.rows - row), [&](auto rows) {
+        constexpr int kRanks = rows.value * kShrinkRanks <= kAccumulators ? kShrinkRanks : 2;
+        for (Index rank = 0; rank < args.ranks; rank += kRanks)
+          shrink_tile<rows.value, kRanks, W>(args, row, rank);
+      });
   });
 }
 
