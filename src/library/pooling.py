@@ -1,6 +1,6 @@
 """`llm.embed` and `llm.score`, over a pooling engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -51,10 +51,12 @@ def score(
 
 
 def _listed(prompts: object) -> Sequence[object]:
-    """An array or a table's column of texts is a list of them. A list of ids is one prompt."""
+    """An array, a table's column or a generator is a list. A list of ids is one prompt."""
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], int))
-    return prompts if isinstance(prompts, list | tuple) and several else [prompts]
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = list(prompts)
+    return [listed] if listed and isinstance(listed[0], int) else listed
 
 
 def _results(engine: PoolingEngine, request: PoolingRequest, label: str, show: bool) -> Any:

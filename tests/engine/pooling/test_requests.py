@@ -63,6 +63,7 @@ def test_ids_dicts_and_arrays_are_the_same_input(bert, llm):
         ids,
         [ids],
         np.array(TEXTS[:1]),
+        iter(TEXTS[:1]),
     ):
         assert embeddings(llm, prompt).equal(expected)
     assert llm.embed([]) == []
