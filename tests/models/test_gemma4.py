@@ -91,9 +91,20 @@ def test_w4a8_makes_the_per_layer_table_6_bits_and_the_plan_counts_it(tmp_path):
     assert planned < 4096 * 256 * 2
 
 
-def test_a_gpu_takes_heads_of_512_in_its_own_kernels(tmp_path):
-    plan = plan_model(default_sizes(tmp_path), EngineOptions(max_model_len=4096), profile="h100")
-    assert plan.attention_backend == "triton_attn"
+@pytest.mark.parametrize(
+    ("profile", "dtype", "backend"),
+    [
+        ("h100", "auto", "triton_attn"),
+        ("l4", "float32", "triton_attn"),
+        ("mi300x", "bfloat16", "triton_attn"),
+        ("mi300x", "float32", "reference"),
+        ("t4", "auto", "reference"),
+    ],
+)
+def test_heads_of_512_get_a_gpus_own_kernels_where_they_fit(tmp_path, profile, dtype, backend):
+    folder = default_sizes(tmp_path, dtype="bfloat16", num_hidden_layers=6)
+    plan = plan_model(folder, EngineOptions(max_model_len=4096, dtype=dtype), profile=profile)
+    assert plan.attention_backend == backend
 
 
 @pytest.mark.parametrize(

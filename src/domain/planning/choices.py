@@ -23,7 +23,7 @@ from ..platform.declaration import (
 from ..units import format_bytes
 from .footprint import StepLimits
 from .options import EngineOptions
-from .routing import AttentionRequest, route_attention
+from .routing import AttentionRequest, device_lacks, route_attention
 
 # A sequence of a model with state is counted at this length, with one snapshot.
 _USUAL_TOKENS = 512
@@ -106,7 +106,7 @@ def choose_attention(
     )
     chosen = options.attention_backend or "auto"
     named = None if chosen.lower() == "auto" else chosen
-    return route_attention(platform, request, named, device.missing_backends)
+    return route_attention(platform, request, named, device_lacks(platform, device, request))
 
 
 def choose_linear_backend(

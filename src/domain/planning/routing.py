@@ -9,7 +9,7 @@ from ..decision import Decision
 from ..dtypes import DType, KVDType
 from ..errors import HexinferError
 from ..model.spec import AttentionKind
-from ..platform.declaration import AttentionBackendSpec, Platform
+from ..platform.declaration import AttentionBackendSpec, DeviceFacts, Platform
 
 
 @attrs.frozen(kw_only=True)
@@ -42,13 +42,26 @@ def backend_lacks(backend: AttentionBackendSpec, request: AttentionRequest) -> s
     return None
 
 
+def device_lacks(
+    platform: Platform, device: DeviceFacts, request: AttentionRequest
+) -> dict[str, str]:
+    """What each backend lacks for this request on this device, beyond its declaration."""
+    lacks = {}
+    if DType.FLOAT32.value in (request.dtype.value, request.kv_dtype.value):
+        for backend in platform.backends:
+            limit = backend.max_float32_head_size(device)
+            if limit is not None and request.head_size > limit:
+                lacks[backend.name] = f"head size {request.head_size} in float32 on {device.name}"
+    return lacks | dict(device.missing_backends)
+
+
 def route_attention(
     platform: Platform,
     request: AttentionRequest,
     chosen: str | None = None,
     missing: Mapping[str, str] | None = None,
 ) -> Decision[AttentionBackendSpec]:
-    """`missing` is the device's `missing_backends`."""
+    """`missing` is what some backends lack on the device, as in its `missing_backends`."""
     missing = missing or {}
     backends = {backend.name: backend for backend in platform.backends}
     lacks = {

@@ -48,6 +48,8 @@ class AttentionBackendSpec:
     sinks: bool = False
     """It honours `AttentionSpec.sinks`, as a `SinkAttentionBackend`."""
     max_head_size: int | None = None
+    max_float32_head_size: Callable[["DeviceFacts"], int | None] = lambda device: None
+    """A device's lower limit, if it has one, where the model or its cache is float32."""
     cache_spec: Callable[[ModelSpec, int, KVDType], CacheSpec] = dense_cache
     """A layer's planes. The model that it is given has the dtype that it will run in."""
 

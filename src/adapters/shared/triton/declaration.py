@@ -12,11 +12,18 @@ from ....domain.model.spec import AttentionKind
 from ....domain.platform.declaration import (
     REFERENCE_MLA,
     AttentionBackendSpec,
+    DeviceFacts,
     LinearBackendSpec,
     WeightFormat,
 )
 from ..op_table import op_names
 from . import ops
+
+
+def _max_float32_head_size(device: DeviceFacts) -> int | None:
+    """A wider head's smallest tile takes 98 KiB of shared memory, which NVIDIA has from sm_80."""
+    return None if (device.cuda_capability or (0, 0)) >= (8, 0) else 256
+
 
 TRITON_OPS = op_names(ops)
 TRITON_LINEAR = LinearBackendSpec(name="native", weight_formats=tuple(WeightFormat))
@@ -28,6 +35,7 @@ TRITON_ATTENTION = AttentionBackendSpec(
     softcap=True,
     sinks=True,
     max_head_size=512,
+    max_float32_head_size=_max_float32_head_size,
 )
 TRITON_MLA = attrs.evolve(REFERENCE_MLA, name="triton_mla", max_head_size=512 + 64)
 MLA_SPARSE = attrs.evolve(TRITON_MLA, name="mla_sparse", kind=AttentionKind.SPARSE_MLA)
