@@ -39,9 +39,9 @@ class ExpertsSpec:
     normalized: bool = False
     scale: float = 1.0
     clamp: ClampedGate | None = None
-    """In place of SiLU, as in gpt-oss. The router's logits and all layers then have biases too."""
+    """In place of SiLU, as in gpt-oss. It implies `biased`."""
     gelu: bool = False
-    """In place of SiLU, as in Gemma 4. The router then has its own norm, and a scale for each."""
+    """In place of SiLU, as in Gemma 4. It implies `scaled_router`."""
     relu2: bool = False
     """The experts have no gate, as in Nemotron-H: each is `down(max(up(x), 0) ** 2)`."""
 
@@ -67,6 +67,16 @@ class ExpertsSpec:
     @property
     def group_size(self) -> int:
         return self.count // self.groups
+
+    @property
+    def biased(self) -> bool:
+        """The router's logits and every expert's layers have biases."""
+        return self.clamp is not None
+
+    @property
+    def scaled_router(self) -> bool:
+        """The router has its own norm, and a scale for each expert."""
+        return self.gelu
 
     @property
     def op(self) -> str:

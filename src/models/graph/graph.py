@@ -55,7 +55,7 @@ def trace(forward: Callable[[Scope], Value]) -> Graph:
     buffers, places = assign_buffers(nodes[: nodes.index(head)], head.reads)
     _check_attention(nodes, places)
     _check_convolutions(nodes, places)
-    if any(isinstance(n, Experts) and n.stored.spec.gelu and not n.norm for n in nodes):
+    if any(isinstance(n, Experts) and n.stored.spec.scaled_router and not n.norm for n in nodes):
         raise HexinferError("Experts with GELU must read a norm that nothing else reads.")
     return Graph(
         nodes=nodes,

@@ -48,7 +48,7 @@ class StoredExperts:
         """One expert's gate, if it has one, up and down."""
         expert = f"{self.module}.{self.names.expert.format(index)}"
         wide, narrow = (self.spec.inner, self.spec.width), (self.spec.width, self.spec.inner)
-        bias, idle = bool(self.spec.clamp), index >= self.spec.chosen
+        bias, idle = self.spec.biased, index >= self.spec.chosen
         *names, down = (f"{expert}.{name}" for name in self.names.layers[self.spec.relu2 :])
 
         def layer(name: str, shape: tuple[int, int]) -> LinearSpec:
@@ -63,7 +63,7 @@ class StoredExperts:
         name = f"{module}.{self.names.router}"
         stored = StoredLayer(tensors, name, count, self.spec.width, slice(0, count))
         weight = as_floats(read_layer(stored, scheme_of(name))).float()
-        if self.spec.gelu:
+        if self.spec.scaled_router:
             gains = tensors.read(f"{module}.{self.names.gains}", (self.spec.width,)).float()
             scales = tensors.read(f"{module}.{self.names.scales}", (count,)).float()
             return Router(weight, gains=gains / math.sqrt(self.spec.width), scales=scales)

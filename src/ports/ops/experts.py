@@ -26,11 +26,11 @@ class Router:
     bias: Tensor | None = None
     """[experts]. It changes which experts are chosen, and not their weights."""
     logit_bias: Tensor | None = None
-    """[experts]. The router has one just when the spec has a `clamp`."""
+    """[experts]. The router has one just when the spec is `biased`."""
     gains: Tensor | None = None
     """[width]. They take the place of the op's norm's weight, for the router alone."""
     scales: Tensor | None = None
-    """[experts]: a factor on each one's weight. It has these and `gains` just with `spec.gelu`."""
+    """[experts]: a factor on each one's weight. Only a `scaled_router` has these and `gains`."""
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.weight, self.bias, self.logit_bias, self.gains, self.scales
@@ -49,7 +49,7 @@ class Expert:
     up: Tensor | Weight
     down: Tensor | Weight
     biases: tuple[Tensor, ...] = ()
-    """Of the three, as float32 [outputs]. It has them just when the spec has a `clamp`."""
+    """Of the three, as float32 [outputs]. It has them just when the spec is `biased`."""
 
     def weights(self, *, quantize: bool) -> tuple[Weight, ...]:
         """Any gate, then up and down, as a linear op would be given them."""

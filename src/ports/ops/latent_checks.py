@@ -101,9 +101,9 @@ def checked_experts(
     given = () if router.logit_bias is None else (router.logit_bias,)
     _check_biases("The router", spec, given, (spec.count,))
     for name, size in (("gains", spec.width), ("scales", spec.count)):
-        if ((tensor := getattr(router, name)) is not None) != spec.gelu:
+        if ((tensor := getattr(router, name)) is not None) != spec.scaled_router:
             raise HexinferError(f"The router must have {name} just when the experts have GELU.")
-        if spec.gelu:
+        if spec.scaled_router:
             check_tensor(f"The router's {name}", tensor, (size,), _FLOAT)
     dtypes: tuple[DType, ...] = MODEL_DTYPES
     count, wide = 0, (spec.inner, spec.width)
@@ -137,7 +137,7 @@ def check_experts(x: Tensor, spec: ExpertsSpec, out: Tensor, norm: Norm | None) 
 def _check_biases(
     owner: str, spec: ExpertsSpec, biases: Sequence[Tensor], sizes: Sequence[int]
 ) -> None:
-    if len(biases) != (len(sizes) if spec.clamp else 0):
+    if len(biases) != (len(sizes) if spec.biased else 0):
         raise HexinferError(
             f"{owner} must have a bias for each layer just when the gate is clamped."
         )

@@ -49,12 +49,12 @@ def float_experts(harness: Harness, spec: ExpertsSpec) -> tuple[Router, list[Exp
     bias = harness.between(-0.9, -0.5, spec.count) if spec.sigmoid else None
     experts = [Expert(layer(*wide), layer(*wide), layer(*narrow)) for _ in range(spec.count)]
     router = Router(layer(spec.count, spec.width, torch.float32), bias)
-    if spec.gelu:
+    if spec.scaled_router:
         gains, scales = (harness.between(0.5, 2, size) for size in (spec.width, spec.count))
         return attrs.evolve(router, gains=gains, scales=scales), experts
     if spec.relu2:
         return router, [attrs.evolve(expert, gate=None) for expert in experts]
-    if spec.clamp is None:
+    if not spec.biased:
         return router, experts
     sizes = (spec.inner, spec.inner, spec.width)
     return attrs.evolve(router, logit_bias=harness.between(-1, 1, spec.count)), [

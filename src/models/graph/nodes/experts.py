@@ -41,8 +41,8 @@ class Experts(Matmul):
     @property
     def float32_parameters(self) -> int:
         spec = self.stored.spec
-        each = self.width + self.stored.has_bias + bool(spec.clamp) + spec.gelu
-        return spec.count * each + self.width * spec.gelu
+        each = self.width + self.stored.has_bias + spec.biased + spec.scaled_router
+        return spec.count * each + self.width * spec.scaled_router
 
     def load(self, weights: WeightLoader) -> Bind:
         norm, weight = self.input_norm(weights), weights.experts(self.stored)
