@@ -90,6 +90,10 @@ struct Factor {
 
 enum class Activation { silu, gelu_tanh };
 
+// GELU in its tanh form is x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x)), since
+// (1 + tanh(z)) / 2 is the sigmoid of 2z.
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;
+
 struct LinearArgs {
   Factor main, up;
   bool gated;

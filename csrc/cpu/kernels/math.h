@@ -110,10 +110,10 @@ inline void rms_norm(const float* x, Index count, const Norm& norm, float* out) 
     store(load(x + i, count - i) * gain * load(norm.weight + i, count - i), out + i, count - i);
 }
 
-// Both are y times a sigmoid: GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
+// Both are y times a sigmoid.
 HEXINFER_INLINE FP32Vec16 gate(Activation activation, const FP32Vec16& y, const FP32Vec16& up) {
   const FP32Vec16 z =
-      activation == Activation::silu ? y : y * fma(y * y, all(0.0713548163f), all(1.59576912f));
+      activation == Activation::silu ? y : y * fma(y * y, all(kGeluCubic), all(kGeluLinear));
   return y / (all(1) + exp(all(0) - z)) * up;
 }
 

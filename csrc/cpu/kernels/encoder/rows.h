@@ -39,9 +39,8 @@ HEXINFER_INLINE FP32Vec16 log_normal_tail(const FP32Vec16& size) {
   return fma(tail, size, all(-0.693146706f));
 }
 
-// (1 + tanh(z)) / 2 is the sigmoid of 2z.
 HEXINFER_INLINE FP32Vec16 gelu_tanh(const FP32Vec16& x) {
-  return x / (all(1) + exp(x * fma(x * x, all(-0.0713548163f), all(-1.59576912f))));
+  return x / (all(1) + exp(x * fma(x * x, all(-kGeluCubic), all(-kGeluLinear))));
 }
 
 template <typename Function>

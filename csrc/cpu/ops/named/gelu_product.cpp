@@ -26,9 +26,8 @@ class GeluProduct final : public Op {
     for (Index row = task * task_rows_; row < std::min(rows_, (task + 1) * task_rows_); ++row) {
       const float *gate = gate_[row], *x = x_[row];
       float* out = out_[row];
-      // (1 + tanh(z)) / 2 is the sigmoid of 2z.
       for (Index i = 0; i < width; ++i)
-        share[i] = gate[i] * (1.59576912f + 0.0713548163f * gate[i] * gate[i]);
+        share[i] = gate[i] * (kGeluLinear + kGeluCubic * gate[i] * gate[i]);
       kernels.sigmoid(share, width, share);
       for (Index i = 0; i < width; ++i) out[i] = gate[i] * share[i] * x[i];
     }
