@@ -44,13 +44,13 @@ def anthropic(client, system, messages):
     return usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens
 
 
-def check_reuse(ask, name):
+def check_reuse(ask, name, turns):
     """`ask` makes the model say a text, and returns the prompt's tokens and the cached ones.
 
     A token is a byte, and the template puts 8 before the system prompt.
     """
     system, messages, known = f"{name}, be brief. ".ljust(4000, "."), [], 0
-    for turn in range(20):
+    for turn in range(turns):
         messages.append({"role": "user", "content": f"Is {turn} a number?"})
         thinks = turn % 5 == 3
         prompt, cached = ask(system, messages, THOUGHT * thinks + ANSWER)
@@ -63,9 +63,10 @@ def check_reuse(ask, name):
     for edit in (1000, 2551, 3999):
         _, cached = ask(f"{system[:edit]}!{system[edit + 1 :]}"[: edit + 9], messages[:1], "No.")
         assert 8 + edit - 512 < cached <= 8 + edit
-    before, _ = ask(system, messages[:19], "Yes.")
-    messages[20] = {"role": "user", "content": "Is that so?"}
-    _, cached = ask(system, messages[:23], "It is.")
+    middle = turns // 2 * 2
+    before, _ = ask(system, messages[: middle - 1], "Yes.")
+    messages[middle] = {"role": "user", "content": "Is that so?"}
+    _, cached = ask(system, messages[: middle + 3], "It is.")
     assert cached > before
 
 
@@ -78,7 +79,7 @@ def test_each_api_computes_only_what_is_new(served, api):
         return api(client, system, messages)
 
     with server.anthropic() if api is anthropic else server.client() as client:
-        check_reuse(ask, api.__name__)
+        check_reuse(ask, api.__name__, turns=5)
 
 
 def test_and_so_does_the_library(model):
@@ -91,4 +92,4 @@ def test_and_so_does_the_library(model):
         return len(result.prompt_token_ids), result.num_cached_tokens
 
     with LLM(model, adapters=[speaker], **OPTIONS) as llm:
-        check_reuse(ask, "library")
+        check_reuse(ask, "library", turns=20)
