@@ -173,7 +173,7 @@ class PromptReader(TextReader):
 
 
 def _no_tokenizer() -> RequestError:
-    return RequestError("The model has no tokenizer.json. Send it token ids as a prompt.")
+    return RequestError("The model has no tokenizer. Send token ids, or serve it with --tokenizer.")
 
 
 def _biases(biases: Mapping[str, float] | None) -> dict[int, float] | None:
