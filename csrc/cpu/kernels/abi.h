@@ -73,6 +73,7 @@ struct Norm {
 struct RowScale {
   float scale;
   std::int32_t offset;
+  std::int32_t terms = 0;  // for isa/avx2_pairs.h
 };
 
 // One layer's weights and its prepared input.
@@ -86,6 +87,7 @@ struct Factor {
   // For grouped weights, whose product [this call's rows][kPanel] is made first.
   Index chunk_stride = 0;
   const float* totals = nullptr;
+  const std::int32_t* terms = nullptr;  // of this call's panel, if it is multiplied in pairs
 };
 
 enum class Activation { silu, gelu_tanh };

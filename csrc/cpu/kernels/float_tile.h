@@ -17,9 +17,10 @@ void float_tile(const float* rows, Index stride, const W* panel, Index inputs, f
     FP32Vec16 sums[Rows][kVectors];
     HEXINFER_UNROLL
     for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = all(0);
-    for (Index chunk = 0; chunk < inputs; chunk += kLanes) {
+    const Index run = ahead.lines ? kLanes : inputs;
+    for (Index chunk = 0; chunk < inputs; chunk += run) {
       ahead.advance();
-      const Index end = least(inputs, chunk + kLanes);
+      const Index end = least(inputs, chunk + run);
       for (Index k = chunk; k < end; ++k) {
         FP32Vec16 weights[kVectors];
         HEXINFER_UNROLL

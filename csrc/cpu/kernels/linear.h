@@ -33,6 +33,10 @@ void prepare(const float* x, Index inputs, const Norm& norm, const InputScheme& 
     quantize_input<Int8Input>(row, count, out, *scale);
   else
     quantize_input<std::uint8_t>(row, count, out, *scale);
+#ifdef HEXINFER_PAIRED_INT8
+  if (scheme.format == RowFormat::int8)
+    scale->terms = row_terms(reinterpret_cast<const Int8Input*>(out), count);
+#endif
 }
 
 // Where one register tile lies, and which of its panel's tiles it is.
@@ -117,9 +121,19 @@ HEXINFER_INLINE TileSums tile_sums(const Factor& factor, Index inputs, const Til
       reinterpret_cast<const Int8Input*>(factor.rows + tile.first_row * factor.row_stride);
   const auto* panel =
       reinterpret_cast<const std::int8_t*>(panels.values + tile.panel * panels.stride);
+  const Index stride = factor.row_stride / Index{sizeof(Int8Input)};
+  const Prefetcher ahead = prefetcher(panels, inputs, 1, tile);
+#ifdef HEXINFER_PAIRED_INT8
+  if (factor.terms) {
+    with_count<kPairedRows>(tile.rows, [&](auto height) {
+      paired_tile<height.value>(rows, stride, factor.row_scales + tile.first_row, panel,
+                                factor.terms, inputs, own, ahead);
+    });
+    return {own, kPanel};
+  }
+#endif
   with_count<kTileRows>(tile.rows, [&](auto height) {
-    int8_tile<height.value>(rows, factor.row_stride / Index{sizeof(Int8Input)}, panel, inputs, own,
-                            prefetcher(panels, inputs, 1, tile));
+    int8_tile<height.value>(rows, stride, panel, inputs, own, ahead);
   });
   return {own, kPanel};
 }
@@ -195,12 +209,13 @@ inline void write_int8_tile(const LinearArgs& args, const Tile& tile) {
   }
 }
 
-void linear(const LinearArgs& args, Index panel, Index first_row, Index end_row) {
+template <Index Height>
+void linear_tiles(const LinearArgs& args, Index panel, Index first_row, Index end_row) {
   const Index first_column = panel * kPanel,
               end_column = least(args.outputs, first_column + kPanel);
-  Tile tile = {panel, first_row, 0, 0, (end_row - first_row + kTileRows - 1) / kTileRows};
-  for (; tile.first_row < end_row; tile.first_row += kTileRows, ++tile.number) {
-    tile.rows = least(kTileRows, end_row - tile.first_row);
+  Tile tile = {panel, first_row, 0, 0, (end_row - first_row + Height - 1) / Height};
+  for (; tile.first_row < end_row; tile.first_row += Height, ++tile.number) {
+    tile.rows = least(Height, end_row - tile.first_row);
     for (Index row = tile.first_row; row < tile.first_row + tile.rows; ++row)
       prefetch_outputs(args, panel, row);
     if (!args.gated && args.main.panels.type == Type::i8 && end_column - first_column == kPanel) {
@@ -221,6 +236,27 @@ void linear(const LinearArgs& args, Index panel, Index first_row, Index end_row)
       }
     }
   }
+}
+
+void linear(const LinearArgs& args, Index panel, Index first_row, Index end_row) {
+#ifdef HEXINFER_PAIRED_INT8
+  constexpr Index kLeastPairedRows = 24;  // a panel's terms cost about as much as a row
+  const auto suits = [](const Factor& f) { return f.panels.type == Type::i8 && !f.products; };
+  if (end_row - first_row >= kLeastPairedRows && suits(args.main) &&
+      (!args.gated || suits(args.up))) {
+    LinearArgs paired = args;
+    alignas(64) std::int32_t terms[2][kPanel];
+    const auto add_terms = [&](Factor& factor, std::int32_t* own) {
+      const std::byte* values = factor.panels.values + panel * factor.panels.stride;
+      channel_terms(reinterpret_cast<const std::int8_t*>(values), args.padded_inputs, own);
+      factor.terms = own;
+    };
+    add_terms(paired.main, terms[0]);
+    if (args.gated) add_terms(paired.up, terms[1]);
+    return linear_tiles<kPairedRows>(paired, panel, first_row, end_row);
+  }
+#endif
+  linear_tiles<kTileRows>(args, panel, first_row, end_row);
 }
 
 }  // namespace

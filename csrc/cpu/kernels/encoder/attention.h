@@ -15,6 +15,7 @@ namespace hexinfer {
 namespace {
 
 constexpr Index kKeyRun = 64;
+constexpr float kLog2E = 1.44269504f;
 
 // The scratch space, as offsets in floats.
 struct VarlenWork {
@@ -86,7 +87,20 @@ inline void hide_later_keys(float* scores, Index keys, Index ahead) {
   }
 }
 
-// Turns scores into weights. `decay` gets the factors for what was summed before.
+// 2^x for x <= 0, within 2e-7, relatively. Like `exp`, it gives 0 where a product could be
+// subnormal.
+HEXINFER_INLINE FP32Vec16 exp2_of_negative(const FP32Vec16& x) {
+  const FP32Vec16 exponent = x + all(kRounder + 127);
+  const FP32Vec16 rest = x - (exponent - all(kRounder + 127));
+  FP32Vec16 series = fma(all(0.00132647273f), rest, all(0.00967151299f));
+  series = fma(series, rest, all(0.0555073358f));
+  series = fma(series, rest, all(0.240222424f));
+  series = fma(series, rest, all(0.693147004f));
+  series = fma(series, rest, all(1));
+  return if_less(x, all(-115), all(0), series * exponent.low_bits_as_exponent());
+}
+
+// Turns scores, in base 2, into weights. `decay` gets the factors for what was summed before.
 inline void soften_lanes(float* scores, Index keys, Index lanes, const QueryPanel& panel,
                          float* decay) {
   for (Index lane = 0; lane < lanes; lane += kLanes) {
@@ -94,14 +108,26 @@ inline void soften_lanes(float* scores, Index keys, Index lanes, const QueryPane
     FP32Vec16 top = before, total = all(0);
     for (Index key = 0; key < keys; ++key) top = max(top, load(scores + key * kPanel + lane));
     for (Index key = 0; key < keys; ++key) {
-      const FP32Vec16 weight = exp(load(scores + key * kPanel + lane) - top);
+      const FP32Vec16 weight = exp2_of_negative(load(scores + key * kPanel + lane) - top);
       weight.store(scores + key * kPanel + lane);
       total = total + weight;
     }
-    const FP32Vec16 shrink = exp(before - top);
+    const FP32Vec16 shrink = exp2_of_negative(before - top);
     fma(FP32Vec16::load(panel.total + lane), shrink, total).store(panel.total + lane);
     top.store(panel.top + lane);
     shrink.store(decay + lane);
+  }
+}
+
+// The queries' panels share the fetching of the next run, which starts at `base`.
+inline void prefetch_run(const VarlenTile& tile, Index first, Index base) {
+  const Index panels = padded(tile.count, kPanel) / kPanel,
+              end = least(tile.length, base + kKeyRun);
+  for (Index key = base + first / kPanel; key < end; key += panels) {
+    for (Index d = 0; d < tile.size; d += kLanes) {
+      __builtin_prefetch(tile.keys + key * tile.key_stride + d, 0, 2);
+      __builtin_prefetch(tile.values + key * tile.value_stride + d, 0, 2);
+    }
   }
 }
 
@@ -151,7 +177,8 @@ void attend_varlen(const VarlenTile& tile, float* work) {
   for (Index first = 0; first < tile.count; first += kPanel) {
     const QueryPanel panel(places, work, first);
     rows_to_lanes(tile.queries + (tile.first + first) * tile.query_stride, tile.query_stride,
-                  tile.count - first, tile.size, tile.scale, kPanel, panel.queries, kPanel);
+                  tile.count - first, tile.size, tile.scale * kLog2E, kPanel, panel.queries,
+                  kPanel);
     for (Index lane = 0; lane < kPanel; lane += kLanes)
       all(-kInfinity).store(panel.top + lane), all(0).store(panel.total + lane);
   }
@@ -165,8 +192,10 @@ void attend_varlen(const VarlenTile& tile, float* work) {
             .store(work + places.keys + key * places.width + d);
     rows_to_lanes(tile.values + base * tile.value_stride, tile.value_stride, keys, tile.size, 1,
                   keys, work + places.values, kKeyRun);
-    for (Index first = 0; first < tile.count; first += kPanel)
+    for (Index first = 0; first < tile.count; first += kPanel) {
+      prefetch_run(tile, first, base + kKeyRun);
       fold_run(tile, first, base, keys, places, work);
+    }
   }
   for (Index first = 0; first < tile.count; first += kPanel)
     write_panel(tile, first, QueryPanel(places, work, first));
