@@ -57,10 +57,11 @@ def test_a_photograph_is_turned_upright(form):
         (saved(Image.new("1", (4, 4), 1)), (255, 255, 255)),
         (saved(Image.new("L", (4, 4), 90), "JPEG"), (90, 90, 90)),
         (saved(Image.new("I;16", (4, 4), 90 << 8)), (90, 90, 90)),
+        (Image.new("I", (4, 4), 90 << 8), (90, 90, 90)),
         (saved(Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "JPEG"), (0, 255, 255)),
         (saved(Image.new("RGB", (4, 4), "red"), exif=b"Exif\0\0II*\0\xff\xff"), (255, 0, 0)),
     ],
-    ids=["clear", "half", "grey alpha", "palette", "bits", "grey", "16 bits", "CMYK", "bad EXIF"],
+    ids=["clear", "half", "grey alpha", "palette", "bits", "grey", "I;16", "I", "CMYK", "bad EXIF"],
 )
 def test_any_mode_becomes_rgb_on_white(file, colour):
     assert np.abs(pixels(file) - colour).max() <= 1
@@ -83,10 +84,12 @@ def claiming(width, height):
         ("data:image/png;base64,abcde", {}, "base64"),
         ("ftp://127.0.0.1/a.png", {}, "starts with data:"),
         ("a.png", {}, "--allowed-local-media-path"),
-        (np.zeros((4, 4, 3)), {}, "uint8"),
+        (np.zeros((4, 4, 3)), {}, r"uint8 .* not float64 of shape \(4, 4, 3\)"),
+        (b"", {}, "empty"),
+        (base64.encodebytes(PNG).decode(), {}, "bare base64"),
         (7, {}, "An image is"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_bad_image_is_refused_before_decoding(given, options, message, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
@@ -121,6 +124,7 @@ class _Host(http.server.BaseHTTPRequestHandler):
         route, _, target = self.path.partition("?")
         self.send_response({"/to": 302, "/loop": 302, "/missing": 404}.get(route, 200))
         self.send_header("Location", target or route)
+        self.send_header("Content-Encoding", "gzip" if route == "/gzip" else "identity")
         self.end_headers()
         with contextlib.suppress(OSError):
             self.wfile.write(PNG)
@@ -154,7 +158,7 @@ def test_only_allowed_hosts_are_asked_even_after_a_redirect():
             (f"http://{allowed.name}@{other.name}/a.png", options),
             (f"http://{allowed.name}/to?http://{other.name}/a.png", options),
         ):
-            with pytest.raises(RequestError, match="--allowed-media-domains"):
+            with pytest.raises(RequestError, match=f"{other.name}.*--allowed-media-domains"):
                 pixels(url, **given)
         assert not other.asked
         pixels(f"http://{other.name}/a.png", allowed_media_domains="127.0.0.1")
@@ -164,7 +168,12 @@ def test_only_allowed_hosts_are_asked_even_after_a_redirect():
 def test_a_host_that_misbehaves_gets_a_refusal(monkeypatch):
     with hosting() as host:
         options = {"allowed_media_domains": [host.name], "max_image_bytes": "1MiB"}
-        for path, message in (("missing", "404"), ("loop", "redirects"), ("endless", "over 1048")):
+        for path, message in (
+            ("missing", "404"),
+            ("loop", "redirects"),
+            ("endless", "over 1048"),
+            ("gzip", "compresses"),
+        ):
             with pytest.raises(RequestError, match=message):
                 pixels(f"http://{host.name}/{path}", **options)
         monkeypatch.setattr(fetching, "_SECONDS", 0.2)

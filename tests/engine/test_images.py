@@ -13,7 +13,7 @@ from hexinfer.wiring import plan_model
 from support.kv_transfer import decode, engines, prefill
 from support.lora import save_adapter, save_merged
 from support.ranks import threaded_llm
-from support.speculators import ALWAYS
+from support.speculators import ALWAYS, save_eagle3
 from support.vision import SCORED, VisionModel, data_url, picture, saved, scores
 
 SMALL = {"max_model_len": 400, "max_num_seqs": 4, "threads": 1, "device": "cpu", "block_size": 4}
@@ -70,17 +70,19 @@ def with_mtp_layer(source, folder):
     return folder
 
 
-def test_a_draft_model_or_an_mtp_layer_changes_no_bit(either, tmp_path):
+def test_a_draft_model_an_mtp_layer_or_an_eagle3_head_changes_no_bit(either, tmp_path):
     folder, draft = either.folder, {"model": str(either.folder)}
     if either.model_type == "qwen3_5":
         folder, draft = with_mtp_layer(folder, tmp_path / "mtp"), {"method": "mtp"}
     prompts = [either.prompt([A, B]), either.prompt([C])]
     params, answers = SCORED.replace(max_tokens=12, allowed_token_ids=[5, 6]), []
-    for config in (None, ALWAYS | draft | {"prompt_lookup_min": 64}):
+    head = {"model": str(save_eagle3(tmp_path, folder))}
+    for chosen in (None, draft, head):
+        config = chosen and ALWAYS | chosen | {"prompt_lookup_min": 64}
         with LLM(folder, **SMALL, speculative_config=config) as llm:
             answers.append(list(map(scores, llm.generate(prompts, params, use_tqdm=False))))
-            accepted = llm.engine.stats().accepted_tokens
-    assert answers[0] == answers[1] and accepted
+            assert not chosen or llm.engine.stats().accepted_tokens
+    assert answers[0] == answers[1] == answers[2]
 
 
 def test_a_second_rank_and_a_decode_engine_give_the_same_bits(either):

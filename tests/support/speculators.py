@@ -88,6 +88,7 @@ class MtpOracle:
 
 def save_eagle3(folder, target, kind="llama", drafted=100, **settings):
     layer = json.loads((target / "config.json").read_text())
+    layer = layer.get("text_config", layer)
     width, vocabulary = layer["hidden_size"], layer["vocab_size"]
     layer = {"model_type": kind, "hidden_size": width, "vocab_size": vocabulary}
     layer |= {"num_hidden_layers": 1, "intermediate_size": 80, "rms_norm_eps": 1e-5}

@@ -18,6 +18,8 @@ class EncodedImage:
     """Only its header is read until it is decoded."""
 
     def __init__(self, data: bytes, max_pixels: int) -> None:
+        if not data:
+            raise RequestError("The image is empty: it has 0 bytes. Check how it was read.")
         self._data = data
         with _explaining():
             _check_size(self._open().size, max_pixels)
@@ -53,9 +55,10 @@ def _from_array(given: object) -> Image.Image:
         array = array.transpose(1, 2, 0)
     channels = array.shape[2:]
     if array.dtype != np.uint8 or array.ndim < 2 or channels not in ((), (1,), (3,), (4,)):
+        what = f"{array.dtype} of shape {array.shape}" if array.size else brief(given)
         raise RequestError(
             "An image is a URL, a pathlib.Path, a file's bytes, a Pillow image or a uint8 array of "
-            f"pixels, not {brief(given)}."
+            f"pixels, not {what}."
         )
     return Image.fromarray(array[..., 0] if channels == (1,) else array)
 
@@ -65,7 +68,8 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
     with contextlib.suppress(Exception):  # viewers too show a picture whose EXIF is damaged
         ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I;16"):  # Pillow would clip it to 255
+    # Pillow would clip 16 bits to 255. They may have been widened to 32.
+    if image.mode.startswith("I;16") or (image.mode == "I" and np.max(image) > 255):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -89,6 +93,8 @@ def _explaining() -> Iterator[None]:
     except UnidentifiedImageError:
         raise RequestError("The image is not PNG, JPEG, WebP or GIF. Convert it.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise RequestError("The image has too many pixels. Resize it.") from None
+        raise RequestError(
+            "The image has too many pixels for Pillow, whatever --max-image-pixels is. Resize it."
+        ) from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise RequestError(f"The image is damaged: {error}. Save it again.") from None

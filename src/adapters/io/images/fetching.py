@@ -35,8 +35,9 @@ def _check_host(url: httpx2.URL, domains: Collection[str]) -> None:
     port = url.port or (443 if url.scheme == "https" else 80)
     host = f"[{url.host}]" if ":" in url.host else url.host
     if url.scheme not in ("http", "https") or not {host, f"{host}:{port}"} & set(domains):
+        place = f"{host}:{port}" if url.port else host
         raise RequestError(
-            f"Images are not fetched from {brief(host)}. Send a data: URL, or add the host to "
+            f"Images are not fetched from {brief(place)}. Send a data: URL, or add the host to "
             "--allowed-media-domains."
         )
 
@@ -44,6 +45,8 @@ def _check_host(url: httpx2.URL, domains: Collection[str]) -> None:
 def _body(answer: httpx2.Response, deadline: float, check_bytes: Callable[[int], None]) -> bytes:
     if not answer.is_success:
         raise httpx2.HTTPError(f"its host answered {answer.status_code}")
+    if answer.headers.get("content-encoding", "").lower() in ("gzip", "deflate", "br", "zstd"):
+        raise httpx2.HTTPError("its host compresses it, though asked not to. Send a data: URL")
     if (declared := answer.headers.get("content-length", "")).isdecimal():
         check_bytes(int(declared))
     body = bytearray()

@@ -62,7 +62,11 @@ class ImageOpener:
         raise RequestError("A data: URL must be data:image/png;base64, and then valid base64.")
 
     def _allowed_file(self, name: str, *, is_url: bool) -> Path:
-        if not is_url and re.match(r"[A-Za-z][\w+.-]*://|[\w+/=]{256}", name):
+        if re.match(r"[A-Za-z\d+/=\r\n]{256}", name):
+            raise RequestError(
+                "The image looks like bare base64. Put data:image/png;base64, first."
+            )
+        if not is_url and re.match(r"[A-Za-z][\w+.-]*://|$", name):
             raise RequestError(
                 f"An image's URL starts with data:, https: or file:, not {brief(name)}."
             )
