@@ -69,7 +69,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     with contextlib.suppress(Exception):  # viewers too show a picture whose EXIF is damaged
         ImageOps.exif_transpose(image, in_place=True)
     # Pillow would clip 16 bits to 255. They may have been widened to 32.
-    if image.mode.startswith("I;16") or (image.mode == "I" and np.max(image) > 255):
+    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
