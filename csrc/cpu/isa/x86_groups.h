@@ -55,31 +55,38 @@ struct Codes {
   HEXINFER_INLINE Codes operator|(const Codes& other) const { return {bytes | other.bytes}; }
 };
 
-// The sums are added in assembly because GCC otherwise reorders or copies them, and then spills.
+// Two sums at a time are added in assembly because GCC otherwise reorders or copies them, and then
+// spills.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool kWideProducts = true;
 constexpr int tile_value_bits(int) { return 8; }
 
-HEXINFER_INLINE void add_products(Integers& sum, Integers values, Integers inputs, bool first) {
-  if (first) sum = Integers{};
+HEXINFER_INLINE void add_products(Integers* sums, const Integers* values, Integers inputs,
+                                  bool first) {
+  HEXINFER_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    if (first) sums[i] = Integers{};
 #ifdef __AVX512VNNI__
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(values), "v"(inputs));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums[i]) : "v"(values[i]), "v"(inputs));
 #else
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(values), "x"(inputs));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums[i]) : "x"(values[i]), "x"(inputs));
 #endif
+  }
 }
 #else
 constexpr bool kWideProducts = false;
 constexpr int tile_value_bits(int bits) { return bits < 4 ? 4 : bits; }
 
-HEXINFER_INLINE void add_products(Integers& sum, Integers values, Integers inputs, bool first) {
-  Integers products;
+HEXINFER_INLINE void add_products(Integers* sums, const Integers* values, Integers inputs,
+                                  bool first) {
+  const Integers a = X86(maddubs_epi16)(values[0], inputs),
+                 b = X86(maddubs_epi16)(values[1], inputs);
   if (first)
-    sum = X86(maddubs_epi16)(values, inputs);
+    sums[0] = a, sums[1] = b;
   else
-    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-        : "+" X86_REGISTER(sum), "=&" X86_REGISTER(products)
-        : X86_REGISTER(values), X86_REGISTER(inputs));
+    asm("vpaddw %2, %0, %0\n\tvpaddw %3, %1, %1"
+        : "+&" X86_REGISTER(sums[0]), "+" X86_REGISTER(sums[1])
+        : X86_REGISTER(a), X86_REGISTER(b));
 }
 #endif
 
@@ -95,6 +102,8 @@ HEXINFER_INLINE void group_tile(const std::int8_t* rows, Index stride, Values va
   HEXINFER_UNROLL
   for (Index first = 0; first < kPanel; first += kVectors * kChannels) {
     Integers sums[Rows][kVectors], partial[Rows][kVectors];
+    // Or GCC keeps every input's address on the stack for the next channels.
+    asm("" : "+r"(rows));
     HEXINFER_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       HEXINFER_UNROLL
@@ -110,8 +119,8 @@ HEXINFER_INLINE void group_tile(const std::int8_t* rows, Index stride, Values va
         for (int row = 0; row < Rows; ++row) {
           const Integers inputs = X86(set1_epi32)(load32(rows + row * stride + k));
           HEXINFER_UNROLL
-          for (int v = 0; v < kVectors; ++v)
-            add_products(partial[row][v], weights[v], inputs, turn == 0);
+          for (int v = 0; v < kVectors; v += 2)
+            add_products(partial[row] + v, weights + v, inputs, turn == 0);
         }
       }
       HEXINFER_UNROLL
