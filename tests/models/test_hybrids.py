@@ -3,17 +3,19 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hexinfer import LLM, EngineOptions
+from hexinfer import LLM, EngineOptions, HexinferError
 from hexinfer.wiring import plan_model
 from support.families import contract
 from support.models import edit_json, random_prompt
 
 IDS = random_prompt(24)["prompt_token_ids"]
+W8A8_CONFIG = Path(__file__).parents[1] / "data/llmcompressor/dynamic-symmetric/config.json"
 FAMILIES = ["qwen3_5_moe", "qwen3_next", "lfm2", "nemotron_h"]
 # The layers that published FP8 checkpoints leave as floats.
 KEPT = re.compile(r"embed|lm_head|visual|in_proj_(a|b|ba)\.|gate\.weight")
@@ -65,6 +67,40 @@ def test_a_checkpoint_in_block_fp8_equals_its_floats(model_type, tmp_path, caplo
     scheme = plan_model(folder, EngineOptions(max_model_len=64)).quantization.scheme
     names = (name.replace("backbone", "model").replace(".language_model", "") for name in kept)
     assert not [name for name in names if scheme(name)]
+
+
+def save_as_w8a8(folder, **inputs):
+    """Returns the log-probabilities of the floats that it stands for, and of those as W8A8."""
+    file, coded, kept = folder / "model.safetensors", {}, []
+    floats = load_file(file)
+    for name, weight in floats.items():
+        if weight.dim() != 2 or KEPT.search(name):
+            kept.append(name.removesuffix(".weight"))
+            continue
+        scales = weight.abs().amax(1, keepdim=True) / 127
+        coded |= {name: (weight / scales).round().to(torch.int8), f"{name}_scale": scales}
+        floats[name] = coded[name] * scales
+    save_file(floats, file)
+    results = logprobs(folder), logprobs(folder, quantization="w8a8")
+    save_file(floats | coded, file)
+    settings = json.loads(W8A8_CONFIG.read_text())["quantization_config"]
+    settings["config_groups"]["group_0"]["input_activations"] |= inputs
+    edit_json(folder / "config.json", quantization_config=settings | {"ignore": kept})
+    return results
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "nemotron_h", "deepseek_v3"])
+def test_a_w8a8_checkpoint_with_experts_errs_no_more_than_w8a8_at_load(model_type, tmp_path):
+    folder = contract(model_type).tiny_model(tmp_path).save(tmp_path)
+    exact, at_load = save_as_w8a8(folder)
+    assert 0 < (logprobs(folder) - exact).abs().median() < (at_load - exact).abs().median()
+
+
+def test_experts_with_asymmetric_inputs_are_refused(tmp_path):
+    folder = contract("qwen3_next").tiny_model(tmp_path).save(tmp_path)
+    save_as_w8a8(folder, symmetric=False)
+    with pytest.raises(HexinferError, match="is an expert, whose int8 inputs must be dynamic"):
+        plan_model(folder, EngineOptions(max_model_len=64))
 
 
 QWEN3_5_35B = {

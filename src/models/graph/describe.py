@@ -36,11 +36,10 @@ def describe(
     query_scales = {n.query_scale for n in layers if isinstance(n, Attention) and n.query_scale}
     experts = frozenset(node.stored.spec for node in nodes if isinstance(node, Experts))
     kind = _one("kind of attention", (_kind(layer.spec) for layer in layers))
-    stored_int8 = any(isinstance(scheme, W8A8) for scheme in quantization.schemes)
-    if (experts or kind is not AttentionKind.DENSE) and (stored_int8 or fp8_cache):
+    if fp8_cache and kind is not AttentionKind.DENSE:
         raise HexinferError(
-            f"{architecture} has latent attention or experts, which load neither stored W8A8 nor "
-            "a cache's scales. Use another conversion; --quantization w8a8 makes floats int8."
+            f"{architecture} has latent attention, whose cache takes no stored scales. "
+            "Use a conversion with no kv_cache_scheme."
         )
     stacked = any(isinstance(scheme, StackedMXFP4) for scheme in quantization.schemes)
     if stacked and not (experts and all(spec.clamp for spec in experts)):
@@ -50,7 +49,7 @@ def describe(
         )
     for node in nodes:
         if isinstance(node, Experts):
-            _check_alike(node, quantization)
+            _check_schemes(node, quantization)
     recurrent = [node for node in nodes if isinstance(node, Recurrent)]
     spread_norms = (node.width for node in nodes if isinstance(node, RMSNorm) and node.split)
     return ModelSpec(
@@ -86,11 +85,16 @@ def describe(
     )
 
 
-def _check_alike(experts: Experts, quantization: Quantization) -> None:
+def _check_schemes(experts: Experts, quantization: Quantization) -> None:
     firsts: dict[str, tuple[str, Scheme | None]] = {}
     for layer in experts.linears if quantization.targets else ():
         scheme = quantization.scheme(layer.name)
         first, expected = firsts.setdefault(layer.name.rpartition(".")[2], (layer.name, scheme))
+        if isinstance(scheme, W8A8) and not (scheme.dynamic and scheme.symmetric):
+            raise HexinferError(
+                f"{layer.name} is an expert, whose int8 inputs must be dynamic and symmetric. "
+                "Use another conversion; --quantization w8a8 makes floats int8."
+            )
         if scheme != expected:
             raise HexinferError(
                 f"{layer.name} is quantised differently from {first}, and a layer's experts must "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from ...domain.dtypes import DType
-from ...domain.model.quantization.schemes import W8A8, Encoded, GroupedAtLoad, Scheme, stores_floats
+from ...domain.model.quantization.schemes import W8A8, GroupedAtLoad, Scheme, stores_floats
 from ...domain.model.spec import LinearSpec, Split
 from ...domain.planning.plan import Plan
 from ...ports import (
@@ -152,13 +152,14 @@ class WeightLoader:
         return self._own(as_floats(read_layer(stored, self._scheme(layer))), self.plan.dtype)
 
     def experts(self, mixture: StoredExperts) -> PackedWeight:
-        spec, quantize = mixture.spec, isinstance(self._scheme(mixture.layers(0)[0].name), W8A8)
+        spec = mixture.spec
+        quantize = self._scheme(mixture.layers(0)[0].name) == W8A8(at_load=True)
         own = self.plan.sharding.cut(mixture.layers(0)[-1]).inputs
 
         def layer(stored: Weight, scheme: Scheme | None) -> Tensor | Weight:
             self._advance(stored.values.numel())
             weight = self._as_planned(stored, scheme)
-            return weight if weight.groups else weight.values
+            return weight.values if weight.values.is_floating_point() else weight
 
         def expert(layers: Sequence[tuple[Weight, Scheme | None]]) -> Expert:
             stored, schemes = zip(*layers, strict=True)
@@ -309,7 +310,8 @@ class WeightLoader:
         )
 
     def _as_planned(self, stored: Weight, scheme: Scheme | None) -> Weight:
-        if scheme is None or (isinstance(scheme, Encoded) and not stored.groups):
+        left_alone = not stores_floats(scheme) and stored.values.is_floating_point()
+        if scheme is None or left_alone:
             return attrs.evolve(stored, values=stored.values.to(torch_dtype(self.plan.dtype)))
         if isinstance(scheme, GroupedAtLoad):
             made = self._runtime[QUANTIZE].quantize(

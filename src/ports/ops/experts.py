@@ -41,6 +41,7 @@ class Expert:
     """`down(silu(gate(x)) * up(x))`. Each is a float [outputs, inputs], and may be on the host.
 
     An adapter that declares grouped or FP8 weights may be given a `Weight` with groups for any.
+    One that declares W8A8 may be given int8 with scales, whose inputs are dynamic and symmetric.
     The experts of a layer then have one format for each of the three.
     """
 

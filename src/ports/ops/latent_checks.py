@@ -15,7 +15,7 @@ from .attention import AttentionBatch, LayerCache
 from .checks import check_batch, check_tensor, check_weights
 from .experts import Expert, Router
 from .latent import LayerNorm
-from .linear import Norm, Weight
+from .linear import InputQuantization, Norm, Weight
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -115,8 +115,11 @@ def checked_experts(
         for name, shape in {"gate": wide, "up": wide, "down": wide[::-1]}.items():
             layer = getattr(expert, name)
             if isinstance(layer, Weight):
-                check_tensor(f"An expert's {name}", layer.values, shape, (DType.UINT8,))
+                codes = DType.UINT8 if layer.groups else DType.INT8
+                check_tensor(f"An expert's {name}", layer.values, shape, (codes,))
                 check_weights([layer])
+                if layer.inputs != InputQuantization():
+                    raise HexinferError("An expert's int8 inputs must be dynamic and symmetric.")
             elif layer is not None:
                 check_tensor(f"An expert's {name}", layer, shape, dtypes)
                 dtypes = (DType(dtype_name(layer)),)

@@ -7,11 +7,22 @@ import pytest
 import torch
 
 from ...domain import ClampedGate, ExpertsSpec, HexinferError, WeightFormat
-from ...ports import Expert, ExpertsOp, Norm, OpName, PackedWeight, Router, StepShape
+from ...ports import (
+    Expert,
+    ExpertsOp,
+    InputQuantization,
+    Norm,
+    OpName,
+    PackedWeight,
+    Router,
+    StepShape,
+    Weight,
+)
 from ..harness.harness import Harness, assert_close
 from ..harness.variants import Axis, over
 from ..oracles import experts as oracle
 from ..oracles.linear import normed
+from .linear import int8_weight
 
 
 class Mixture(NamedTuple):
@@ -105,6 +116,20 @@ class ExpertsContract:
         weight = hold_experts(harness, case, router, experts)
         if case.quantize:
             assert weight.nbytes < op.pack(spec, router, experts).nbytes, "They are not int8."
+
+    @over(Axis.LINEAR, {"stored": _MIXTURES["int8"].spec}, spread=True)
+    def test_experts_take_int8_weights(self, harness: Harness, case: ExpertsSpec) -> None:
+        def layer(outputs: int, inputs: int) -> Weight:
+            return attrs.evolve(
+                int8_weight(harness, outputs, inputs, InputQuantization()), bias=None
+            )
+
+        router, _ = float_experts(harness, case)
+        wide = (case.inner, case.width)
+        experts = [
+            Expert(layer(*wide), layer(*wide), layer(*wide[::-1])) for _ in range(case.count)
+        ]
+        hold_experts(harness, Mixture(case, rows=3), router, experts)
 
     @over(Axis.LINEAR, {"softmax": _GROUPED, "sigmoid": _BIASED}, spread=True)
     def test_experts_keep_a_bad_row_or_an_idle_expert_to_itself(

@@ -84,8 +84,10 @@ def _expert(
     if last.groups:
         unbiased = attrs.evolve(last, bias=None)
         down = linear_oracle.layer(torch.eye(down.shape[1]), unbiased, None, eps).value.T
+    if last.scale is not None:
+        down = down * last.scale[:, None]
     inherited = (inner.tolerance**2 @ down.T**2).sqrt()
-    if quantize:
+    if quantize or last.scale is not None:
         # An error in the inner row tips a share of its values over to the next int8.
         step = 4 * inner.value.square().mean(1, keepdim=True).sqrt() / 127
         error = inner.tolerance.square().mean(1, keepdim=True).sqrt()
