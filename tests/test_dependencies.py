@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-MODULES = {"markdown_it_py": "markdown_it", "Pillow": "PIL", "PyYAML": "yaml"}
+MODULES = {"markdown_it_py": "markdown_it", "pillow": "PIL", "PyYAML": "yaml"}
 IMPORT = re.compile(
     r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?: as \w+)?(?:$|  #))", re.M
 )

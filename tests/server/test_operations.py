@@ -35,14 +35,14 @@ HELD = """
 import pathlib, sys, time
 import hexinfer.cli
 serve, hold = sys.modules["hexinfer.cli.serve"], pathlib.Path(sys.argv.pop(1))
-build = serve.build_engine
+build = serve.build_any_engine
 
-def held(*arguments):
+def held(*arguments, **keywords):
     while hold.exists():
         time.sleep(0.01)
-    return build(*arguments)
+    return build(*arguments, **keywords)
 
-serve.build_engine = held
+serve.build_any_engine = held
 hexinfer.cli.main()
 """
 

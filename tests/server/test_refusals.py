@@ -83,7 +83,7 @@ def refusal(reply):
         (TEXT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "exactly one"),
         (TEXT, {"guided_regex": "a", "bad_words": ["a"]}, "ruled out"),
         (CHAT, {"messages": []}, "messages"),
-        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "Only text"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "reads only text"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [BROKEN_CALL]}]}, "arguments"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
