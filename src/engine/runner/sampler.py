@@ -181,6 +181,8 @@ class Sampler:
         if mask is None:
             return False
         words = self._masks.host[index]
+        if mask.bit_length() > self._width:  # a draft's table may be shorter than its target's
+            mask &= (1 << self._width) - 1
         words[:] = memoryview(mask.to_bytes(words.nbytes, "little")).cast("i")
         return True
 

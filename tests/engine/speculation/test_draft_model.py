@@ -94,7 +94,9 @@ def test_a_draft_may_have_another_family_padding_and_context(
     with LLM(tiny_model, speculative_config=config, threads=1) as llm, draft_logits() as found:
         assert answers(llm) == plain
         padding = {"prompt_token_ids": [319, 1, 2]}
-        llm.generate(padding, SCORED.replace(logit_bias={300: 1}))
+        for past_its_table in ({"logit_bias": {300: 1}}, {"bad_words": ["ab"]}):
+            [result] = llm.generate(padding, SCORED.replace(**past_its_table))
+            assert len(result.outputs[0].token_ids) == 30
     assert max(len(tokens) + len(draft) for tokens, draft, _ in found) == 36
 
 
