@@ -40,5 +40,14 @@ def naming_prompt(index: int, count: int) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def naming_draft() -> Iterator[None]:
+    """A refusal raised inside would otherwise seem to be about the model."""
+    try:
+        yield
+    except HexinferError as error:
+        raise HexinferError(f"The draft cannot run. {error}") from None
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from ..domain import EngineOptions, Fields, HexinferError
+from ..domain.errors import naming_draft
 from ..domain.planning.draft import DraftSpec
 from ..domain.speculation.config import DRAFT_MODEL, EAGLE3, MTP, NGRAM, SpeculativeConfig
 from ..engine.speculation.loading import DraftFiles
@@ -33,8 +34,9 @@ def open_draft(
         speculator = read_mtp(target)
     else:
         located = EngineOptions(revision=config.revision, download_dir=options.download_dir)
-        source = open_source(config.model, located)
-        speculator = _read(config, Fields.of(source.config(), "config.json"), target, extra)
+        with naming_draft():
+            source = open_source(config.model, located)
+            speculator = _read(config, Fields.of(source.config(), "config.json"), target, extra)
     return DraftFiles(speculator, source, partial(open_checkpoint, source, options))
 
 

@@ -8,7 +8,7 @@ import attrs
 from ..cache.groups import group_layers
 from ..decision import Decision
 from ..dtypes import DType
-from ..errors import HexinferError
+from ..errors import HexinferError, naming_draft
 from ..model.quantization.at_load import METHODS
 from ..model.quantization.schemes import UNQUANTIZED
 from ..model.spec import ModelSpec
@@ -81,10 +81,8 @@ def make_plan_with_draft(
         limits = (context, spec.max_positions, spec.long_rope_after, config.max_model_len)
         sized = attrs.evolve(own, max_model_len=min(filter(None, limits)))
         endless = attrs.evolve(device, total_memory=_ENDLESS, free_memory=None)
-        try:
+        with naming_draft():
             plan = make_plan(spec, platform, endless, sized, environment=environment)
-        except HexinferError as error:
-            raise HexinferError(f"The draft cannot run. {error}") from None
         borrows = options.tensor_parallel_size == 1
         return _with_cache(attrs.evolve(plan, device=device), draft, borrows=borrows)
 

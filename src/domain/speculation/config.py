@@ -51,6 +51,9 @@ def read_speculative_config(name: str, value: object) -> SpeculativeConfig:
     given = {key: each for key, each in value.items() if each is not None}
     if given.pop("draft_tensor_parallel_size", 1) != 1:
         raise HexinferError("A draft runs on the first rank. Leave draft_tensor_parallel_size out.")
+    # vLLM takes this method in the model's place too.
+    if given.get("model") in (NGRAM, f"[{NGRAM}]") and given.get("method", NGRAM) == NGRAM:
+        del given["model"]
     known_names(f"{name} field", given, attrs.fields_dict(SpeculativeConfig))
     method = _method(name, given)
     counts = {key: whole_number(key, given[key], 1, 64) for key in _COUNTS if key in given}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from ...domain.dtypes import DType
-from ...domain.errors import HexinferError
+from ...domain.errors import HexinferError, naming_draft
 from ...domain.planning.plan import Plan
 from ...domain.planning.sharding import Sharding
 from ...domain.speculation.config import MTP
@@ -60,7 +60,7 @@ class DraftLoader:
 
     def load(self, target: Plan, bound: BoundModel) -> tuple[NetworkProposer, Plan]:
         """With the target's plan, which now says whether the draft's graphs were kept."""
-        with memory_refusal(lambda: target):
+        with memory_refusal(lambda: target), naming_draft():
             proposer = self._load(target, bound)
         return proposer, attrs.evolve(target, draft=proposer.plan)
 

@@ -18,7 +18,8 @@ def read_mtp(target: Architecture) -> Speculator:
     whole, predictor = target.spec, target.graph.predictor
     if predictor is None:
         raise HexinferError(
-            f"This {whole.architecture} has no MTP layer. DeepSeek V3, GLM-4-MoE and Qwen3.5 do. "
+            f"This {whole.architecture} has no MTP layer that hexinfer runs, as DeepSeek V3, "
+            "GLM-4-MoE and Qwen3.5 have. "
             'Give --speculative-config ngram, or a draft as {"model": NAME}.'
         )
     graph = attrs.evolve(trace(predictor), renames=target.graph.renames)

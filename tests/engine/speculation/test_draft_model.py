@@ -9,7 +9,7 @@ from hexinfer import LLM, EngineOptions, SamplingParams, StructuredOutputsParams
 from hexinfer.domain import HexinferError
 from hexinfer.wiring import plan_model
 from support.families import contract
-from support.models import random_prompt, save_byte_tokenizer, save_tiny_model
+from support.models import edit_json, random_prompt, save_byte_tokenizer, save_tiny_model
 from support.ranks import threaded_llm
 from support.speculators import ALWAYS, draft_logits
 
@@ -150,6 +150,13 @@ def test_a_draft_whose_tokens_mean_something_else_is_refused_before_loading(tiny
     bare = save_tiny_model(tmp_path / "bare", vocab_size=300)
     with pytest.raises(HexinferError, match="The draft has 300 tokens and the model 320"):
         LLM(tiny_model, speculative_config={"model": bare})
+
+
+def test_a_refusal_of_the_drafts_files_says_that_they_are_the_drafts(tiny_model, model_copy):
+    for damage in ({"intermediate_size": 8}, {"model_type": "gpt2", "architectures": None}):
+        edit_json(model_copy / "config.json", **damage)
+        with pytest.raises(HexinferError, match=r"^The draft cannot run\. .*config\.json"):
+            LLM(tiny_model, speculative_config={"model": model_copy})
 
 
 def test_a_draft_with_recurrent_state_is_refused_by_name(tiny_model, tmp_path):

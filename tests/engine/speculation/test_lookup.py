@@ -109,12 +109,14 @@ def test_a_lookup_that_is_mostly_wrong_stops_drafting():
     ("given", "expected"),
     [
         ("NGRAM", (8, 2, 16)),
+        ({"model": "[ngram]"}, (8, 2, 16)),
         ('{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}', (5, 2, 4)),
         ({"prompt_lookup_max": 1, "prompt_lookup_min": None}, (8, 1, 1)),
     ],
 )
 def test_the_option_takes_vllms_form(given, expected):
     read = EngineOptions(speculative_config=given).speculative_config
+    assert read.method == "ngram"
     assert (read.num_speculative_tokens, read.prompt_lookup_min, read.prompt_lookup_max) == expected
 
 
