@@ -21,7 +21,7 @@ PATTERNS = {
 }
 # The last is one that peft refuses.
 NOT_ADAPTED = re.compile(
-    r"lm_head|kv_b_|vis[iu]|projector|router|\.gate$|shared_expert[._]|mixer\.out_proj"
+    r"lm_head|kv_b_|vis[iu]|projector|connector|router|\.gate$|shared_expert[._]|mixer\.out_proj"
 )
 # Stacked layers, GELU with K as V, partial rotation, latent attention, and interleaved stacks.
 BRIEFLY = ("phi3", "gemma4", "deepseek_v3", "qwen3_next")
