@@ -18,7 +18,7 @@ ModelArgument = Annotated[
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 SystemFlag = Annotated[str | None, typer.Option(help="A system message for the conversation.")]
 
-_TRANSFER_OPTIONS = ("kv_role", "kv_host", "kv_port", "kv_peers", "kv_lease")
+_TRANSFER_OPTIONS = ("kv_role", "kv_host", "kv_port", "kv_peers", "kv_secret", "kv_lease")
 _TRANSFER_COMMANDS = ("serve", "plan")
 
 

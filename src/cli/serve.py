@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import attrs
@@ -31,6 +32,11 @@ def _origins(name: str, text: str) -> list[str]:
             return listed
     example = '["https://a.example"]'
     raise HexinferError(f"{name} must be a JSON list such as {example}, not {brief(text)}.")
+
+
+def _default_kv_secret(api_keys: Sequence[str]) -> str | None:
+    """It takes all of the keys, so that a client with one of several cannot pose as a peer."""
+    return os.environ.get("HEXINFER_KV_SECRET") or "\n".join(sorted(set(api_keys))) or None
 
 
 @with_engine_options
@@ -116,6 +122,8 @@ def serve(
         log_stats_interval=log_stats_interval,
     )
     options["enable_lora"] = options["enable_lora"] or bool(lora_modules)
+    if options["kv_role"] and not options["kv_secret"]:
+        options["kv_secret"] = _default_kv_secret(settings.api_keys)
     engine_options = EngineOptions.from_keywords(options)
     follow_if_asked(model, engine_options)
 

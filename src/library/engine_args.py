@@ -25,7 +25,10 @@ if TYPE_CHECKING:
         def __setattr__(self, name: str, value: object) -> None: ...
 
 else:
-    _Fields = dataclasses.make_dataclass("_Fields", ["model", *_DEFAULTS])
+    _Fields = dataclasses.make_dataclass(
+        "_Fields",
+        [(n, Any, dataclasses.field(repr=n != "kv_secret")) for n in ("model", *_DEFAULTS)],
+    )
 
 
 class EngineArgs(_Fields):

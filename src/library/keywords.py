@@ -64,6 +64,7 @@ class EngineKeywords(IgnoredKeywords, total=False):
     kv_host: str | None
     kv_port: int | None
     kv_peers: Sequence[str] | None
+    kv_secret: str | None
     kv_lease: float | None
 
 

@@ -152,6 +152,9 @@ def test_addresses_are_read_in_three_forms():
     [
         ({"kv_role": "decode"}, "needs --kv-peers"),
         ({"kv_peers": "a:1"}, "needs --kv-role"),
+        ({"kv_secret": "a"}, "--kv-secret needs --kv-role"),
+        ({"kv_role": "prefill", "kv_secret": " "}, "not empty"),
+        ({"kv_role": "prefill", "kv_secret": 1234}, r"^\D*$"),
         ({"kv_role": "decode", "kv_peers": "http://a:1"}, "must be HOST"),
         ({"kv_role": "decode", "kv_peers": "a:70000"}, "from 1 to 65535"),
         ({"kv_role": "decode", "kv_peers": "a", "kv_port": 1}, "only for --kv-role prefill"),

@@ -75,9 +75,10 @@ def decoding(specs, side, *peers, **settings):
 
 @contextlib.contextmanager
 def paired(specs, sender, receiver, devices=("cpu", "cpu"), **settings):
+    shared = {"kv_secret": settings.get("kv_secret")}
     with (
         prefilling(specs, sender, device=devices[0], **settings) as prefill,
-        decoding(specs, receiver, prefill.connector.address, device=devices[1]) as decode,
+        decoding(specs, receiver, prefill.connector.address, device=devices[1], **shared) as decode,
     ):
         decode.wait_for_peers()
         yield prefill, decode

@@ -21,12 +21,13 @@ _MAX_IMAGES = 100
 _Check = Callable[[str, object], object]
 
 
-def _option(default: T, check: _Check, description: str) -> T:
+def _option(default: T, check: _Check, description: str, *, shown: bool = True) -> T:
     def convert(value: object, field: "attrs.Attribute[object]") -> object:
         return default if value is None else check(field.name, value)
 
     return attrs.field(  # type: ignore[no-any-return,call-overload,unused-ignore]
         default=default,
+        repr=shown,
         converter=attrs.Converter(convert, takes_field=True),
         metadata={"help": description, "check": check},
     )
@@ -36,6 +37,13 @@ def _text(name: str, value: object) -> str:
     if not isinstance(value, str | PurePath) or not str(value).strip():
         raise HexinferError(f"{name} must be a string, not {brief(value)}.")
     return str(value)
+
+
+def _secret(name: str, value: object) -> str:
+    """The refusal does not quote it. One that comes from a file often ends in a newline."""
+    if not isinstance(value, str) or not value.strip():
+        raise HexinferError(f"{name} must be a string that is not empty.")
+    return value.strip()
 
 
 def _choice(choices: Iterable[str], **aliases: str) -> _Check:
@@ -212,6 +220,12 @@ class EngineOptions:
     kv_peers: tuple[str, ...] = _option(
         (), _addresses, "For decode, each prefill's HOST:PORT. For prefill, each decode's HOST."
     )
+    kv_secret: str | None = _option(
+        None,
+        _secret,
+        "What peers must prove to pair. For serve, by default HEXINFER_KV_SECRET or the API keys.",
+        shown=False,
+    )
     kv_lease: float = _option(60.0, _seconds, "Seconds that a prefill server holds unclaimed KV.")
 
     def __attrs_post_init__(self) -> None:
@@ -220,8 +234,9 @@ class EngineOptions:
                 "--kv-role decode needs --kv-peers: each prefill server's --kv-host and --kv-port, "
                 "as HOST:PORT."
             )
-        if self.kv_peers and not self.kv_role:
-            raise HexinferError("--kv-peers needs --kv-role prefill or decode.")
+        for name in ("peers", "secret"):
+            if getattr(self, f"kv_{name}") and not self.kv_role:
+                raise HexinferError(f"--kv-{name} needs --kv-role prefill or decode.")
         for name in ("kv_host", "kv_port", "kv_lease"):
             given = getattr(self, name) != attrs.fields_dict(EngineOptions)[name].default
             if given and self.kv_role != "prefill":

@@ -19,6 +19,7 @@ _OWN_OPTIONS = (
     "download_dir",
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",
+    "kv_secret",  # rank 0 alone uses it, and it must not cross the network
     "linear_backend",
     "threads",
     "tokenizer",

@@ -1,7 +1,6 @@
 """The connector over real stores and gloo groups, with no model."""
 
 import itertools
-import json
 import socket
 import threading
 from pathlib import Path
@@ -10,11 +9,11 @@ import pytest
 import torch
 
 from hexinfer import HexinferError
-from hexinfer.adapters.distributed.kv_transfer import link, staging, transport
+from hexinfer.adapters.distributed.kv_transfer import link, staging
 from hexinfer.adapters.distributed.kv_transfer.leases import Held, Leases
 from hexinfer.domain.cache.spec import CachePlane, CacheSpec
 from hexinfer.domain.dtypes import DType, Layout
-from hexinfer.domain.kv_transfer.pairing import Address, Hello
+from hexinfer.domain.kv_transfer.pairing import Address
 from hexinfer.domain.kv_transfer.plan import Side
 from hexinfer.ports.connector import TransferName
 from support.bare_caches import check_random_bytes_arrive, decoding, paired, prefilling
@@ -184,7 +183,7 @@ def test_by_default_nothing_listens_beyond_loopback():
 
 def test_a_wildcard_a_taken_port_or_an_open_door_is_refused():
     with pytest.raises(HexinferError, match="List the decode servers' hosts in --kv-peers"):
-        prefilling(SMALL, ONE, kv_host="192.0.2.1")
+        prefilling(SMALL, ONE, kv_host="192.0.2.1", kv_secret="shared")
     with pytest.raises(HexinferError, match="not all of them"):
         prefilling(SMALL, ONE, kv_host="0.0.0.0")
     with prefilling(SMALL, ONE) as first, pytest.raises(HexinferError, match="--kv-port"):
@@ -200,18 +199,3 @@ def test_a_decode_server_that_is_not_listed_is_refused():
         ),
     ):
         decode.wait_for_peers()
-
-
-def test_a_caller_that_talks_nonsense_is_refused_and_harms_nobody():
-    hello = Hello("a" * 32, ONE, {}).as_json() | {"host": "127.0.0.1"}
-    with paired(SMALL, ONE, ONE) as (prefill, decode):
-        store, _ = transport.dial(Address.parse("", prefill.connector.address))
-        for call, cause in (
-            (b"\x80\x04not json", "not JSON"),
-            (json.dumps(hello | {"version": 9}), "version 9"),
-            (json.dumps(hello | {"side": 3}), "must be a JSON object"),
-        ):
-            number = store.add("hexinfer/callers", 1)
-            store.set(f"hexinfer/call/{number}", call)
-            assert cause in json.loads(store.get(f"hexinfer/answer/{number}"))["refusal"]
-        check_random_bytes_arrive(SMALL, prefill, decode, range(16), [1], [2])

@@ -72,10 +72,12 @@ def test_two_machines_pair_and_outlast_a_cut_cable_and_a_killed_rank(machines, l
     prefill_flags = ("--host", PREFILL_HOST, "--port", 8100, "--kv-role", "prefill", "-tp", 2)
     prefill_flags += ("--kv-host", PREFILL_HOST, "--kv-peers", DECODE_HOST)
     decode_flags = ("--port", 8200, "--kv-role", "decode", "--kv-peers", PREFILL_HOST)
+    prefill_flags += ("--kv-secret", "shared")
+    by_variable = (*near.inside, "env", "HEXINFER_KV_SECRET=shared\n")
     router_flags = ("--prefill", f"{PREFILL_HOST}:8100", "--decode", "127.0.0.1:8200")
     with (
         starting("serve", long_model, *FLAGS, *prefill_flags, prefix=far.inside) as prefill,
-        starting("serve", long_model, *FLAGS, *decode_flags, prefix=near.inside) as decode,
+        starting("serve", long_model, *FLAGS, *decode_flags, prefix=by_variable) as decode,
         starting("route", *router_flags, prefix=near.inside) as router,
         LLM(long_model, device="cpu", threads=1, max_model_len=128) as llm,
     ):

@@ -241,6 +241,19 @@ def test_an_http_port_given_for_the_kv_port_is_refused(fleet):
         decode.wait_for_peers()
 
 
+@pytest.mark.parametrize(
+    ("secret", "cause"), [("secret", "in their secret"), ("other\nsecret", "differ in model")]
+)
+def test_the_api_keys_together_are_the_secret_and_one_of_them_is_not(fleet, secret, cause):
+    specs = [CacheSpec((CachePlane("key", 1, 1, DType.FLOAT32),))]
+    side, address = Side(1, Layout.HND, 16), fleet.prefills[0].kv_address
+    with (
+        decoding(specs, side, address, kv_secret=secret) as decode,
+        pytest.raises(HexinferError, match=cause),
+    ):
+        decode.wait_for_peers()
+
+
 def test_a_url_that_is_none_is_refused():
     command = [sys.executable, "-m", "hexinfer", "route", "--prefill", "ftp://a", "--decode", "b"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)

@@ -20,7 +20,7 @@ from .facts import gather_facts
 from .link import Rank, StatePool
 from .prefill import PrefillConnector
 from .staging import Planes, as_bytes
-from .transport import Group, claim_address
+from .transport import Group, check_peers, claim_address
 from .worker import Follower, TransferWorker
 
 # Some ranks load long before others.
@@ -35,9 +35,11 @@ class Ranks(NamedTuple):
 
 
 def check_address(options: EngineOptions) -> None:
-    """On rank 0, so that a taken port is reported before the model loads."""
+    """On rank 0, so that a taken port or a missing secret is reported before the model loads."""
     if options.kv_role == "prefill":
         claim_address(options).close()
+    else:
+        check_peers(options)
 
 
 def open_connector(

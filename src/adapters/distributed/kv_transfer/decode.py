@@ -9,14 +9,15 @@ from concurrent.futures import Future
 
 import attrs
 
+from ....domain.checks import whole_number
 from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
-from ....domain.kv_transfer.pairing import Address, Hello
+from ....domain.kv_transfer.pairing import Address, Hello, read_id
 from ....domain.planning.options import EngineOptions
 from ....ports.connector import TransferName, TransferStats
+from .handshake import call
 from .link import Meeting
 from .stats import StatsCounter
-from .transport import connection_errors, dial, get, put
 from .worker import Pairing, TransferWorker
 
 _log = logging.getLogger("hexinfer")
@@ -41,7 +42,7 @@ _Job = _Pull | TransferName | None
 
 class DecodeConnector:
     def __init__(self, worker: TransferWorker, hello: Hello, options: EngineOptions) -> None:
-        self._worker, self._hello = worker, hello
+        self._worker, self._hello, self._secret = worker, hello, options.kv_secret
         self._counter = StatsCounter(worker.rank)
         self._lock = threading.Lock()
         self._queues: dict[str, queue.SimpleQueue[_Job]] = {}
@@ -106,17 +107,16 @@ class DecodeConnector:
                     _log.warning("Not paired with the prefill server %s. %s", peer, error)
 
     def _call(self, address: Address) -> tuple[str, Meeting]:
-        store, host = dial(address)
-        theirs = get(store, "hexinfer/hello", "The peer's hello")
-        with connection_errors():
-            number = store.add("hexinfer/callers", 1)
-        # Sent before we judge theirs, so that a refusal shows in both logs.
-        put(store, f"hexinfer/call/{number}", self._hello.as_json() | {"host": host})
-        peer = Hello.read(theirs)
+        with call(address, self._secret) as channel:
+            channel.say(self._hello.as_json())
+            answer = channel.hear("The peer's answer")
+        peer = Hello.read(answer)
         self._hello.check(peer)
-        if refusal := _refusal(get(store, f"hexinfer/answer/{number}", "The peer's answer")):
+        if refusal := _refusal(answer):
             raise refusal
-        return peer.engine_id, Meeting(address, f"hexinfer/{peer.engine_id}/{number}", peer.side)
+        port = whole_number("The peer's port", answer.raw("port"), 1, 65535)
+        meeting = Meeting(Address(channel.host, port), read_id(answer, "group"), peer.side)
+        return peer.engine_id, meeting
 
     def _work(self, peer: str, engine_id: str, pairing: Pairing) -> None:
         """Ends only by raising, with every waiting pull failed."""

@@ -1,13 +1,15 @@
-"""Rank 0 of a prefill server: it hosts the store, answers callers, and sends what they pull."""
+"""Rank 0 of a prefill server: it answers those that its gate admits, and sends what they pull."""
 
 import contextlib
 import functools
 import logging
+import secrets
 import socket
 import threading
 from collections.abc import Callable, Sequence
 
 import attrs
+from torch.distributed import Store
 
 from ....domain.cache.resume import state_transfer_end
 from ....domain.checks import brief, whole_number
@@ -16,10 +18,12 @@ from ....domain.json_fields import Fields
 from ....domain.kv_transfer.pairing import Address, Hello, read_id
 from ....domain.planning.options import EngineOptions
 from ....ports.connector import TransferName, TransferStats
+from .gate import Gate
+from .handshake import Channel
 from .leases import Held, Leases
 from .link import Meeting
 from .stats import StatsCounter
-from .transport import PATIENCE, claim_address, connection_errors, dial, get, open_store, put
+from .transport import PATIENCE, claim_address, open_store
 from .worker import Pairing, TransferWorker
 
 _log = logging.getLogger("hexinfer")
@@ -37,10 +41,9 @@ class PrefillConnector:
         self._places = threading.Semaphore(_MOST_PEERS)
         self._last_refusal = ""
         self._hosts = [Address.parse("kv_peers", peer).host for peer in options.kv_peers]
-        store, self._address = open_store(claim_address(options))
-        put(store, "hexinfer/hello", hello.as_json())
-        # The store lives as long as this thread.
-        worker.spawn(lambda: self._watch(lambda: store.add("hexinfer/callers", 0)))
+        listener = claim_address(options)
+        self._address = Address(*listener.getsockname()[:2])
+        worker.spawn(functools.partial(self._watch, Gate(listener, options.kv_secret)))
 
     @property
     def engine_id(self) -> str:
@@ -70,22 +73,27 @@ class PrefillConnector:
     def close(self) -> None:
         self._worker.close()
 
-    def _watch(self, count_callers: Callable[[], int]) -> None:
-        answered = 0
-        while not self._worker.closed.wait(_TICK_SECONDS):
-            self._leases.expire()
-            with contextlib.suppress(ConnectionError), connection_errors():
-                callers = count_callers()
-                for number in range(max(answered, callers - _MOST_PEERS) + 1, callers + 1):
+    def _watch(self, gate: Gate) -> None:
+        with contextlib.closing(gate):
+            while not self._worker.closed.is_set():
+                self._leases.expire()
+                for channel in gate.admit(_TICK_SECONDS):
                     if self._places.acquire(blocking=False):
-                        self._worker.spawn(functools.partial(self._host, number))
-                answered = callers
+                        self._worker.spawn(functools.partial(self._host, channel))
+                    else:
+                        channel.close()
 
-    def _host(self, number: int) -> None:
+    def _host(self, channel: Channel) -> None:
         try:
-            with self._worker.pair(self._answer(number)) as pairing, self._counter.peer():
+            with contextlib.closing(channel):
+                store, meeting = self._answer(channel)
+            with self._worker.pair(meeting) as pairing, self._counter.peer():
+                order = pairing.hear(_SILENCE_SECONDS)
+                # The peer speaks once all its ranks have met ours, so the store's port can close.
+                del store
                 while True:
-                    self._serve(pairing, pairing.hear(_SILENCE_SECONDS))
+                    self._serve(pairing, order)
+                    order = pairing.hear(_SILENCE_SECONDS)
         except HexinferError as error:
             if str(error) != self._last_refusal:  # the peer keeps trying
                 _log.warning("Refused a decode server. %s", error)
@@ -96,20 +104,18 @@ class PrefillConnector:
         finally:
             self._places.release()
 
-    def _answer(self, number: int) -> Meeting:
-        store, _ = dial(self._address)
+    def _answer(self, channel: Channel) -> tuple[Store, Meeting]:
         try:
-            fields = get(store, f"hexinfer/call/{number}", "The peer's hello")
-            with connection_errors():
-                store.delete_key(f"hexinfer/call/{number}")
-            peer = Hello.read(fields)
-            self._check_host(fields.text("host"))
+            peer = Hello.read(channel.hear("The peer's hello"))
+            self._check_host(channel.host)
             self._hello.check(peer)
         except HexinferError as error:
-            put(store, f"hexinfer/answer/{number}", {"refusal": str(error)})
+            channel.say(self._hello.as_json() | {"refusal": str(error)})
             raise
-        put(store, f"hexinfer/answer/{number}", {})
-        return Meeting(self._address, f"hexinfer/{self.engine_id}/{number}", peer.side)
+        store, address = open_store(self._address.host)
+        meeting = Meeting(address, secrets.token_hex(16), peer.side)
+        channel.say(self._hello.as_json() | {"port": address.port, "group": meeting.name})
+        return store, meeting
 
     def _check_host(self, host: str) -> None:
         listed = set()

@@ -21,9 +21,8 @@ from ..gloo import open_gloo, sever
 PATIENCE = 10.0
 """Seconds that a peer gets for any one message."""
 FOREVER = 1e8
-
-_CONNECT_SECONDS = 2
-_MOST_JSON_BYTES = 16 << 20
+CONNECT_SECONDS = 2
+MOST_JSON_BYTES = 16 << 20
 
 
 @contextlib.contextmanager
@@ -36,6 +35,28 @@ def connection_errors() -> Iterator[None]:
         raise ConnectionError(f"{line.partition('. ')[0].rstrip('.')}.") from None
 
 
+def require_secret(secret: str | None, flag: str, host: str) -> None:
+    if secret is None and not _is_loopback(host):
+        raise HexinferError(
+            f"{flag} {host} is not loopback, so KV needs a shared secret. Give both servers the "
+            "same --kv-secret or HEXINFER_KV_SECRET, or the same --api-key."
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):  # a machine that is not up yet
+        return False
+    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
+
+
+def check_peers(options: EngineOptions) -> None:
+    """A decode server's."""
+    for peer in options.kv_peers:
+        require_secret(options.kv_secret, "--kv-peers", Address.parse("kv_peers", peer).host)
+
+
 def claim_address(options: EngineOptions) -> socket.socket:
     """A prefill server's listening socket."""
     host, port = options.kv_host, options.kv_port
@@ -44,6 +65,7 @@ def claim_address(options: EngineOptions) -> socket.socket:
         address = ipaddress.ip_address(where[0])
         if address.is_unspecified:
             raise OSError("it must be one of this machine's addresses, not all of them")
+        require_secret(options.kv_secret, "--kv-host", str(address))
         if not (address.is_loopback or options.kv_peers):
             raise HexinferError(
                 f"--kv-host {host} can be reached from other machines. "
@@ -57,16 +79,19 @@ def claim_address(options: EngineOptions) -> socket.socket:
         ) from None
 
 
-def open_store(listener: socket.socket) -> tuple[TCPStore, Address]:
-    """Takes the socket over. Left to itself, a `TCPStore` listens on every interface."""
-    address = Address(*listener.getsockname()[:2])
-    store = TCPStore(
-        *address,
-        is_master=True,
-        timeout=timedelta(seconds=PATIENCE),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+def open_store(host: str) -> tuple[TCPStore, Address]:
+    """On a free port. Left to itself, a `TCPStore` listens on every interface."""
+    with connection_errors():
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
+        address = Address(host, listener.getsockname()[1])
+        store = TCPStore(
+            *address,
+            is_master=True,
+            timeout=timedelta(seconds=PATIENCE),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
     return store, address
 
 
@@ -74,29 +99,11 @@ def dial(address: Address) -> tuple[Store, str]:
     """A client of the store there, and our own address on the way to it."""
     with connection_errors():
         # torch would keep trying a closed port, and fill the log.
-        with socket.create_connection(address, _CONNECT_SECONDS) as probe:
-            ours, theirs = probe.getsockname()[0], probe.getpeername()[0]
-        try:
-            store = TCPStore(theirs, address.port, timeout=timedelta(seconds=_CONNECT_SECONDS))
-        except RuntimeError as error:
-            if "Ping failed" not in str(error):
-                raise
-            raise HexinferError(
-                "Something else answers there. Give the prefill server's --kv-port, not its --port."
-            ) from None
+        with socket.create_connection(address, CONNECT_SECONDS) as probe:
+            ours = probe.getsockname()[0]
+        store = TCPStore(*address, timeout=timedelta(seconds=CONNECT_SECONDS))
         store.set_timeout(timedelta(seconds=PATIENCE))
     return store, ours
-
-
-def put(store: Store, key: str, values: Mapping[str, object]) -> None:
-    with connection_errors():
-        store.set(key, json.dumps(values))
-
-
-def get(store: Store, key: str, source: str) -> Fields:
-    with connection_errors():
-        data = store.get(key)
-    return read_json(data, source)
 
 
 class Group:
@@ -137,7 +144,7 @@ class Group:
 
     def hear(self, other: int, tag: int, seconds: float = PATIENCE) -> Fields:
         length = int.from_bytes(self._read(8, other, tag, seconds), "little")
-        if not 0 < length <= _MOST_JSON_BYTES:
+        if not 0 < length <= MOST_JSON_BYTES:
             raise HexinferError(f"The peer announced a message of {length} bytes.")
         return read_json(self._read(length, other, tag, seconds), "The peer's message")
 
