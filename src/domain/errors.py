@@ -21,6 +21,10 @@ class RequestError(HexinferError, ValueError):
         return super().__str__()
 
 
+class RankError(HexinferError):
+    """The engine has lost a rank. A server's clients may see the message."""
+
+
 class UnavailableError(HexinferError):
     """An adapter cannot run on this machine."""
 

@@ -42,7 +42,7 @@ class Ranks(Protocol):
 
     @property
     def failure(self) -> HexinferError | None:
-        """It is set within moments of a rank's end, even while nothing runs."""
+        """It is set within moments of a rank's end, or 30 s of its freezing, even while idle."""
 
     @property
     def closed(self) -> bool:
@@ -52,6 +52,9 @@ class Ranks(Protocol):
         """Every rank's bytes, at start-up. Raises the error of a rank that could not start."""
 
     def connect(self, device: Device) -> Collective: ...
+
+    def mark_loaded(self) -> None:
+        """Until then, another rank may be silent for minutes."""
 
     def send(self, order: bytes) -> None:
         """From rank 0 to all the others."""

@@ -39,7 +39,7 @@ class Dispatcher:
         if not self._failure_logged:
             self._failure_logged = True
             _log.error("The engine failed.", exc_info=self.engine.failure)
-        return engine_failed()
+        return engine_failed(self.engine.failure)
 
     def take(self, places: int) -> None:
         if places > self._capacity:

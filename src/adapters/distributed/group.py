@@ -5,6 +5,8 @@ process, which closes its sockets, is seen at once, whatever the others are doin
 """
 
 import contextlib
+import functools
+import logging
 import os
 import threading
 import time
@@ -16,15 +18,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...domain.errors import HexinferError, one_line
+from ...domain.errors import HexinferError, RankError, one_line
 from ...ports import Device
 from ...ports.collective import Collective
 from .collectives import GlooCollective, TorchCollective
 from .gloo import FOREVER, LOOPBACK, open_gloo, sever
+from .heartbeat import Heartbeat
 
+_log = logging.getLogger("hexinfer")
 MEETING_TIMEOUT = timedelta(seconds=60)
-# For a rank that neither answers nor ends, as when its machine loses power.
-STEP_TIMEOUT = timedelta(minutes=5)
+# For a rank whose heart beats, and whose step never ends. A CPU's step can take many minutes.
+STEP_TIMEOUT = timedelta(hours=1)
+_DEVICE_TIMEOUT = timedelta(minutes=5)
 # An order that fits here, after its length, takes one message.
 _FRAME = 16 << 10
 _LENGTH = 8
@@ -64,9 +69,15 @@ class TorchRanks:
         self._steps = group("steps", FOREVER if rank else STEP_TIMEOUT)
         self._hosts = GlooCollective(self._steps, self._guard)
         self._frame = torch.zeros(_FRAME, dtype=torch.uint8, device="cpu")
+        peers = [0] if rank else range(1, size)
+        self._heartbeat = Heartbeat(self._life, peers, self._ended)
+        jobs = self._heartbeat.jobs()
+        jobs += [functools.partial(self._watch, peer) for peer in peers]
+        # Rank 0 may be suspended at its terminal. If all the ranks are on its machine, they wait.
+        if rank == 0 or neighbours < size:
+            jobs.append(self._watch_beats)
         self._watchers = [
-            threading.Thread(target=self._watch, args=(peer,), name="hexinfer-rank", daemon=True)
-            for peer in ([0] if rank else range(1, size))
+            threading.Thread(target=job, name="hexinfer-rank", daemon=True) for job in jobs
         ]
         for watcher in self._watchers:
             watcher.start()
@@ -75,7 +86,7 @@ class TorchRanks:
     def failure(self) -> HexinferError | None:
         if self._reason is None:
             return None
-        return HexinferError(f"{self._reason} The engine cannot go on: start it again.")
+        return RankError(f"{self._reason} The engine cannot go on: start it again.")
 
     def share(self, data: bytes) -> list[bytes]:
         shared = self._gather_bytes(_STARTED + data)
@@ -106,11 +117,14 @@ class TorchRanks:
         self.share(b"")  # the next calls would wait for a rank that has failed
         with self._guard(), _nccl_interface("lo" if self.host == LOOPBACK else None):
             options = backend.Options()
-            options._timeout = STEP_TIMEOUT
+            options._timeout = _DEVICE_TIMEOUT
             store = dist.PrefixStore("device", self.store)
             self._device_group = backend(store, self.rank, self.size, options)
             self._device_group.allreduce([torch.zeros(1, device=where)]).wait()  # it connects now
         return TorchCollective(self._device_group, self._guard)
+
+    def mark_loaded(self) -> None:
+        self._heartbeat.loading = False
 
     def send(self, order: bytes) -> None:
         framed = _tensor(len(order).to_bytes(_LENGTH, "little") + order.ljust(_FRAME - _LENGTH))
@@ -159,6 +173,12 @@ class TorchRanks:
         elif not self.closed:
             self.abort(f"Rank {peer} of {self.size} has gone: it was killed, or it failed.")
 
+    def _watch_beats(self) -> None:
+        if (peer := self._heartbeat.wait_for_silence()) is not None:
+            self.abort(
+                f"Rank {peer} of {self.size} has stopped answering: it is frozen or cut off."
+            )
+
     def _end(self, reason: str | None) -> bool:
         """Wakes whatever waits for another rank. Returns whether it was the first to."""
         with self._lock:
@@ -182,7 +202,9 @@ class TorchRanks:
             except RuntimeError as error:
                 # A watcher can say which rank it was.
                 if not self._ended.wait(_VERDICT_SECONDS):
-                    self.abort(f"Rank {self.rank} lost touch with the others ({one_line(error)}).")
+                    # It names addresses, which are for the log and not for clients.
+                    _log.error("An exchange between ranks failed. %s", one_line(error))
+                    self.abort(f"Rank {self.rank} lost touch with the others.")
         raise self.failure or HexinferError("Rank 0 has closed the engine.")
 
     def _gather_bytes(self, data: bytes) -> list[bytes]:

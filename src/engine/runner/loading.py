@@ -111,6 +111,8 @@ def load_rank(
         startup.resources.callback(connector.close)
         if ranks:
             ranks.share(b"")  # a rank that could not connect says so now
+    if ranks:
+        ranks.mark_loaded()
     send_lora = EagerProgram([bound.loras.loader] if bound.loras and bound.loras.loader else [])
     return _Ready(
         plan, bound, (step, EagerProgram(bound.head_commands), send_lora), connector, vision

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ...domain import HexinferError, RequestError
+from ...domain.errors import RankError
 from ...domain.requests.context import ContextLengthError
 
 ANTHROPIC_PATH = "/v1/messages"
@@ -90,7 +91,10 @@ async def error_response(request: Request, error: Exception) -> Response:
     return ApiError(error.status_code, message).response(path, error.headers)
 
 
-def engine_failed() -> ApiError:
+def engine_failed(cause: BaseException | None = None) -> ApiError:
+    """Any other cause may quote a path or someone's prompt, so it is only logged."""
+    if isinstance(cause, RankError):
+        return ApiError(503, f"The engine has failed. {cause}")
     return ApiError(503, "The engine has failed, and the server must be restarted.")
 
 

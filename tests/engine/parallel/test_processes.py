@@ -117,6 +117,37 @@ def test_an_idle_server_reports_a_killed_rank(tiny_model):
         assert "Rank 1 of 2 has gone" in server.log
 
 
+QUICK_BEATS = """
+import runpy
+from hexinfer.adapters.distributed import heartbeat
+assert heartbeat.BEAT_SECONDS * (heartbeat.MISSED_BEATS + 2) < 30
+heartbeat.MISSED_BEATS = 3
+runpy.run_module("hexinfer", run_name="__main__")
+"""
+
+
+def test_a_frozen_rank_fails_open_requests_and_health_by_name(tiny_model):
+    body = {"model": str(tiny_model), "prompt": "Hi", "max_tokens": 2}
+    with serving(tiny_model, "-tp", 2, "--threads", 1, program=("-c", QUICK_BEATS)) as server:
+        [worker] = workers_of(server.process.pid)
+        os.kill(worker, signal.SIGSTOP)
+        try:
+            with contextlib.closing(
+                server.send("/v1/completions", body | {"stream": True})
+            ) as sent:
+                code, text = server.ask("/v1/completions", body)
+                assert code == 503
+                for said in (text, sent.getresponse().read().decode(), server.ask("/health")[1]):
+                    assert "Rank 1 of 2 has stopped answering" in said
+            assert server.ask("/health")[0] == 503
+            assert_all_end([worker])
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(worker, signal.SIGCONT)
+        server.process.terminate()
+        server.process.wait(SOON)
+
+
 # It has no `if __name__` guard, and forks a child that keeps every pipe and socket open.
 UNGUARDED = """
 import os, sys, time
