@@ -1,7 +1,6 @@
 """The `hexinfer` command. Results go to standard output, and all else to standard error."""
 
 import io
-import logging
 import sys
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from .chat import chat
 from .compare import compare
 from .doctor import doctor
 from .generate import generate
+from .notes import show_notes
 from .plan import plan
 from .route import route
 from .run_batch import run_batch
@@ -49,9 +49,7 @@ def _own_flags(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write any character
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("note: %(message)s"))
-    logging.getLogger("hexinfer").addHandler(handler)
+    show_notes()
     try:
         app(prog_name="hexinfer")
     except HexinferError as error:

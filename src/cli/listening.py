@@ -48,10 +48,10 @@ NoRequestLog = Annotated[
 
 
 @contextlib.contextmanager
-def logs(*, requests: bool, rates: bool = False) -> Iterator[None]:
+def logs(*, requests: bool, rates: bool = False, prefix: str = "") -> Iterator[None]:
     web, activity = logging.getLogger("uvicorn"), logging.getLogger("hexinfer.activity")
     plain, timed = logging.StreamHandler(), logging.StreamHandler()
-    timed.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    timed.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%Y-%m-%d %H:%M:%S"))
     web.addHandler(plain)
     activity.addHandler(timed)
     activity.propagate = False

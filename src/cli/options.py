@@ -19,12 +19,13 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")
 SystemFlag = Annotated[str | None, typer.Option(help="A system message for the conversation.")]
 
 _TRANSFER_OPTIONS = ("kv_role", "kv_host", "kv_port", "kv_peers", "kv_secret", "kv_lease")
-_TRANSFER_COMMANDS = ("serve", "plan")
+_SERVER_OPTIONS = ("data_parallel_size", *_TRANSFER_OPTIONS)
+_SERVER_COMMANDS = ("serve", "plan")
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's `options: dict` parameter with a flag for each engine option."""
-    omitted = () if command.__name__ in _TRANSFER_COMMANDS else _TRANSFER_OPTIONS
+    omitted = () if command.__name__ in _SERVER_COMMANDS else _SERVER_OPTIONS
     flags = [_flag(field) for field in attrs.fields(EngineOptions) if field.name not in omitted]
     return gathering(command, "options", flags)
 

@@ -17,8 +17,11 @@ def _urls(name: str, urls: Sequence[str]) -> list[str]:
 
 def route(
     *,
-    prefill: Annotated[list[str], flag("The URLs of the prefill servers.", read=_urls)],
-    decode: Annotated[list[str], flag("The URLs of the decode servers.", read=_urls)],
+    replicas: Annotated[
+        list[str] | None, flag("The URLs of servers of one model.", read=_urls)
+    ] = None,
+    prefill: Annotated[list[str] | None, flag("Or those of prefill servers.", read=_urls)] = None,
+    decode: Annotated[list[str] | None, flag("And of their decode servers.", read=_urls)] = None,
     config: flags.Config = None,
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8000,
@@ -34,13 +37,14 @@ def route(
     disable_log_requests: flags.NoRequestLog = False,
     uvicorn_log_level: flags.LogLevel = "warning",
 ) -> None:
-    """Front prefill and decode servers with one address."""
+    """Front replicas, or prefill and decode servers, with one address."""
     from ..server.http.listener import Listener, ListenerSettings
     from ..server.router.app import build_router
 
     settings = RouterSettings(
-        prefill=prefill,
-        decode=decode,
+        replicas=replicas or (),
+        prefill=prefill or (),
+        decode=decode or (),
         api_keys=api_key or (),
         root_path=root_path,
         max_body_bytes=parse_bytes("--max-body-bytes", max_body_bytes),

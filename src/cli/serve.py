@@ -4,23 +4,19 @@ import contextlib
 import json
 import logging
 import os
-import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
-
-import attrs
 
 from ..domain import EngineOptions, HexinferError
 from ..domain.checks import brief
 from ..domain.units import parse_bytes
-from ..engine import Engine
 from ..server import settings as limits
-from ..wiring import build_any_engine
 from ..wiring.build import follow_if_asked
 from . import answering
 from . import listening as flags
 from .flag import flag, json_flag, seconds, size
 from .options import ModelArgument, with_engine_options
+from .service import Service
 
 _log = logging.getLogger("hexinfer")
 
@@ -124,10 +120,15 @@ def serve(
     options["enable_lora"] = options["enable_lora"] or bool(lora_modules)
     if options["kv_role"] and not options["kv_secret"]:
         options["kv_secret"] = _default_kv_secret(settings.api_keys)
-    engine_options = EngineOptions.from_keywords(options)
-    follow_if_asked(model, engine_options)
+    service = Service(
+        options=EngineOptions.from_keywords(options),
+        settings=settings,
+        max_body_bytes=parse_bytes("--max-body-bytes", max_body_bytes) if max_body_bytes else None,
+        logs_requests=not (disable_log_requests or disable_uvicorn_access_log),
+        logs_rates=not disable_log_stats,
+    )
+    follow_if_asked(model, service.options)
 
-    from ..server.app import build_app, driven
     from ..server.http.listener import Listener, ListenerSettings
 
     listening = ListenerSettings(
@@ -138,22 +139,15 @@ def serve(
         certificate=ssl_certfile,
         private_key=ssl_keyfile,
     )
-    quiet = disable_log_requests or disable_uvicorn_access_log
-    logs = flags.logs(requests=not quiet, rates=not disable_log_stats)
+    logs = flags.logs(requests=service.logs_requests, rates=service.logs_rates)
     with logs, Listener(listening) as listener, contextlib.ExitStack() as resources:
         if not (settings.api_keys or listener.is_loopback):
             _log.warning("Anyone who can reach %s may use the model. Set --api-key.", host)
         with listener.loading(root_path):
-            built = build_any_engine(model, engine_options, loras=settings.lora_modules)
-            engine = driven(built)
-            resources.callback(engine.close)
-            if max_body_bytes is not None:
-                most = parse_bytes("--max-body-bytes", max_body_bytes)
-                settings = attrs.evolve(settings, max_body_bytes=most)
-            elif built.plan.model.vision:
-                settings = attrs.evolve(settings, max_body_bytes=limits.MAX_BODY_BYTES_WITH_IMAGES)
-            app = build_app(engine, settings)
-        transfer = built.kv_transfer if isinstance(built, Engine) else None
-        if engine_options.kv_role == "prefill" and transfer:
-            print(f"Sending KV from {transfer.address}", file=sys.stderr)
+            if service.options.data_parallel_size > 1:
+                from .replicas import open_replicas
+
+                app = open_replicas(service, uvicorn_log_level, resources)
+            else:
+                app, _ = service.open(resources)
         listener.serve(app)

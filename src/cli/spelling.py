@@ -12,7 +12,11 @@ from ..domain import HexinferError
 from .config_file import MODEL, Given, read_config
 
 _CONFIG = "--config"
-_SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-q": "--quantization"}
+_SHORT_FLAGS = {
+    "-tp": "--tensor-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-q": "--quantization",
+}
 _COUNT_FLAGS = ("--max-model-len", "--max-num-batched-tokens")
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 _LIST_FLAGS = (
@@ -23,6 +27,7 @@ _LIST_FLAGS = (
     "--allowed-media-domains",
     "--prefill",
     "--decode",
+    "--replicas",
 )
 # Unless a command has them, they ask for what is so anyway. No code from a checkpoint ever runs.
 _IDLE_FLAGS = (

@@ -51,7 +51,6 @@ _LEAVE_OUT = "Leave it out."
 REFUSED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "calculate_kv_scales": ((False,), "The checkpoint's own scales are used."),
     "config_format": (("auto", "hf"), "Use the model's Hugging Face files."),
-    "data_parallel_size": ((1,), "Run one engine on each device."),
     "disable_sliding_window": ((False,), "Set max_model_len to the window."),
     "distributed_executor_backend": (("mp", "uni"), "For several hosts, use torchrun."),
     "enable_sleep_mode": ((False,), "close() releases the memory."),
@@ -91,4 +90,7 @@ def read_options(keywords: Mapping[str, object]) -> EngineOptions:
     given = {name: value for name, value in keywords.items() if name not in foreign}
     for name, value in _TASKS[one_of("task", keywords.get("task") or "auto", _TASKS)].items():
         given[name] = value if given.get(name) in (None, "auto") else given[name]
-    return EngineOptions.from_keywords(given)
+    options = EngineOptions.from_keywords(given)
+    if options.data_parallel_size > 1:
+        raise HexinferError("data_parallel_size is only for `hexinfer serve`. Leave it out here.")
+    return options

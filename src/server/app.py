@@ -110,7 +110,11 @@ def _application(
         lifespan=lifespan,
         servers=[{"url": settings.root_path}] if settings.root_path else None,
     )
-    add_operator_routes(app, routes.health, routes.metrics.render)
+
+    async def metrics() -> bytes:
+        return routes.metrics.render()
+
+    add_operator_routes(app, routes.health, metrics)
     cards = ModelCards(settings, plan.max_model_len)
     app.get("/v1/models")(cards.models)
     app.get("/v1/models/{name:path}")(cards.model)

@@ -74,9 +74,15 @@ class ServerSettings:
 
 @attrs.frozen(kw_only=True)
 class RouterSettings:
-    prefill: Sequence[str]
-    decode: Sequence[str]
+    replicas: Sequence[str] = ()
+    prefill: Sequence[str] = ()
+    decode: Sequence[str] = ()
     api_keys: Sequence[str] = attrs.field(default=(), repr=False)
+    allowed_origins: Sequence[str] = ()
     root_path: str = ""
     max_body_bytes: int = MAX_BODY_BYTES
     keep_alive_interval: float = KEEP_ALIVE_INTERVAL
+
+    def __attrs_post_init__(self) -> None:
+        if not bool(self.prefill) == bool(self.decode) != bool(self.replicas):
+            raise HexinferError("Give either --replicas, or both --prefill and --decode.")

@@ -155,6 +155,11 @@ def follow_if_asked(
 ) -> None:
     """On a rank above 0 under torchrun, follows rank 0 and then exits. Elsewhere, does nothing."""
     launch = find_launch(options.tensor_parallel_size)
+    if launch and options.data_parallel_size > 1:
+        raise HexinferError(
+            "--data-parallel-size does not work under torchrun. Start each replica by itself, "
+            "and list them for `hexinfer route --replicas`."
+        )
     if launch and launch.rank:
         end_on_interrupt()
         follow(_join(launch, options), model, options, adapters, architectures)

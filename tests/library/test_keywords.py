@@ -46,6 +46,7 @@ def test_vllms_harmless_keywords_change_no_option():
         ("rope_theta", 1e6, "hf_overrides"),
         ("generation_config", "vllm", "SamplingParams"),
         ("logprobs_mode", "processed_logits", "model's own"),
+        ("data_parallel_size", 2, "hexinfer serve"),
         ("max_model_length", 8, "Did you mean max_model_len"),
     ],
 )

@@ -33,16 +33,17 @@ BODIES = {
 # A server that does not load its model while a file exists.
 HELD = """
 import pathlib, sys, time
-import hexinfer.cli
-serve, hold = sys.modules["hexinfer.cli.serve"], pathlib.Path(sys.argv.pop(1))
-build = serve.build_any_engine
+import hexinfer.cli.service as service
+import hexinfer
+hold = pathlib.Path(sys.argv.pop(1))
+build = service.build_any_engine
 
 def held(*arguments, **keywords):
     while hold.exists():
         time.sleep(0.01)
     return build(*arguments, **keywords)
 
-serve.build_any_engine = held
+service.build_any_engine = held
 hexinfer.cli.main()
 """
 

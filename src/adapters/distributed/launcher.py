@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .group import TorchRanks
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_DEVICE_MASKS = ("CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 _ARRIVAL_SECONDS = 300
 _POLL_SECONDS = 0.05
 
@@ -100,13 +101,21 @@ def take_accelerator(index: int) -> None:
         torch.accelerator.set_device_index(index)
 
 
-def require_accelerators(count: int) -> None:
+def confine_to_accelerators(indices: range) -> None:
+    """Hides the others, before torch has looked. The indices count those that it would see."""
+    for name in _DEVICE_MASKS:
+        mask = os.environ.get(name)
+        listed = mask.split(",") if mask else [str(index) for index in range(indices.stop)]
+        os.environ[name] = ",".join(listed[indices.start : indices.stop])
+
+
+def require_accelerators(count: int, flag: str = "--tensor-parallel-size") -> None:
     import torch
 
     if torch.accelerator.is_available() and (found := torch.accelerator.device_count()) < count:
         raise HexinferError(
             f"The ranks on this machine need {count} GPUs, and torch sees {found}. "
-            "Lower --tensor-parallel-size, or span machines with torchrun."
+            f"Lower {flag}, or use several machines."
         )
 
 

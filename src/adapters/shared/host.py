@@ -13,6 +13,7 @@ from ...domain.units import MIB
 
 HOST_OVERHEAD = 320 * MIB
 """Python, torch, the tokenizer and the kernels' scratch space."""
+_CPU = "sys/devices/system/cpu/cpu{}"
 
 
 def host_facts(isa: str | None = None, root: Path = Path("/")) -> DeviceFacts:
@@ -25,8 +26,20 @@ def host_facts(isa: str | None = None, root: Path = Path("/")) -> DeviceFacts:
         total_memory=total,
         free_memory=free and min(free, total),
         isa=isa,
-        cores=max(1, min([_physical_cores(root), *_cpu_quotas(root)])),
+        cores=max(1, min([len(_cores(root)), *_cpu_quotas(root)])),
     )
+
+
+def share_cpus(count: int, root: Path = Path("/")) -> list[list[int]]:
+    """Equal runs of whole cores, one NUMA node after another. Empty ones, if cores are too few."""
+
+    def node(core: list[int]) -> list[str]:
+        return [each.name for each in (root / _CPU.format(core[0])).glob("node*")]
+
+    cores = sorted(_cores(root), key=node)
+    each = len(cores) // count
+    starts = (number * len(cores) // count for number in range(count))
+    return [[cpu for core in cores[start : start + each] for cpu in core] for start in starts]
 
 
 def _read(path: Path) -> str:
@@ -69,8 +82,11 @@ def _cpu_quotas(root: Path) -> Iterator[int]:
             yield math.floor(int(numbers[0]) / int(numbers[1]))
 
 
-def _physical_cores(root: Path) -> int:
+def _cores(root: Path) -> list[list[int]]:
+    """Each usable physical core's hardware threads."""
     affinity = getattr(os, "sched_getaffinity", None)
-    cpus = affinity(0) if affinity else range(os.cpu_count() or 1)
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
+    cores: dict[object, list[int]] = {}
+    for cpu in sorted(affinity(0) if affinity else range(os.cpu_count() or 1)):
+        siblings = _read(root / _CPU.format(cpu) / "topology/thread_siblings_list")
+        cores.setdefault(siblings or cpu, []).append(cpu)
+    return list(cores.values())

@@ -204,6 +204,9 @@ class EngineOptions:
     )
     enforce_eager: bool = _option(False, switch, "Never capture device graphs.")
     tensor_parallel_size: int = _option(1, _count(1, 1024), "Devices to split the model over.")
+    data_parallel_size: int = _option(
+        1, _count(1, 1024), "Replicas that serve starts behind one address."
+    )
     threads: int | None = _option(
         None, _count(1, 1024), "CPU threads. By default, one for each usable physical core."
     )
@@ -233,6 +236,11 @@ class EngineOptions:
             raise HexinferError(
                 "--kv-role decode needs --kv-peers: each prefill server's --kv-host and --kv-port, "
                 "as HOST:PORT."
+            )
+        if self.kv_role and self.data_parallel_size > 1:
+            raise HexinferError(
+                "--data-parallel-size does not work with --kv-role. Start each server by itself, "
+                "and list them all for `hexinfer route`."
             )
         for name in ("peers", "secret"):
             if getattr(self, f"kv_{name}") and not self.kv_role:

@@ -212,7 +212,7 @@ def make_plan(
         )
     model = with_lora_op(model, options)
     if platform.host_memory:
-        device = share_of_host(device, neighbours or size)
+        device = share_of_host(device, (neighbours or size) * options.data_parallel_size)
     dtype = choose_dtype(
         options.dtype, model, device, float32_activations=platform.float32_activations
     )

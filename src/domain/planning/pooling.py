@@ -19,7 +19,7 @@ from .footprint import StepLimits, weight_bytes
 from .kv_dtype import choose_dtype
 from .options import EngineOptions
 from .plan import Plan
-from .sharding import Sharding
+from .sharding import Sharding, share_of_host
 
 _ONLY_FOR_GENERATING = (
     "tensor_parallel_size",
@@ -50,6 +50,8 @@ def make_pooling_plan(
     """It is called as `make_plan` is."""
     assert model.pooling
     _refuse_generating_options(model, options)
+    if platform.host_memory:
+        device = share_of_host(device, options.data_parallel_size)
     wide = platform.float32_activations
     dtype = choose_dtype(options.dtype, model, device, float32_activations=wide)
     activation_dtype = DType.FLOAT32 if wide else dtype.value

@@ -18,10 +18,12 @@ from .root_path import StripRootPath
 
 
 def add_operator_routes(
-    app: FastAPI, health: Callable[[], Awaitable[Response]], render_metrics: Callable[[], bytes]
+    app: FastAPI,
+    health: Callable[[], Awaitable[Response]],
+    render_metrics: Callable[[], Awaitable[bytes]],
 ) -> None:
     async def metrics() -> Response:
-        return Response(render_metrics(), media_type="text/plain; version=0.0.4")
+        return Response(await render_metrics(), media_type="text/plain; version=0.0.4")
 
     async def version() -> Response:
         return json_response({"version": __version__})

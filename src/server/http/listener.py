@@ -46,7 +46,7 @@ class Listener:
         host, port = self._socket.getsockname()[:2]
         self.is_loopback = ipaddress.ip_address(host).is_loopback
         scheme, name = "https" if settings.certificate else "http", f"[{host}]"
-        self._url = f"{scheme}://{name if ':' in host else host}:{port}"
+        self.url = f"{scheme}://{name if ':' in host else host}:{port}"
 
     def __enter__(self) -> Self:
         return self
@@ -61,14 +61,14 @@ class Listener:
         server = self._server(app, timeout=1, lifespan=False)
         thread = threading.Thread(target=server.run, args=([self._socket.dup()],), daemon=True)
         thread.start()
-        print(f"Loading. Until it is ready, {self._url} answers 503.", file=sys.stderr, flush=True)
+        print(f"Loading. Until it is ready, {self.url} answers 503.", file=sys.stderr, flush=True)
         try:
             yield
         finally:
             server.should_exit = True
             thread.join()
 
-    def serve(self, app: ASGIApp) -> None:
+    def serve(self, app: ASGIApp, announcement: str = "Listening on") -> None:
         """Until SIGTERM or SIGINT. It then lets the open requests finish."""
         server = self._server(app, self._settings.shutdown_timeout, lifespan=True)
         # uvicorn handles them only while it serves. A later one must not break the clean-up.
@@ -76,7 +76,7 @@ class Listener:
             signal.signal(number, server.handle_exit)
         # A full collection would otherwise walk all of torch's objects while every stream waits.
         gc.freeze()
-        print(f"Listening on {self._url}", file=sys.stderr, flush=True)
+        print(f"{announcement} {self.url}", file=sys.stderr, flush=True)
         server.run([self._socket])
 
     def _server(self, app: ASGIApp, timeout: int, *, lifespan: bool) -> DrainingServer:

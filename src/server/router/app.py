@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncIterator
 from urllib.parse import quote
 
@@ -19,8 +18,9 @@ from ..http.origins import foreign_origin
 from ..monitoring.requests import ID_HEADER, notes_of
 from ..page.routes import add_page_routes
 from ..settings import EMBEDDINGS_PATH, GENERATING_PATHS, RERANK_PATHS, SCORE_PATHS, RouterSettings
+from .bodies import SplitBody, WholeBody
+from .metrics import engine_series, own_registry
 from .relay import Relay, Servers
-from .split_body import SplitBody
 from .upstreams import Pool
 
 _CONNECT_SECONDS = 3
@@ -28,7 +28,9 @@ _IDLE_CONNECTIONS = 64
 
 
 def build_router(settings: RouterSettings) -> ASGIApp:
-    pools = Pool("prefill", settings.prefill), Pool("decode", settings.decode)
+    replicas, prefill = Pool("replica", settings.replicas), Pool("prefill", settings.prefill)
+    pools = [replicas] if settings.replicas else [prefill, Pool("decode", settings.decode)]
+    everyone = [server for pool in pools for server in pool.servers]
     client = httpx2.AsyncClient(
         timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=_IDLE_CONNECTIONS),
@@ -36,18 +38,18 @@ def build_router(settings: RouterSettings) -> ASGIApp:
         trust_env=False,
         follow_redirects=False,
     )
-    servers = Servers(client, *pools, settings.keep_alive_interval)
+    servers = Servers(client, prefill, pools[-1], settings.keep_alive_interval)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with client:
-            watchers = [asyncio.create_task(s.watch(client)) for p in pools for s in p.servers]
+            watchers = [asyncio.create_task(server.watch(client)) for server in everyone]
             yield
             for watcher in watchers:
                 watcher.cancel()
             await asyncio.wait(watchers)
 
-    def relay(request: Request, path: str, body: bytes | SplitBody) -> Response:
+    def relay(request: Request, path: str, body: bytes | SplitBody | WholeBody) -> Response:
         headers = {b"content-type": b"application/json", b"accept-encoding": b"identity"}
         headers |= {key: value for key, value in request.headers.raw if key in KEY_HEADERS}
         headers[ID_HEADER] = str(notes_of(request.scope)["id"]).encode()
@@ -59,8 +61,13 @@ def build_router(settings: RouterSettings) -> ASGIApp:
 
     async def generate(request: Request) -> Response:
         raw, path = await read_bytes(request, settings.max_body_bytes), request.scope["route"].path
-        split = functools.partial(SplitBody, raw, path)
-        body = split() if len(raw) <= SMALL_BODY else await asyncio.to_thread(split)
+
+        def read() -> SplitBody | WholeBody:
+            if settings.replicas:
+                return WholeBody(raw, path, owner_of(request.scope))
+            return SplitBody(raw, path)
+
+        body = read() if len(raw) <= SMALL_BODY else await asyncio.to_thread(read)
         return relay(request, path, body)
 
     async def forward(request: Request) -> Response:
@@ -72,12 +79,16 @@ def build_router(settings: RouterSettings) -> ASGIApp:
         return relay(request, folder + quote(name, safe="").replace(".", "%2E"), b"")
 
     async def health() -> Response:
-        prefills, decodes = (sum(s.is_up() for s in pool.servers) for pool in pools)
-        return json_response({"prefill": prefills, "decode": decodes}, 200 if decodes else 503)
+        up = {pool.role: sum(server.is_up() for server in pool.servers) for pool in pools}
+        return json_response(up, 200 if up[pools[-1].role] else 503)
 
-    app, registry = FastAPI(openapi_url=None, lifespan=lifespan), _registry(pools)
-    add_operator_routes(app, health, functools.partial(prometheus.generate_latest, registry))
+    async def metrics() -> bytes:
+        return prometheus.generate_latest(registry) + await engine_series(client, replicas.servers)
+
+    app, registry = FastAPI(openapi_url=None, lifespan=lifespan), own_registry(everyone)
+    add_operator_routes(app, health, metrics)
     add_page_routes(app, forward)
+    app.get("/openapi.json")(forward)
     app.get("/v1/models")(forward)
     app.get("/v1/models/{name:path}")(named)
     app.api_route("/v1/responses/{name}", methods=["GET", "DELETE"])(named)
@@ -86,18 +97,4 @@ def build_router(settings: RouterSettings) -> ASGIApp:
     pooling = (EMBEDDINGS_PATH, *SCORE_PATHS, *RERANK_PATHS)
     for path in ("/v1/messages/count_tokens", "/tokenize", "/detokenize", *pooling):
         app.post(path)(forward)
-    return guarded(app, registry, settings.api_keys, settings.root_path)
-
-
-def _registry(pools: tuple[Pool, Pool]) -> prometheus.CollectorRegistry:
-    registry, labels = prometheus.CollectorRegistry(), ("role", "url")
-    prometheus.ProcessCollector(registry=registry)
-    gauge = functools.partial(prometheus.Gauge, labelnames=labels, registry=registry)
-    up = gauge("router_server_up", "Whether a server answers its health check.")
-    busy = gauge("router_server_requests", "Requests that a server has open.")
-    for server in (server for pool in pools for server in pool.servers):
-        up.labels(server.role, server.url).set_function(server.is_up)
-        busy.labels(server.role, server.url).set_function(
-            functools.partial(getattr, server, "busy")
-        )
-    return registry
+    return guarded(app, registry, settings.api_keys, settings.root_path, settings.allowed_origins)

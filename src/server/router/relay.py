@@ -1,10 +1,10 @@
-"""One request's way through the router: to a prefill server, and then to a decode server."""
+"""One request's way through the router: to a replica, or to prefill and then to decode."""
 
 import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import httpx2
@@ -15,8 +15,8 @@ from ..http import events
 from ..http.client import disconnection
 from ..http.errors import ApiError, shut_down
 from ..schema import JsonObject
+from .bodies import TRANSFER_FIELD, SplitBody, WholeBody
 from .keep_alives import KeepAlives
-from .split_body import TRANSFER_FIELD, SplitBody
 from .upstreams import Pool, Upstream
 
 T = TypeVar("T")
@@ -35,7 +35,8 @@ _RELEASE_SECONDS = 5
 class Servers(NamedTuple):
     client: httpx2.AsyncClient
     prefill: Pool
-    decode: Pool
+    answering: Pool
+    """The decode servers, or the replicas."""
     keep_alive_interval: float
 
 
@@ -53,9 +54,9 @@ class Relay(Response):
         method: str,
         path: str,
         headers: Mapping[bytes, bytes],
-        body: bytes | SplitBody,
+        body: bytes | SplitBody | WholeBody,
     ) -> None:
-        """A split body is prefilled first. Bytes go straight to a decode server."""
+        """A split body is prefilled first. Any other goes straight to a server that answers."""
         super().__init__()
         self._servers, self._method, self._path = servers, method, path
         self._sent_headers, self._body = headers, body
@@ -80,7 +81,11 @@ class Relay(Response):
 
     async def _answer(self, send: Send) -> None:
         body, stored = self._body, self._path.startswith("/v1/responses/")
-        if isinstance(body, SplitBody):
+        pool = self._servers.answering
+        prompt: Sequence[int] = ()
+        if isinstance(body, WholeBody):
+            body, stored, prompt = body.raw, body.needs_store, body.prompt
+        elif isinstance(body, SplitBody):
             stored, signs = body.needs_store, KeepAlives(self._path, body.model)
             if body.gains_from_prefill:
                 prefill = self._prefill(body.for_prefill())
@@ -95,11 +100,12 @@ class Relay(Response):
                 if answer.status_code in try_another:
                     await answer.aread()
                 else:
+                    server.seen.add(prompt if answer.is_success else ())
                     await self._pass_on(answer, send)
                 return answer
 
         busy: httpx2.Response | None = None
-        for server in self._servers.decode.candidates():
+        for server in pool.candidates(prompt):
             try:
                 with server.in_use():
                     # One that is only down may be draining, and will still answer.
@@ -108,13 +114,14 @@ class Relay(Response):
                 server.mark(error)
                 answer = None
             if answer is None and self._started:
-                raise ApiError(502, "The decode server was lost. Ask again.")
+                raise ApiError(502, f"The {server.title} was lost. Ask again.")
             if answer is not None and answer.status_code not in try_another:
                 return
             if answer is not None and (busy is None or answer.status_code != 404):
                 busy = answer
         if busy is None:
-            raise ApiError(503, "No decode server answers. Start one, or check --decode.")
+            flag = "--replicas" if pool.role == "replica" else "--decode"
+            raise ApiError(503, f"No {pool.servers[0].title} answers. Start one, or check {flag}.")
         await self._pass_on(busy, send)
 
     async def _keep_alive(self, send: Send, signs: KeepAlives) -> None:

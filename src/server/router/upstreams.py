@@ -1,4 +1,4 @@
-"""The servers behind a router: which are up, and which is the least busy."""
+"""The servers behind a router: which are up, and which should take a request."""
 
 import asyncio
 import contextlib
@@ -10,16 +10,23 @@ import httpx2
 
 from ...domain import HexinferError
 from ...domain.checks import brief
+from .prefixes import SeenPrompts
 
 _log = logging.getLogger("hexinfer")
 _CHECK_SECONDS = 1
 _HEALTH_SECONDS = 5
 _MISSES_UNTIL_SILENT = 2
+# A replica is overloaded past this many times the least busy one's requests, and some more: many
+# for a conversation's next turn, and few for a prefix that others share, which each should hold.
+_MOST_LOAD = 1.25
+_MORE_FOR_A_TURN, _MORE_FOR_A_PREFIX = 8, 1
 
 
 class Upstream:
     def __init__(self, role: str, url: str) -> None:
         self.role, self.url = role, url
+        self.title = role if role == "replica" else f"{role} server"
+        self.seen = SeenPrompts()
         self.busy = 0
         self.last_turn = 0
         self.down = asyncio.Event()
@@ -32,10 +39,11 @@ class Upstream:
     def mark(self, fault: object | None) -> None:
         if fault is None and self.down.is_set():
             self.down.clear()
-            _log.warning("The %s server %s is up.", self.role, self.url)
+            _log.warning("The %s %s is up.", self.title, self.url)
         elif fault is not None and not self.down.is_set():
             self.down.set()
-            _log.warning("The %s server %s is down: %r", self.role, self.url, fault)
+            self.seen.clear()  # it will come back with an empty cache
+            _log.warning("The %s %s is down: %r", self.title, self.url, fault)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -63,15 +71,24 @@ class Upstream:
 
 class Pool:
     def __init__(self, role: str, urls: Sequence[str]) -> None:
+        self.role = role
         self.servers = [Upstream(role, url) for url in urls]
         self._turns = itertools.count(1)
 
-    def candidates(self) -> Iterator[Upstream]:
-        """Each once: those that are up first, the least busy of them first, and equals in turn."""
-        left = list(self.servers)
+    def candidates(self, prompt: Sequence[int] = ()) -> Iterator[Upstream]:
+        """Each once. First those that are up, then by how much of the prompt they have seen unless
+        they are overloaded, then the least busy, and equals in turn."""
+        left = {server: server.seen.match(prompt) for server in self.servers}
+
+        def rank(server: Upstream) -> tuple[int, ...]:
+            least = min((each.busy for each in left if each.is_up()), default=0)
+            more = _MORE_FOR_A_TURN if left[server].continues else _MORE_FOR_A_PREFIX
+            seen = left[server].blocks if server.busy <= _MOST_LOAD * least + more else 0
+            return server.down.is_set(), -seen, server.busy, server.last_turn
+
         while left:
-            best = min(left, key=lambda each: (each.down.is_set(), each.busy, each.last_turn))
-            left.remove(best)
+            best = min(left, key=rank)
+            del left[best]
             best.last_turn = next(self._turns)
             yield best
 

@@ -16,33 +16,10 @@ import pytest
 from hexinfer import LLM, HexinferError, SamplingParams
 from support.example_family import install_family
 from support.models import SMOLLM_135M, random_prompt, save_byte_tokenizer, save_tiny_model
+from support.processes import SOON, assert_all_end, status, workers_of
 from support.server import PATIENCE, serving, wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
-# "Within seconds", with room for a busy machine. A rank that merely timed out would take minutes.
-SOON = 20
-
-
-def status(pid):
-    """The fields of /proc/PID/stat from the state on, or None once the process has ended."""
-    with contextlib.suppress(OSError):
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-        return None if fields[0] == "Z" else fields
-
-
-def workers_of(parent):
-    found = []
-    for path in Path("/proc").glob("[0-9]*"):
-        fields = status(path.name)
-        if fields and int(fields[1]) == parent and b".worker" in (path / "cmdline").read_bytes():
-            found.append(int(path.name))
-    return sorted(found)
-
-
-def assert_all_end(pids):
-    deadline = time.monotonic() + SOON
-    wait_until(lambda: not any(map(status, pids)) or time.monotonic() > deadline)
-    assert not any(map(status, pids))
 
 
 def listening_addresses(pid):

@@ -1,10 +1,11 @@
-"""A request's body, as a prefill server and as a decode server get it."""
+"""A request's body, as a replica gets it, or a prefill and a decode server."""
 
 import json
 
 from ..http.bodies import parse_json
 from ..http.errors import RESPONSES_PATH
 from ..schema import JsonObject
+from .prefixes import block_hashes
 
 TRANSFER_FIELD = "kv_transfer_params"
 # They cannot change the prompt, and would cost the prefill server time or contradict one token.
@@ -24,6 +25,14 @@ _FOR_DECODE_ONLY = (
     "structured_outputs",
     "top_logprobs",
 )
+
+
+class WholeBody:
+    def __init__(self, raw: bytes, path: str, owner: str) -> None:
+        values = parse_json(raw)
+        self.raw = raw
+        self.needs_store = path == RESPONSES_PATH and _needs_store(values)
+        self.prompt = block_hashes(values, owner)
 
 
 class SplitBody:
@@ -63,7 +72,7 @@ def _object(*members: bytes) -> bytes:
 
 
 def _needs_store(values: JsonObject) -> bool:
-    """Only the decode server that made the earlier response has it, and has its prompt cached."""
+    """Only the server that made the earlier response has it, and has its prompt cached."""
     items = given if isinstance(given := values.get("input"), list) else ()
     refers = any(isinstance(each, dict) and each.get("type") == "item_reference" for each in items)
     return refers or values.get("previous_response_id") is not None
