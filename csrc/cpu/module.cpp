@@ -216,27 +216,28 @@ void define_ops(py::class_<Executor, ExecutorPointer>& executor) {
                                    optional_tensor(residual), optional_tensor(rows)};
     return Program{self, {bind_linear(self->kernels, std::move(layers), gate, tensors)}};
   });
-  executor.def(
-      "experts", [](const ExecutorPointer& self, py::handle spec,
-                    const std::vector<py::tuple>& experts, py::handle bias, py::handle scales,
-                    py::handle x, py::handle logits, py::handle out, py::handle norm) {
-        std::vector<ExpertLayers> layers;
-        for (const py::tuple& each : experts) {
-          ExpertLayers& expert = layers.emplace_back();
-          for (py::handle layer : each) expert.wide.push_back(layer_from(layer));
-          require(!expert.wide.empty(), "An expert needs its layers.");
-          expert.down = expert.wide.back();
-          expert.wide.pop_back();
-        }
-        const ExpertsTensors tensors = {tensor_from(x),        tensor_from(logits),
-                                        tensor_from(out),      norm_from(norm),
-                                        optional_tensor(bias), optional_tensor(scales)};
-        const auto activation =
-            spec.attr("gelu").cast<bool>() ? Activation::gelu_tanh : Activation::silu;
-        return Program{self,
-                       {bind_experts(self->kernels, routing_from(spec), activation,
-                                     clamp_from(spec.attr("clamp")), std::move(layers), tensors)}};
-      });
+  executor.def("experts", [](const ExecutorPointer& self, py::handle spec,
+                             const std::vector<py::tuple>& experts, py::handle bias,
+                             py::handle scales, py::handle x, py::handle logits, py::handle out,
+                             py::handle norm) {
+    std::vector<ExpertLayers> layers;
+    for (const py::tuple& each : experts) {
+      ExpertLayers& expert = layers.emplace_back();
+      for (py::handle layer : each) expert.wide.push_back(layer_from(layer));
+      require(!expert.wide.empty(), "An expert needs its layers.");
+      expert.down = expert.wide.back();
+      expert.wide.pop_back();
+    }
+    const ExpertsTensors tensors = {tensor_from(x),        tensor_from(logits),
+                                    tensor_from(out),      norm_from(norm),
+                                    optional_tensor(bias), optional_tensor(scales)};
+    const auto activation =
+        spec.attr("gelu").cast<bool>() ? Activation::gelu_tanh : Activation::silu;
+    return Program{
+        self,
+        {bind_experts(self->kernels, routing_from(spec), activation, clamp_from(spec.attr("clamp")),
+                      std::move(layers), spec.attr("before").cast<Index>(), tensors)}};
+  });
   executor.def("store", [](const ExecutorPointer& self, py::handle spec, py::handle cache,
                            const py::dict& batch, py::handle qkv, py::handle rope,
                            py::handle query_norm, py::handle key_norm) {

@@ -58,6 +58,7 @@ class EngineKeywords(IgnoredKeywords, total=False):
     speculative_config: SpeculativeConfig | Mapping[str, object] | str | None
     enforce_eager: bool | None
     tensor_parallel_size: int | None
+    enable_expert_parallel: bool | None
     data_parallel_size: int | None
     threads: int | None
     seed: int | None

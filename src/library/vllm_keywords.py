@@ -23,7 +23,6 @@ class IgnoredKeywords(TypedDict, total=False):
     disable_log_stats: bool | None
     disable_mm_preprocessor_cache: bool | None
     enable_chunked_prefill: bool | None
-    enable_expert_parallel: bool | None
     enable_log_requests: bool | None
     fully_sharded_loras: bool | None
     long_prefill_token_threshold: int | None

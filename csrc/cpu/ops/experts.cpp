@@ -75,7 +75,7 @@ class ExpertMatmuls {
 class Experts final : public Op {
  public:
   Experts(const Kernels& isa, const RoutingRule& rule, Activation activation,
-          std::optional<ClampedGate> clamp, std::vector<ExpertLayers> experts,
+          std::optional<ClampedGate> clamp, std::vector<ExpertLayers> experts, Index first,
           const ExpertsTensors& tensors)
       : Op(isa),
         router_(isa, rule, tensors.bias, tensors.scales),
@@ -84,9 +84,11 @@ class Experts final : public Op {
         logits_("logits", tensors.logits, rule.count),
         out_("out", tensors.out, x_.columns),
         norm_("The norm's weight", tensors.norm, x_.columns),
+        first_(first),
+        held_(Index(experts.size())),
         starts_(experts.size() + 1) {
-    require(Index(experts.size()) == rule.count, "The router has ", rule.count, " experts, and ",
-            experts.size(), " were given.");
+    require(held_ > 0 && first >= 0 && first <= rule.count - held_, "The router has ", rule.count,
+            " experts, and ", held_, " were given, from number ", first, " on.");
     inner_ = experts[0].down.inputs;
     gated_ = clamp || experts[0].wide.size() > 1;
     inner_stride_ = clamp ? 2 * inner_ : inner_;
@@ -117,7 +119,7 @@ class Experts final : public Op {
         std::max({router_.work_bytes(), gate_up_.work_bytes(tokens_), down_.work_bytes(tokens_)}));
 
     task_tokens_ = schedule.rows_per_task(tokens_), task_pairs_ = schedule.rows_per_task(pairs_);
-    active_ = std::min(pairs_, router_.rule.count);
+    active_ = std::min(pairs_, held_);
     schedule.add(this, kRoute, ceil_div(tokens_, task_tokens_));
     schedule.add(this, kSort, 1);
     schedule.add(this, kPrepareTokens, ceil_div(pairs_, task_pairs_));
@@ -143,12 +145,14 @@ class Experts final : public Op {
         return sort(worker.shared);
       case kPrepareTokens:
         return for_each(pairs_, task_pairs_, [&](Index pair) {
+          if (!is_held(pair)) return;
           gate_up_.prepare(x_[pair / chosen], norm_, expert_of(pair), own_row(pair), work);
         });
       case kGateUp:
         return gate_up_.multiply(task, active_ * gate_up_.panels(), inner, work);
       case kPrepareInner:
         return for_each(pairs_, task_pairs_, [&](Index pair) {
+          if (!is_held(pair)) return;
           float* row = inner + sorted_row(pair) * inner_stride_;
           if (clamp_) kernels.clamped_gate(row, row + inner_, inner_, *clamp_, row);
           if (!gated_) kernels.encoder->activate(row, inner_, RowActivation::relu2, row);
@@ -159,8 +163,9 @@ class Experts final : public Op {
       default:
         return for_each(tokens_, task_tokens_, [&](Index token) {
           for (Index pair = token * chosen; pair < (token + 1) * chosen; ++pair)
-            kernels.scale(results + sorted_row(pair) * out_.columns, out_.columns,
-                          choices_[std::size_t(pair)].share, 0, out_[token], out_[token]);
+            if (is_held(pair))
+              kernels.scale(results + sorted_row(pair) * out_.columns, out_.columns,
+                            choices_[std::size_t(pair)].share, 0, out_[token], out_[token]);
         });
     }
   }
@@ -169,15 +174,16 @@ class Experts final : public Op {
   enum Stage { kRoute, kSort, kPrepareTokens, kGateUp, kPrepareInner, kDown, kCombine };
 
   std::size_t expert_of(Index pair) const {
-    return std::size_t(choices_[std::size_t(pair)].expert);
+    return std::size_t(choices_[std::size_t(pair)].expert - first_);
   }
+  bool is_held(Index pair) const { return expert_of(pair) < std::size_t(held_); }
   Index own_row(Index pair) const { return rows_[std::size_t(pair)]; }
   Index sorted_row(Index pair) const { return starts_[expert_of(pair)] + own_row(pair); }
 
   void sort(std::byte* scratch) {
     std::ranges::fill(starts_, 0);
     for (Index pair = 0; pair < pairs_; ++pair)
-      rows_[std::size_t(pair)] = starts_[expert_of(pair) + 1]++;
+      if (is_held(pair)) rows_[std::size_t(pair)] = starts_[expert_of(pair) + 1]++;
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     gate_up_.lay_out(starts_, scratch);
     down_.lay_out(starts_, scratch + down_at_);
@@ -187,6 +193,7 @@ class Experts final : public Op {
   const std::optional<ClampedGate> clamp_;
   const Matrix<float> x_, logits_, out_;
   const CheckedNorm norm_;
+  const Index first_, held_;
   Index inner_ = 0, inner_stride_ = 0;
   bool gated_ = true;
   ExpertMatmuls gate_up_, down_;
@@ -202,8 +209,10 @@ class Experts final : public Op {
 
 std::shared_ptr<Op> bind_experts(const Kernels& isa, const RoutingRule& rule, Activation activation,
                                  std::optional<ClampedGate> clamp,
-                                 std::vector<ExpertLayers> experts, const ExpertsTensors& tensors) {
-  return std::make_shared<Experts>(isa, rule, activation, clamp, std::move(experts), tensors);
+                                 std::vector<ExpertLayers> experts, Index first,
+                                 const ExpertsTensors& tensors) {
+  return std::make_shared<Experts>(isa, rule, activation, clamp, std::move(experts), first,
+                                   tensors);
 }
 
 }  // namespace hexinfer

@@ -17,9 +17,10 @@ struct ExpertsTensors {
   std::optional<Tensor> bias, scales;
 };
 
-// out += experts(norm(x)), routed by `logits`. A clamp takes the activation's place.
+// out += experts(norm(x)), routed by `logits`. A clamp takes the activation's place. The experts
+// are those from number `first` on, and any others add nothing.
 std::shared_ptr<Op> bind_experts(const Kernels&, const RoutingRule&, Activation,
-                                 std::optional<ClampedGate>, std::vector<ExpertLayers>,
+                                 std::optional<ClampedGate>, std::vector<ExpertLayers>, Index first,
                                  const ExpertsTensors&);
 
 }  // namespace hexinfer

@@ -44,6 +44,9 @@ class ExpertsSpec:
     """In place of SiLU, as in Gemma 4. It implies `scaled_router`."""
     relu2: bool = False
     """The experts have no gate, as in Nemotron-H: each is `down(max(up(x), 0) ** 2)`."""
+    before: int = 0
+    after: int = 0
+    """So many of the first and of the last are on other ranks: routed to, but not added."""
 
     def __attrs_post_init__(self) -> None:
         if self.gelu + self.relu2 + bool(self.clamp) > 1:
@@ -53,6 +56,8 @@ class ExpertsSpec:
                 f"{self.count} experts of {self.width} x {self.inner} do not make {self.groups} "
                 "equal groups. Check the model's config."
             )
+        if min(self.before, self.after) < 0 or not self.held:
+            raise HexinferError(f"A rank must hold one or more of the {self.count} experts.")
         if not (
             1 <= self.chosen_groups <= self.groups
             and 1 <= self.group_leaders <= self.group_size
@@ -63,6 +68,10 @@ class ExpertsSpec:
                 f"{self.groups} groups of {self.group_size}, each ranked by its best "
                 f"{self.group_leaders}. Check num_experts_per_tok, n_group and topk_group."
             )
+
+    @property
+    def held(self) -> range:
+        return range(self.before, self.count - self.after)
 
     @property
     def group_size(self) -> int:

@@ -48,6 +48,8 @@ class Split:
     """The share is of whole heads of this size, and not just any run."""
     expert: str | None = None
     """For an expert's layers, the name of its last one, whose scales a share must keep to."""
+    place: tuple[int, int] = (0, 1)
+    """That expert's number, and how many its mixture has."""
 
 
 @attrs.frozen

@@ -9,8 +9,11 @@ _REFERENCE_GB = 100
 
 def decode_bytes(plan: Plan) -> int:
     """The weights that one token reads."""
-    layers = (*(layer for layer in plan.model.linears if not layer.idle), plan.model.head)
-    return sum(linear_bytes(layer, plan.dtype, plan.quantization) for layer in layers)
+    # Whole experts are read as evenly, on average, as parts of each.
+    dealt = plan.sharding.whole_experts
+    model, share = (plan.whole_model, plan.ranks) if dealt else (plan.model, 1)
+    layers = (*(layer for layer in model.linears if not layer.idle), model.head)
+    return sum(linear_bytes(layer, plan.dtype, plan.quantization) for layer in layers) // share
 
 
 def decode_limit(plan: Plan) -> float:

@@ -204,6 +204,9 @@ class EngineOptions:
     )
     enforce_eager: bool = _option(False, switch, "Never capture device graphs.")
     tensor_parallel_size: int = _option(1, _count(1, 1024), "Devices to split the model over.")
+    enable_expert_parallel: bool = _option(
+        False, switch, "Give each of those devices whole experts, and not a part of every one."
+    )
     data_parallel_size: int = _option(
         1, _count(1, 1024), "Replicas that serve starts behind one address."
     )

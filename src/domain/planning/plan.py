@@ -218,7 +218,14 @@ def make_plan(
     )
     quantization = choose_quantization(model, options)
     model, images = choose_images(model, platform, device, options, dtype.value)
-    sharding = choose_sharding(model, platform, quantization.value, size, rank)
+    sharding = choose_sharding(
+        model,
+        platform,
+        quantization.value,
+        size,
+        rank,
+        whole_experts=options.enable_expert_parallel,
+    )
     whole_model, model = model, sharding.value.part_of(model)
     kv_dtype = choose_kv_dtype(options.kv_cache_dtype, model, dtype.value, device)
     backend = choose_attention(model, platform, device, options, dtype.value, kv_dtype.value)

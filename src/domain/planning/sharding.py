@@ -6,7 +6,8 @@ inputs, and the ranks add up, which is exact in int32 and rounds in floats. Or i
 ranks swap inputs, each computes some of the outputs, and they swap those. Then one rank makes each
 sum, as at size 1, so the bits are the same.
 
-Experts always sum, in floats: each rank has a run of every expert's inner channels.
+Experts always sum, in floats: each rank has a run of every expert's inner channels or, with
+expert parallelism, some of the experts whole.
 """
 
 import math
@@ -17,6 +18,7 @@ import attrs
 from ..decision import Decision
 from ..dtypes import DType
 from ..errors import HexinferError
+from ..model.latent import LatentSpec
 from ..model.quantization.schemes import (
     ROTATION_BLOCK,
     UNQUANTIZED,
@@ -25,7 +27,7 @@ from ..model.quantization.schemes import (
     Quantization,
     rotation_block,
 )
-from ..model.spec import LinearSpec, ModelSpec, Split
+from ..model.spec import AttentionSpec, LinearSpec, ModelSpec, Split
 from ..platform.declaration import DeviceFacts, Platform
 from .footprint import StepLimits
 
@@ -82,6 +84,7 @@ class Sharding:
     rank: int = 0
     sums_floats: bool = False
     sums_int8: bool = False
+    whole_experts: bool = False
     quantization: Quantization = UNQUANTIZED
 
     def sums(self, layer: LinearSpec) -> bool:
@@ -105,7 +108,7 @@ class Sharding:
     def shares(self, layer: LinearSpec) -> tuple[list[range], list[range]]:
         """Every rank's share of the outputs that it computes, and of the inputs that it finds."""
         outputs, inputs = [range(layer.outputs)] * self.size, [range(layer.inputs)] * self.size
-        if layer.split is None:
+        if layer.split is None or (layer.split.expert and self.whole_experts):
             return outputs, inputs
         if not layer.split.inputs:
             return self._runs_of(layer.outputs, layer.split), inputs
@@ -115,6 +118,10 @@ class Sharding:
     def cut(self, layer: LinearSpec) -> Cut:
         outputs, inputs = (shares[self.rank] for shares in self.shares(layer))
         return Cut(outputs, inputs if self.sums(layer) else range(layer.inputs))
+
+    def experts_of(self, count: int) -> range:
+        """Those of a mixture that this rank holds, whole or in part."""
+        return _whole_units(count, self.size, self.rank, 1) if self.whole_experts else range(count)
 
     def part_of(self, model: ModelSpec) -> ModelSpec:
         """The model as this rank sees it: its own heads and weights, and the whole vocabulary."""
@@ -131,18 +138,11 @@ class Sharding:
         spread = model.activation_width - model.hidden_size
         return attrs.evolve(
             model,
-            attention=tuple(
-                attrs.evolve(
-                    layer,
-                    heads=layer.heads // self.size,
-                    kv_heads=len(kv_heads_of(layer.kv_heads, self.size, self.rank)),
-                )
-                for layer in model.attention
-            ),
+            attention=tuple(map(self._own_heads, model.attention)),
             states=tuple(
                 attrs.evolve(state, pieces=state.pieces // self.size) for state in model.states
             ),
-            linears=linears,
+            linears=tuple(layer for layer in linears if layer.outputs),
             head=self._part(model.head),
             activation_width=model.hidden_size + math.ceil(spread * fraction),
         )
@@ -182,22 +182,44 @@ class Sharding:
                 return runs
         raise HexinferError(
             f"{self.size} ranks cannot share the {width} inputs of {split.expert}, which is "
-            f"quantised in blocks of {spans[1]}. Run with a smaller --tensor-parallel-size."
+            f"quantised in blocks of {spans[1]}. Run with --enable-expert-parallel, or a "
+            "smaller --tensor-parallel-size."
         )
 
     def _part(self, layer: LinearSpec) -> LinearSpec:
+        if layer.split and layer.split.expert and self.whole_experts:
+            number, count = layer.split.place
+            return layer if number in self.experts_of(count) else attrs.evolve(layer, outputs=0)
         outputs, inputs = self.cut(layer)
         return attrs.evolve(layer, outputs=len(outputs), inputs=len(inputs))
 
+    def _own_heads(self, layer: AttentionSpec) -> AttentionSpec:
+        own = attrs.evolve(layer, heads=layer.heads // self.size)
+        if isinstance(layer, LatentSpec):  # every rank has the one latent
+            return own
+        return attrs.evolve(own, kv_heads=len(kv_heads_of(layer.kv_heads, self.size, self.rank)))
+
 
 def choose_sharding(
-    model: ModelSpec, platform: Platform, quantization: Quantization, size: int, rank: int
+    model: ModelSpec,
+    platform: Platform,
+    quantization: Quantization,
+    size: int,
+    rank: int,
+    *,
+    whole_experts: bool = False,
 ) -> Decision[Sharding]:
     if size == 1:
         return Decision(Sharding(), "one device")
+    fewest = min((each.count for each in model.experts), default=0)
+    if whole_experts and fewest < size:
+        raise HexinferError(
+            f"{model.architecture} has {fewest or 'no'} experts, and each rank needs one. "
+            "Run without --enable-expert-parallel."
+        )
     if model.head.split is None or not any(layer.split for layer in model.linears):
         raise HexinferError(
-            f"{model.architecture} has layers that cannot be split, such as latent attention, "
+            f"{model.architecture} has layers that cannot be split, such as "
             "shared KV or per-layer embeddings, so it runs on one device. "
             "Run with --tensor-parallel-size 1."
         )
@@ -218,9 +240,15 @@ def choose_sharding(
         rank=rank,
         sums_floats=not platform.host_memory,
         sums_int8="int8_sums" in platform.own_ops,
+        whole_experts=whole_experts,
         quantization=quantization,
     )
-    reason = f"each rank has {widest.heads // size} of the {widest.heads} heads, and "
+    reason = "each rank has "
+    if sharding.whole_experts:
+        reason += f"{len(sharding.experts_of(fewest))} of the {fewest} experts, "
+    reason += f"{widest.heads // size} of the {widest.heads} heads, and "
+    if isinstance(widest, LatentSpec):
+        return Decision(sharding, f"{reason}a copy of the latent cache")
     if size > widest.kv_heads:
         return Decision(sharding, f"{reason}a copy of 1 of the {widest.kv_heads} KV heads")
     return Decision(

@@ -127,6 +127,8 @@ def load_model(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]
         loras = LoraSlots(runtime[LORA], plan) if plan.options.enable_lora else None
         weights = WeightLoader(tensors, runtime, plan, advance, loras)
         model = Model(graph, weights)
+    if startup.ranks:
+        tensors.share_reads(startup.ranks.share)
     tensors.report_unused(plan.model.architecture, graph.required, warn=plan.rank == 0)
     return model, weights.nbytes, weights.cache_scales
 

@@ -76,6 +76,7 @@ class DraftLoader:
             architecture=architecture,
             plan=plan,
             checkpoint=lambda: self._checkpoint,
+            ranks=None,
         )
         model = load_model(own, runtime)[0]
         draft = BoundModel(model, runtime, plan, self._tokenizer, plan.memory.blocks)

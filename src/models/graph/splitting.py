@@ -14,6 +14,7 @@ from ...domain.model.spec import Split
 from .node import Node
 from .nodes.attention import Attention, lineage
 from .nodes.experts import Experts
+from .nodes.latent import LatentAttention
 from .nodes.linear import GatedLinear, Head, Linear, Matmul
 from .nodes.recurrent import Gated, Recurrent
 from .nodes.rows import Activate
@@ -29,6 +30,9 @@ def split(nodes: Sequence[Node]) -> None:
         if isinstance(node, Attention):
             heads = [node, *(each for source in node.inputs for each in lineage(source))]
             spread |= dict.fromkeys(heads, Split(head_size=node.spec.head_size))
+        elif isinstance(node, LatentAttention):
+            spread |= dict.fromkeys(lineage(node.inputs[0]), Split(head_size=node.spec.query_size))
+            spread[node] = Split(head_size=node.spec.value_size)
         elif isinstance(node, GatedLinear):
             spread[node] = Split()
         elif isinstance(node, Activate):
@@ -59,5 +63,7 @@ def _can_read(node: Node, spread: dict[Node, Split]) -> bool:
         return True
     if node in spread and node.residual:
         return False
+    if isinstance(node, LatentAttention):  # every rank has the latent, and any indexer, whole
+        return spread.keys().isdisjoint(node.inputs[1:])
     wanted = None if isinstance(node, Matmul) else spread.get(node)
     return node.splittable and all(spread.get(each) == wanted for each in node.reads)

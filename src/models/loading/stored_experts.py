@@ -34,7 +34,7 @@ class StoredExperts:
     spec: ExpertsSpec
     names: ExpertNames
     split: bool = False
-    """Whether ranks share out the inner channels."""
+    """Whether ranks share out the experts, or their inner channels."""
 
     @property
     def has_bias(self) -> bool:
@@ -52,8 +52,10 @@ class StoredExperts:
         *names, down = (f"{expert}.{name}" for name in self.names.layers[self.spec.relu2 :])
 
         def layer(name: str, shape: tuple[int, int]) -> LinearSpec:
-            split = Split(inputs=name == down, expert=down) if self.split else None
-            return LinearSpec(name, *shape, bias=bias, split=split, idle=idle)
+            split = Split(inputs=name == down, expert=down, place=(index, self.spec.count))
+            return LinearSpec(
+                name, *shape, bias=bias, split=split if self.split else None, idle=idle
+            )
 
         return [*(layer(name, wide) for name in names), layer(down, narrow)]
 
@@ -74,7 +76,7 @@ class StoredExperts:
     def experts(
         self, tensors: TensorReader, scheme_of: Callable[[str], Scheme | None]
     ) -> Iterator[list[tuple[Weight, Scheme | None]]]:
-        """Each one's layers. transformers can also save floats stacked, as it holds them."""
+        """Each held one's layers. transformers can also save floats stacked, as it holds them."""
         stack = self._stack_in(tensors)
         count, width, inner, stacks = self.spec.count, self.spec.width, self.spec.inner, []
         if f"{stack}.gate_up_proj" in tensors.names:
@@ -96,7 +98,7 @@ class StoredExperts:
                 weight = attrs.evolve(weight, bias=bias.float())
             return weight, scheme
 
-        for index in range(count):
+        for index in self.spec.held:
             yield [read(index, *each) for each in enumerate(self.layers(index))]
 
     def _stack_in(self, tensors: TensorReader) -> str:

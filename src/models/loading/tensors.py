@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from ...domain.dtypes import MODEL_DTYPES, DType
@@ -37,6 +38,12 @@ class TensorReader:
         self._unread = {
             name for name in self.names if not (name.endswith(_DERIVED) or name.startswith(skipped))
         }
+
+    def share_reads(self, share: Callable[[bytes], Sequence[bytes]]) -> None:
+        """With the other ranks: a tensor that any has read is used."""
+        names = sorted(self.names)
+        for unread in share(bytes(name in self._unread for name in names)):
+            self._unread.intersection_update(itertools.compress(names, unread))
 
     def report_unused(self, model: str, required: tuple[str, ...], *, warn: bool) -> None:
         """transformers too passes over a tensor that the family lacks, so most only warn."""

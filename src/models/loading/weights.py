@@ -147,14 +147,17 @@ class WeightLoader:
         return self._own(torch.cat(own, -1), DType.FLOAT32)
 
     def dequantized(self, layer: str, shape: tuple[int, int]) -> Tensor:
-        """A linear layer that an op absorbs, on the device in the plan's dtype."""
-        stored = StoredLayer(self.tensors, layer, *shape, slice(0, shape[0]))
+        """A linear layer that an op absorbs: this rank's equal run of rows, in the plan's dtype."""
+        own = self.plan.sharding.runs(shape[0], head_size=1)[self.plan.rank]
+        stored = StoredLayer(self.tensors, layer, *shape, slice(own.start, own.stop))
         return self._own(as_floats(read_layer(stored, self._scheme(layer))), self.plan.dtype)
 
     def experts(self, mixture: StoredExperts) -> PackedWeight:
-        spec = mixture.spec
+        held = self.plan.sharding.experts_of(mixture.spec.count)
+        spec = attrs.evolve(mixture.spec, before=held.start, after=mixture.spec.count - held.stop)
+        mixture = attrs.evolve(mixture, spec=spec)
         quantize = self._scheme(mixture.layers(0)[0].name) == W8A8(at_load=True)
-        own = self.plan.sharding.cut(mixture.layers(0)[-1]).inputs
+        own = self.plan.sharding.cut(mixture.layers(held.start)[-1]).inputs
 
         def layer(stored: Weight, scheme: Scheme | None) -> Tensor | Weight:
             self._advance(stored.values.numel())

@@ -87,7 +87,7 @@ class ExpertsOp(Protocol):
         *,
         quantize: bool = False,
     ) -> PackedWeight:
-        """Copies `spec.count` experts of one dtype, one at a time.
+        """Copies the experts of `spec.held`, of one dtype, one at a time.
 
         `quantize` does to each of their layers what `Weight.quantize` does.
         """
@@ -97,7 +97,8 @@ class ExpertsOp(Protocol):
     ) -> Command:
         """`out += experts(norm(x))`, as the spec routes and weighs them. `out` may be `x`.
 
-        It runs on `shape.tokens` rows. A row that is not finite spoils no other.
+        Only those of `spec.held` add anything. It runs on `shape.tokens` rows. A row that is not
+        finite spoils no other.
         """
 
 

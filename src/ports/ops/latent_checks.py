@@ -106,9 +106,9 @@ def checked_experts(
         if spec.scaled_router:
             check_tensor(f"The router's {name}", tensor, (size,), _FLOAT)
     dtypes: tuple[DType, ...] = MODEL_DTYPES
-    count, wide = 0, (spec.inner, spec.width)
+    count, held, wide = 0, len(spec.held), (spec.inner, spec.width)
     for count, expert in enumerate(experts, start=1):
-        if count > spec.count:
+        if count > held:
             break
         if (expert.gate is None) != spec.relu2:
             raise HexinferError("An expert must have a gate just when it has no squared ReLU.")
@@ -125,9 +125,9 @@ def checked_experts(
                 dtypes = (DType(dtype_name(layer)),)
         _check_biases("An expert", spec, expert.biases, (spec.inner, spec.inner, spec.width))
         yield expert
-    if count != spec.count:
-        found = count if count < spec.count else "more"
-        raise HexinferError(f"The spec has {spec.count} experts, and {found} were given.")
+    if count != held:
+        found = count if count < held else "more"
+        raise HexinferError(f"The spec has {held} experts, and {found} were given.")
 
 
 def check_experts(x: Tensor, spec: ExpertsSpec, out: Tensor, norm: Norm | None) -> None:

@@ -41,6 +41,7 @@ _MIXTURES = {
     "softmax": Mixture(_PLAIN),
     "best_of_group": Mixture(_GROUPED),
     "sigmoid_biased": Mixture(_BIASED),
+    "some_held": Mixture(attrs.evolve(_BIASED, before=4, after=5)),
     "crowded": Mixture(ExpertsSpec(count=1, chosen=1, width=48, inner=80), rows=66),
     "int8": Mixture(ExpertsSpec(count=2, chosen=2, width=24, inner=12), rows=3, quantize=True),
     "clamped": Mixture(_CLAMPED, rows=3),
@@ -79,7 +80,7 @@ def hold_experts(
 ) -> PackedWeight:
     """Binds once, then runs a full step, a single token and an empty step."""
     spec, op = case.spec, harness.runtime[OpName[ExpertsOp](case.spec.op)]
-    weight = op.pack(spec, router, iter(experts), quantize=case.quantize)
+    weight = op.pack(spec, router, (experts[each] for each in spec.held), quantize=case.quantize)
     x, norm = harness.empty(case.rows + 1, spec.width, strided=True), harness.norm(spec.width)
     command = op.bind(x, weight, x, norm=norm)
     routing = norm if router.gains is None else Norm(router.gains, norm.eps)
@@ -89,7 +90,7 @@ def hold_experts(
         given = drawn[[route is not None for route in routes]][:rows]
         x[:rows] = given
         harness.run(command, StepShape(rows), [x[:rows]])
-        clear = [route for route in routes if route][:rows]
+        clear = [{e: route[e] for e in route if e in spec.held} for route in routes if route][:rows]
         expected = oracle.added(
             given,
             given,

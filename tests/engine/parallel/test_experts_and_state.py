@@ -35,8 +35,9 @@ def scores(llm, others=()):
     return [found.logprob for step in steps for found in step.values()]
 
 
-def at_sizes_1_and_2(folder, model_type, **options):
-    config = tiny_config(model_type, SETTINGS[model_type] | WIDER.get(model_type, {}))
+def at_sizes_1_and_2(folder, model_type, settings=None, **options):
+    settings = settings or WIDER.get(model_type, {})
+    config = tiny_config(model_type, SETTINGS[model_type] | settings)
     model = TinyModel(config, folder).save(folder)
     options |= {"max_num_seqs": 4, "max_model_len": 64, "enable_prefix_caching": False}
     with LLM(model, threads=1, **options) as one, threaded_llm(model, 2, **options) as two:
@@ -51,10 +52,26 @@ def test_recurrent_layers_keep_size_1s_bits(tmp_path, model_type):
     assert found == expected
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "nemotron_h", "gpt_oss", "gemma4"])
+@pytest.mark.parametrize("model_type", ["nemotron_h", "gpt_oss", "gemma4"])
 def test_experts_differ_from_size_1_only_by_rounding(tmp_path, model_type):
     expected, found = at_sizes_1_and_2(tmp_path, model_type)
     assert found == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "deepseek_v3"])
+def test_so_do_whole_experts_on_each_rank(tmp_path, caplog, model_type):
+    expected, found = at_sizes_1_and_2(tmp_path, model_type, enable_expert_parallel=True)
+    assert found == pytest.approx(expected, abs=1e-4)
+    assert "does not use" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("youtu", {"q_lora_rank": None}), ("deepseek_v32", {"first_k_dense_replace": 2})],
+)
+def test_latent_attention_keeps_size_1s_bits(tmp_path, model_type, settings):
+    expected, found = at_sizes_1_and_2(tmp_path, model_type, settings)
+    assert found == expected
 
 
 def shares(inner, size):

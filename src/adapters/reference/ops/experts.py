@@ -86,10 +86,10 @@ class ReferenceExperts:
             total = leading(out, shape.tokens).to(torch.float32, copy=True)
             routed = normed if routing is norm else rms_norm(tokens, routing)
             chosen, shares = _route(routed, weight.router, spec)
-            for expert in chosen.unique().tolist():
+            for expert in sorted(set(chosen.unique().tolist()).intersection(spec.held)):
                 rows, ranks = (chosen == expert).nonzero(as_tuple=True)
                 given[: len(rows)] = normed[rows]
-                for command in commands[expert]:
+                for command in commands[expert - spec.before]:
                     command.run(StepShape(len(rows)))
                 total.index_add_(0, rows, result[: len(rows)] * shares[rows, ranks, None])
             out[: shape.tokens] = total

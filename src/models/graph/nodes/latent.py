@@ -21,8 +21,6 @@ from .attention import CachedLayer
 class LatentAttention(CachedLayer):
     """Its inputs are the queries and the compressed keys, then an indexer's q, k and weights."""
 
-    splittable = False
-
     spec: LatentSpec
     eps: float
     """Of the latent's norm, and of the indexer's."""
@@ -33,9 +31,9 @@ class LatentAttention(CachedLayer):
         return self.spec.latent_size + (2 * indexer.head_size if indexer else 0)
 
     def load(self, weights: WeightLoader) -> Bind:
-        spec, name = self.spec, self.name
+        name, spec = self.name, attrs.evolve(self.spec, heads=self.spec.heads // weights.plan.ranks)
         norm = weights.norm(f"{name}.kv_a_layernorm", spec.latent_size, self.eps)
-        expansion = weights.dequantized(f"{name}.kv_b_proj", spec.expansion_shape)
+        expansion = weights.dequantized(f"{name}.kv_b_proj", self.spec.expansion_shape)
         scale, _ = weights.kv_scales(name)
         index_norm = spec.indexer and weights.layer_norm(
             f"{name}.indexer.k_norm", spec.indexer.head_size, self.eps

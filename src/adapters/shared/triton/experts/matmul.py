@@ -60,7 +60,7 @@ class ExpertLayers:
         first: bool = False,
     ) -> Layer:
         """`x` has a row for each token or for each pair, and `out` and `gate` for each pair."""
-        spec, outputs = self._spec, len(stack.values) // self._spec.count
+        spec, outputs = self._spec, len(stack.values) // len(self._spec.held)
         prepared, prepare = self._prepared(x, stack, len(out), norm)
         shared = {
             "x": matrix(prepared.values),
@@ -86,7 +86,7 @@ class ExpertLayers:
         def grouped(tokens: int) -> None:
             launch, rows, across = tiled[max(n for n in tiled if n <= self._busy_rows(tokens))]
             pairs = tokens * spec.chosen
-            launch(min(pairs, pairs // rows + spec.count) * pieces(outputs, across))
+            launch(min(pairs, pairs // rows + len(spec.held)) * pieces(outputs, across))
 
         if by_pair is None:
             return Layer(in_turn(*prepare, grouped), None)
@@ -127,8 +127,8 @@ class ExpertLayers:
             order=self._routes.order,
             starts=self._routes.starts,
             counts=self._routes.counts,
-            COUNT=self._spec.count,
-            COUNT_WIDTH=power_of_two(self._spec.count),
+            COUNT=len(self._spec.held),
+            COUNT_WIDTH=power_of_two(len(self._spec.held)),
             ROWS=tiles.rows,
             OUTPUTS=tiles.outputs,
             **arguments,

@@ -4,6 +4,7 @@ A *pair* is one token's j-th choice, numbered token * chosen + j. `route` gives 
 and weight, and `group` lists the pairs expert by expert. `grouped_matmul` gives each expert as
 many tiles as its pairs need, so an expert that nobody chose is never read. `combine` adds a
 token's pairs up in a fixed order. Nothing is atomic, so a run can be repeated to the bit.
+Experts are numbered among those that are held, and one on another rank is -1.
 """
 
 import triton
@@ -65,6 +66,8 @@ def route(
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
     if scales is not None:
         scores *= tl.load(scales + each, chosen, 0.0)
+    if R.before + R.after > 0:
+        each = tl.where((each >= R.before) & (each < R.count - R.after), each - R.before, -1)
     tl.store(experts + token * R.chosen + choices, each, chosen)
     tl.store(shares + token * R.chosen + choices, scores * R.scale, chosen)
 
@@ -161,7 +164,7 @@ def grouped_matmul(
 
 
 @triton.jit
-def combine(results, shares, out, R: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr):
+def combine(results, experts, shares, out, R: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr):
     await_inputs(PDL)
     spans: tl.constexpr = (R.width + SPAN - 1) // SPAN
     token, columns = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN + tl.arange(0, SPAN)
@@ -170,5 +173,7 @@ def combine(results, shares, out, R: tl.constexpr, SPAN: tl.constexpr, PDL: tl.c
     for choice in tl.static_range(tl.constexpr(R.chosen)):
         pair = token * R.chosen + choice
         result = tl.load(row_at(results, pair) + columns, live, 0.0).to(tl.float32)
+        if R.before + R.after > 0:
+            result = tl.where(tl.load(experts + pair) >= 0, result, 0.0)
         total += result * tl.load(shares + pair)
     tl.store(at, total, live)

@@ -45,7 +45,7 @@ def prepare(
     live, inputs = columns < WIDTH, columns
     if experts is not None:
         await_inputs(PDL)
-        orders += tl.load(experts + row) * WIDTH
+        orders += tl.maximum(tl.load(experts + row), 0) * WIDTH
     if orders is not None:
         inputs = tl.load(orders + columns, live, 0)
     if norm is not None:

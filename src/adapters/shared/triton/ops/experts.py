@@ -52,7 +52,7 @@ class TritonExperts:
     ) -> PackedWeight:
         target = self._target
         checked = checked_experts(spec, router, experts)
-        stacks = stack_experts(target, spec.count, checked, quantize=quantize)
+        stacks = stack_experts(target, len(spec.held), checked, quantize=quantize)
         bias, gains, scales = (
             None if each is None else target.zeros(each.shape, each.dtype).copy_(each)
             for each in (router.bias, router.gains, router.scales)
@@ -68,7 +68,7 @@ class TritonExperts:
         spec, (*first, down), scratch = weight.spec, weight.stacks, self._target.scratch
         check_experts(x, spec, out, norm)
         x = x[: len(out)]
-        pairs = len(x) * spec.chosen
+        pairs, held = len(x) * spec.chosen, len(spec.held)
         logits = scratch("router logits", (len(x), spec.count), torch.float32)
         experts = scratch("pair experts", (pairs,), torch.int32)
         shares = scratch("pair shares", (pairs,), torch.float32)
@@ -77,8 +77,8 @@ class TritonExperts:
         routes = Routes(
             experts,
             scratch("pair order", (pairs,), torch.int32),
-            scratch("expert starts", (spec.count,), torch.int32),
-            scratch("expert counts", (spec.count,), torch.int32),
+            scratch("expert starts", (held,), torch.int32),
+            scratch("expert counts", (held,), torch.int32),
         )
         routing = router_norm(weight.gains, norm)
         router = TritonLinear(self._target).bind(x, weight.router, logits, norm=routing)
@@ -106,9 +106,10 @@ class TritonExperts:
             bind(x, first[-1], inner, norm, gate, first=not layers),
             bind(inner, down, results),
         ]
-        grouped = [lambda tokens: launch_group(spec.count, tokens * spec.chosen)]
+        grouped = [lambda tokens: launch_group(held, tokens * spec.chosen)]
         steps = {1: in_turn(*grouped, *(layer.grouped for layer in layers))}
-        if len(by_pair := [layer.by_pair for layer in layers if layer.by_pair]) == len(layers):
+        by_pair = [layer.by_pair for layer in layers if layer.by_pair]
+        if len(by_pair) == len(layers) and held == spec.count:
             # Up to here, few pairs have an expert in common.
             few = max(1, spec.count // (4 * spec.chosen))
             steps = {1: in_turn(*by_pair), few + 1: steps[1]}
@@ -117,6 +118,7 @@ class TritonExperts:
             combine,
             warps=4,
             results=matrix(results),
+            experts=experts,
             shares=shares,
             out=matrix(out),
             R=spec,
