@@ -38,7 +38,8 @@ def bench(
         return
     weights = plan.quantization.name.replace("none", plan.dtype)
     threads = f", {plan.threads} threads" if plan.platform.host_memory else ""
-    ranks = f", for each of {plan.ranks} ranks" if plan.ranks > 1 else ""
+    size = plan.options.world_size
+    ranks = f", for each of {size} ranks" if size > 1 else ""
     kernels = plan.device.isa or plan.platform.name
     print(f"{model}, {weights}, on {plan.device.name} ({kernels}{threads}){ranks}\n")
     rows = (

@@ -145,7 +145,7 @@ def _divergence(expected: torch.Tensor, found: torch.Tensor) -> float:
 def _figures(llm: LLM, loss: float, window: int) -> Figures:
     work = Workload(window, new_tokens=min(32, window // 2), batch=1, batch_new_tokens=2)
     rates = measure_rates(llm, work, repeats=1)
-    weights = llm.plan.memory.footprint.weights * llm.plan.ranks
+    weights = llm.plan.memory.footprint.weights * llm.plan.options.world_size
     return Figures(math.exp(loss), weights, rates.prefill, rates.decode)
 
 

@@ -52,7 +52,8 @@ def plan(
         return
     console = Console(highlight=False, markup=False, emoji=False)
     requested, total = made.memory.requested, made.memory.total
-    ranks, each = (f", as {made.ranks} ranks", " of each rank") if made.ranks > 1 else ("", "")
+    size, whose = made.options.world_size, "the first" if made.stage.count > 1 else "each"
+    ranks, each = (f", as {size} ranks", f" of {whose} rank") if size > 1 else ("", "")
     console.print(f"{made.model.architecture} on {made.device.name}{ranks}\n", style="bold")
     console.print(_decisions(made))
     console.print(

@@ -79,7 +79,7 @@ def run_batch(
             if ledger.done:
                 say(f"{output_file} has {_counts(ledger)}.")
             # Ranks that torchrun started wait for an engine, whatever is left to do.
-            if ledger.done < ledger.total or engine_options.tensor_parallel_size > 1:
+            if ledger.done < ledger.total or engine_options.world_size > 1:
                 _run(ledger, settings, engine_options)
     except OSError as error:
         path = error.filename or output_file

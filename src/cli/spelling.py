@@ -14,6 +14,7 @@ from .config_file import MODEL, Given, read_config
 _CONFIG = "--config"
 _SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
     "-q": "--quantization",
 }

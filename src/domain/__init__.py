@@ -15,7 +15,8 @@ from .planning.footprint import StepLimits
 from .planning.kv_dtype import choose_kv_dtype, kv_dtype_refusal
 from .planning.kv_layout import choose_layout
 from .planning.options import EngineOptions
-from .planning.plan import Plan, make_plan
+from .planning.plan import Plan
+from .planning.planner import make_plan
 from .planning.routing import AttentionRequest, route_attention
 from .platform.declaration import (
     REFERENCE_BACKEND,

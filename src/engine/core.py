@@ -6,6 +6,7 @@ import itertools
 import random
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from types import TracebackType
@@ -22,7 +23,7 @@ from ..domain.requests.generation_config import GenerationRules
 from ..domain.requests.lora import LoRARequest
 from ..domain.requests.outputs import OutputDelta
 from ..domain.requests.sampling import SamplingParams
-from ..domain.scheduling.scheduler import Scheduler
+from ..domain.scheduling.scheduler import Chunk, Scheduler
 from ..models.lora.adapter import Lora
 from ..models.vision.encoder import VisionEncoder
 from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
@@ -132,6 +133,7 @@ class Engine:
             long_rope_after=plan.long_rope_after,
             groups=plan.cache_groups,
             lora_slots=plan.options.max_loras if plan.options.enable_lora else 0,
+            stages=plan.stage.count,
         )
         self._transfer_blocks = TransferBlocks(self._scheduler)
         self._requests: dict[str, set[Completion]] = {}
@@ -139,7 +141,7 @@ class Engine:
         self._after_scores: dict[Completion, list[Completion]] = {}
         self._grammar_workers = GrammarWorkers(plan.limits.sequences)
         self._drafter = Drafter(plan, self._scheduler, self._grammar_workers, tokenizer, network)
-        self._launched: LaunchedStep | None = None
+        self._launched: deque[LaunchedStep] = deque()
         self._numbers = itertools.count()
         self._seeds = random.Random(plan.options.seed)
         self._lock = threading.RLock()
@@ -373,18 +375,22 @@ class Engine:
             self._encoding.reset()
         self._scheduler.reset()
         self._drafter.reset()
-        self._launched = None
+        self._launched.clear()
 
     def _step(self, runner: Runner) -> list[OutputDelta]:
-        before, self._launched = self._launched, None
         self._transfer_blocks.settle()
         encoded = self._encoding and self._encoding.advance(idle=not self._scheduler.running)
         chunks, now = self._scheduler.schedule(), time.monotonic()
         for chunk in chunks:
             chunk.sequence.scheduled_at = chunk.sequence.scheduled_at or now
-        drafting = self._drafter.add_drafts(chunks)
-        launched = runner.launch(chunks, before, wait=drafting) if chunks else None
-        deltas = self._collect(before) if before else []
+        before, stages = self._launched[-1] if self._launched else None, self.plan.stage.count
+        if stages == 1:
+            wait = self._drafter.add_drafts(chunks)
+        elif wait := not before and self._holds_everyone(chunks):
+            self._drafter.add_drafts(chunks)
+        launched = runner.launch(chunks, before, wait=wait) if chunks else None
+        due = before and (not launched or len(self._launched) + 1 >= stages)
+        deltas = self._collect(self._launched.popleft()) if due else []
         self._transfer_blocks.start_fetches()
         if self._requests and not (launched or before or encoded or self._grammar_workers.wait()):
             self._transfer_blocks.settle(_PATIENCE)
@@ -392,12 +398,17 @@ class Engine:
             deltas += self._collect(launched)
             if before is None:
                 self._drafter.note_time()
-        else:
-            self._launched = launched
+        elif launched:
+            self._launched.append(launched)
         for completion, delta in self._grammar_workers.finished():
             if completion in self._requests.get(completion.request_id, ()):
                 deltas.append(self._report(completion, delta))
         return deltas
+
+    def _holds_everyone(self, chunks: Sequence[Chunk[Completion]]) -> bool:
+        """Then a pipeline has nothing else to run, and can wait for a step with drafts."""
+        sampling = sum(chunk.samples for chunk in chunks)
+        return sampling == len(self._scheduler.running) and not self._scheduler.waiting
 
     def _collect(self, step: LaunchedStep) -> list[OutputDelta]:
         deltas = []

@@ -20,6 +20,7 @@ from ..ports.collective import Ranks
 from ..ports.ops.sample import SAMPLE
 from .core import Engine
 from .parallel.broadcast import BroadcastDevice
+from .parallel.pipeline import Handoff, PipelineRunner
 from .requests.lora_library import LoraLibrary
 from .runner.bound_model import EagerProgram
 from .runner.loading import Startup, load_rank
@@ -52,15 +53,22 @@ def start_engine(
     rules = read_rules(generation or config, startup.plan.model.vocab_size, end_ids)
     drafts = DraftLoader(draft, startup, tokenizer) if draft else None
     startup = drafts.startup if drafts else startup
-    broadcast = BroadcastDevice(startup.runtime.device, ranks) if ranks else None
+    broadcast = (
+        BroadcastDevice(startup.runtime.device, ranks, startup.plan.stage) if ranks else None
+    )
     plan, bound, programs, connector, vision = load_rank(startup, tokenizer, broadcast)
     network, plan = drafts.load(plan, bound) if drafts else (None, plan)
     for note in plan.notes:
         if note not in startup.plan.notes:
             _log.warning(note)
+    if ranks and broadcast and plan.stage.count > 1:
+        handoff = Handoff(ranks, bound)
+        runner: Runner = PipelineRunner(bound, broadcast.lead(handoff.around(programs, 0)), handoff)
+    else:
+        runner = Runner(bound, broadcast.lead(programs) if broadcast else programs)
     return Engine(
         plan,
-        Runner(bound, *(broadcast.lead(programs) if broadcast else programs)),
+        runner,
         tokenizer,
         end_ids={token for token in end_ids if token < plan.model.vocab_size},
         suggested_params=functools.cache(lambda: suggested_params(generation)),
@@ -77,9 +85,11 @@ def start_engine(
 
 def start_follower(startup: Startup, ranks: Ranks) -> Callable[[], None]:
     """Loads a rank above 0. Calling the result follows rank 0 until that closes."""
-    broadcast = BroadcastDevice(startup.runtime.device, ranks)
+    broadcast = BroadcastDevice(startup.runtime.device, ranks, startup.plan.stage)
     runtime = startup.runtime.replacing(SAMPLE, _NoSampling())
-    programs = load_rank(attrs.evolve(startup, runtime=runtime), None, broadcast).programs
+    plan, bound, programs, *_ = load_rank(attrs.evolve(startup, runtime=runtime), None, broadcast)
+    if plan.stage.count > 1:
+        programs = Handoff(ranks, bound).around(programs, plan.stage.number)
     return lambda: broadcast.follow(programs)
 
 

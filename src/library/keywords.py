@@ -59,6 +59,7 @@ class EngineKeywords(IgnoredKeywords, total=False):
     enforce_eager: bool | None
     tensor_parallel_size: int | None
     enable_expert_parallel: bool | None
+    pipeline_parallel_size: int | None
     data_parallel_size: int | None
     threads: int | None
     seed: int | None

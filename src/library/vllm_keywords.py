@@ -44,7 +44,6 @@ class IgnoredKeywords(TypedDict, total=False):
 
 _IN_CONFIG = "Put it in hf_overrides."
 _OWN_PARAMS = "Pass SamplingParams with each call."
-_SPLIT = "tensor_parallel_size splits a model over devices."
 _LEAVE_OUT = "Leave it out."
 # The values that ask for what happens anyway, as None does, and the cure for any other.
 REFUSED: Mapping[str, tuple[tuple[object, ...], str]] = {
@@ -62,7 +61,6 @@ REFUSED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "model_impl": (("auto", "vllm"), _LEAVE_OUT),
     "num_gpu_blocks_override": ((), "Set kv_cache_memory_bytes."),
     "override_generation_config": (({},), _OWN_PARAMS),
-    "pipeline_parallel_size": ((1,), _SPLIT),
     "rope_scaling": (({},), _IN_CONFIG),
     "rope_theta": ((), _IN_CONFIG),
     "scheduling_policy": (("fcfs",), "Requests take turns."),

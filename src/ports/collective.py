@@ -1,4 +1,4 @@
-"""The ports between the ranks of one tensor-parallel engine."""
+"""The ports between the ranks of one engine."""
 
 from __future__ import annotations
 
@@ -51,16 +51,23 @@ class Ranks(Protocol):
     def share(self, data: bytes) -> list[bytes]:
         """Every rank's bytes, at start-up. Raises the error of a rank that could not start."""
 
-    def connect(self, device: Device) -> Collective: ...
+    def connect(self, device: Device) -> Collective:
+        """To the ranks of this one's stage."""
 
     def mark_loaded(self) -> None:
         """Until then, another rank may be silent for minutes."""
 
     def send(self, order: bytes) -> None:
-        """From rank 0 to all the others."""
+        """From rank 0 to the others of its stage."""
 
     def receive(self) -> bytes:
         """Sleeps until rank 0 sends, however long that takes."""
+
+    def pass_on(self, message: bytes) -> None:
+        """To this rank's like in a pipeline's next stage, or in its first. That need not listen."""
+
+    def take(self) -> bytes:
+        """The oldest that was passed on to this rank. It sleeps until there is one."""
 
     def abort(self, reason: str) -> None:
         """Ends every rank's work, because they are no longer in step."""

@@ -29,6 +29,7 @@ from ..domain.errors import one_line
 from ..domain.planning.advice import plan_or_advise
 from ..domain.planning.draft import make_plan_with_draft
 from ..domain.planning.pooling import make_pooling_plan
+from ..domain.planning.stages import memory_to_deal
 from ..domain.requests.lora import LoRARequest
 from ..domain.requests.pooling import cannot
 from ..engine import Engine
@@ -92,7 +93,7 @@ def build_engine(
     """An engine for a hub name, a folder, a GGUF file, or your own `ModelSource`.
 
     `adapters` are used in place of the installed plugins. `architectures` adds models, keyed by
-    the class name in `config.json`. With a `tensor_parallel_size`, it starts the other ranks. Under
+    the class name in `config.json`. With several ranks, it starts the others. Under
     torchrun they are there already: on them it never returns, and exits once rank 0 has closed.
     `loras` are checked before the model's weights are read.
     """
@@ -124,7 +125,7 @@ def build_any_engine(
     follow_if_asked(model, options, adapters=adapters, architectures=architectures)
     with contextlib.ExitStack() as resources:
         ranks = None
-        if launch := find_launch(options.tensor_parallel_size):
+        if launch := find_launch(options.world_size):
             ranks = resources.enter_context(contextlib.closing(_join(launch, options)))
         choice = _choose(model, options, adapters, architectures, ranks)
         for note in choice.plan.notes:
@@ -134,13 +135,15 @@ def build_any_engine(
                 raise cannot(choice.plan.model, "generate text")
             return _pooling_engine(choice, choice.architecture, progress)
         library = open_loras(model, choice.architecture, choice.plan, loras)
-        if choice.plan.ranks > 1 and ranks is None:
+        if options.world_size > 1 and ranks is None:
             if isinstance(model, ModelSource) or adapters is not None or architectures:
                 raise HexinferError(
                     "Local workers cannot be handed `adapters`, `architectures` or a ModelSource. "
                     "Run this script under torchrun, where each rank makes its own."
                 )
             ranks = resources.enter_context(_local_workers(os.fspath(model), choice))
+            planner = _among(ranks, choice.planner, choice.selection, options)
+            choice = choice._replace(planner=planner, plan=plan_or_advise(planner, options))
         engine = _lead(choice, library, ranks, progress, resources)
         resources.pop_all()
     return engine
@@ -154,7 +157,7 @@ def follow_if_asked(
     architectures: Mapping[str, ArchitectureReader] | None = None,
 ) -> None:
     """On a rank above 0 under torchrun, follows rank 0 and then exits. Elsewhere, does nothing."""
-    launch = find_launch(options.tensor_parallel_size)
+    launch = find_launch(options.world_size)
     if launch and options.data_parallel_size > 1:
         raise HexinferError(
             "--data-parallel-size does not work under torchrun. Start each replica by itself, "
@@ -200,7 +203,7 @@ def open_runtime(device: str | Adapter = "auto", settings: KernelSettings | None
 class _Choice(NamedTuple):
     source: ModelSource
     architecture: Architecture | PoolingArchitecture
-    adapter: Adapter
+    selection: Selection
     planner: Callable[..., Plan]
     plan: Plan
     draft: DraftFiles | None
@@ -220,11 +223,23 @@ def _choose(
     draft = None if follows else open_draft(options, source, architecture, architectures or {})
     planner = _planner(architecture, draft, chosen)
     if ranks:
-        planner = functools.partial(planner, rank=ranks.rank, neighbours=ranks.neighbours)
-        if not chosen.adapter.platform.host_memory:
-            require_accelerators(ranks.neighbours)
+        planner = _among(ranks, planner, chosen, options)
     plan = plan_or_advise(planner, options)
-    return _Choice(source, architecture, chosen.adapter, planner, plan, draft)
+    return _Choice(source, architecture, chosen, planner, plan, draft)
+
+
+def _among(
+    ranks: Ranks, planner: Callable[..., Plan], chosen: Selection, options: EngineOptions
+) -> Callable[..., Plan]:
+    """The planner of one of the ranks. All of them call it, and learn each other's memory."""
+    platform = chosen.adapter.platform
+    if not platform.host_memory:
+        require_accelerators(ranks.neighbours)
+    own = memory_to_deal(platform, chosen.device, options, ranks.neighbours)
+    memories = [int(each) for each in ranks.share(str(own).encode())]
+    return functools.partial(
+        planner, rank=ranks.rank, neighbours=ranks.neighbours, memories=memories
+    )
 
 
 def _lead(
@@ -249,7 +264,10 @@ def _pooling_engine(
 ) -> PoolingEngine:
     source, plan = choice.source, choice.plan
     with _ordinary_tensors():
-        runtime, tokenizer = _open(choice.adapter, _kernel_settings(plan)), source.tokenizer()
+        runtime, tokenizer = (
+            _open(choice.selection.adapter, _kernel_settings(plan)),
+            source.tokenizer(),
+        )
         checkpoint = open_checkpoint(source, plan.options)
         return start_pooling_engine(architecture, plan, runtime, tokenizer, checkpoint, progress)
 
@@ -273,7 +291,7 @@ def _startup(
     return Startup(
         architecture=choice.architecture,
         source=source,
-        runtime=_open(choice.adapter, _kernel_settings(plan)),
+        runtime=_open(choice.selection.adapter, _kernel_settings(plan)),
         plan=plan,
         checkpoint=functools.partial(open_checkpoint, source, plan.options),
         replan=lambda measured: choice.planner(plan.options, measured=measured),
@@ -315,22 +333,22 @@ def _join(launch: Launch, options: EngineOptions) -> "TorchRanks":
     require_distributed()
     if options.device != "cpu":
         take_accelerator(launch.local_rank)
-    return join_launch(launch)
+    return join_launch(launch, options.pipeline_parallel_size)
 
 
 def _local_workers(model: str, choice: _Choice) -> contextlib.AbstractContextManager["TorchRanks"]:
     require_distributed()
     from ..adapters.distributed.workers import local_workers
 
-    plan, first = choice.plan, None
+    plan, first, size = choice.plan, None, choice.plan.options.world_size
     threads = plan.threads if plan.platform.host_memory else None
     if not plan.platform.host_memory:
         first = current_accelerator()
-        require_accelerators(first + plan.ranks)
+        require_accelerators(first + size)
     open_checkpoint(choice.source, plan.options)  # so that only one rank downloads it
     options = attrs.asdict(plan.options) | {"device": plan.decisions["adapter"].value}
     job = {"model": model, "options": options, "first_accelerator": first}
-    return local_workers("hexinfer.worker", plan.ranks, threads, job)
+    return local_workers("hexinfer.worker", size, plan.stage.count, threads, job)
 
 
 def _architecture(

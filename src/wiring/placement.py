@@ -35,7 +35,7 @@ def place_replicas(model: str, options: EngineOptions) -> list[Placement]:
         own = attrs.evolve(own, threads=plan.threads)
         places = [Placement(own, cpus) for cpus in share_cpus(count)]
     else:
-        each = plan.ranks
+        each = options.world_size
         require_accelerators(count * each, "--data-parallel-size")
         places = [Placement(own, (), range(n * each, (n + 1) * each)) for n in range(count)]
     open_checkpoint(open_source(model, options), options)  # so that only one downloads it

@@ -89,6 +89,8 @@ def test_a_second_rank_and_a_decode_engine_give_the_same_bits(either):
     prompt, options = either.prompt([A, B]), {"max_model_len": 256, "max_num_seqs": 4}
     with threaded_llm(either.folder, 2, **options) as llm:
         split = scores(llm.generate(prompt, SCORED)[0])
+    with threaded_llm(either.folder, 1, stages=2, **options) as llm:
+        assert scores(llm.generate(prompt, SCORED)[0]) == split
     with engines(either.folder) as (sender, receiver):
         fetched = decode(receiver, prompt, SCORED, prefill(sender, prompt))
         other = decode(receiver, either.prompt([C, B]), SCORED, prefill(sender, prompt))

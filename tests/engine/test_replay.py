@@ -1,20 +1,17 @@
 """Graph programs and the start-up check, on a CPU whose graphs are closures."""
 
 import logging
-from types import SimpleNamespace
 
 import attrs
 import pytest
-import torch
 
 from hexinfer import EngineOptions, SamplingParams
-from hexinfer.adapters.reference.attention import ReferenceAttention
-from hexinfer.adapters.shared.torch_device import TorchDevice
 from hexinfer.adapters.shared.triton.graphs import GraphProgram
 from hexinfer.domain import Platform
 from hexinfer.ports import Kernels, StepShape
 from hexinfer.wiring import build_engine, plan_model
 from support.adapters import FakeAdapter
+from support.graphs import Graphs
 from support.hybrid import room_for, save_hybrid_model
 from support.kv_transfer import run
 from support.models import oracle_logprobs, random_prompt
@@ -75,37 +72,6 @@ def test_a_host_command_runs_between_two_graphs():
     commands = [Noting("a", log), Noting("b", log), Noting("host", log, False), Noting("c", log)]
     GraphProgram(commands, (1,), capture).run(StepShape(1, 1, 1))
     assert [entry[0] for entry in log] == ["graph", "a", "b", "host", "graph", "c"]
-
-
-class Graphs(TorchDevice, ReferenceAttention):
-    """Its graphs keep the values that one tensor of the batch had when they were captured."""
-
-    asynchronous = True
-
-    def __init__(self, stale):
-        super().__init__()
-        self.stale, self.replays, self.mixed = stale, 0, ()
-
-    def attend(self, queries, spec, batch, cache, out):
-        self.batch = batch
-        return super().attend(queries, spec, batch, cache, out)
-
-    def compile(self, commands):
-        capturable = [SimpleNamespace(run=each.run, capturable=True) for each in commands]
-        return GraphProgram(capturable, (4, 2, 1), self.capture, self.mixed)
-
-    def capture(self, work):
-        tensor = getattr(self.batch, self.stale) if self.stale else torch.zeros(1)
-        captured = tensor.clone()
-
-        def replay():
-            self.replays += 1
-            current = tensor.clone()
-            tensor.copy_(captured)
-            work()
-            tensor.copy_(current)
-
-        return replay
 
 
 def start(model, stale, mixed=False, **options):

@@ -36,7 +36,7 @@ def test_replace_is_typed_as_the_fields_are():
 
 
 def test_vllms_harmless_keywords_change_no_option():
-    harmless = {"swap_space": 4, "disable_log_stats": True, "pipeline_parallel_size": 1}
+    harmless = {"swap_space": 4, "disable_log_stats": True, "tokenizer_mode": "auto"}
     assert read_options(harmless | {"seed": 3, "rope_theta": None}) == EngineOptions(seed=3)
 
 

@@ -24,13 +24,15 @@ from support.weights import weight_loader
 
 
 @contextlib.contextmanager
-def threaded_llm(model, size, *, adapters=None, last=None, apart=False, **options):
+def threaded_llm(model, size, *, adapters=None, last=None, apart=False, stages=1, **options):
     """An LLM whose ranks talk over gloo. `last` changes the last rank's options, or its model."""
-    settings = EngineOptions(tensor_parallel_size=size, threads=1, **options)
-    store = dist.HashStore()
+    options |= {"tensor_parallel_size": size, "pipeline_parallel_size": stages}
+    settings, store, size = EngineOptions(threads=1, **options), dist.HashStore(), size * stages
 
     def join(rank):
-        return TorchRanks(store, rank, size, neighbours=1 if apart else size, host=LOOPBACK)
+        return TorchRanks(
+            store, rank, size, neighbours=1 if apart else size, host=LOOPBACK, stages=stages
+        )
 
     def follow(rank):
         changes = dict(last or {}) if rank == size - 1 else {}
@@ -49,6 +51,13 @@ def threaded_llm(model, size, *, adapters=None, last=None, apart=False, **option
         failed = ranks.failure
     for follower in followers:
         assert failed or follower.result() is None
+
+
+def answers(llm, prompts, params):
+    return [
+        (out.prompt_logprobs, [(each.token_ids, each.logprobs) for each in out.outputs])
+        for out in llm.generate(prompts, params, use_tqdm=False)
+    ]
 
 
 class TakingTurns:

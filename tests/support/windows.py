@@ -25,7 +25,7 @@ def keeping_every_block():
     def as_global(specs, windows, **settings):
         return group_layers(specs, [None] * len(windows), **settings)
 
-    return mock.patch("hexinfer.domain.planning.plan.group_layers", as_global)
+    return mock.patch("hexinfer.domain.planning.planner.group_layers", as_global)
 
 
 def one_context(model, **options):

@@ -8,19 +8,20 @@ import contextlib
 import functools
 import logging
 import os
+import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ...domain.errors import HexinferError, RankError, one_line
 from ...ports import Device
 from ...ports.collective import Collective
+from .channel import LENGTH_BYTES, Channel, as_tensor
 from .collectives import GlooCollective, TorchCollective
 from .gloo import FOREVER, LOOPBACK, open_gloo, sever
 from .heartbeat import Heartbeat
@@ -30,9 +31,6 @@ MEETING_TIMEOUT = timedelta(seconds=60)
 # For a rank whose heart beats, and whose step never ends. A CPU's step can take many minutes.
 STEP_TIMEOUT = timedelta(hours=1)
 _DEVICE_TIMEOUT = timedelta(minutes=5)
-# An order that fits here, after its length, takes one message.
-_FRAME = 16 << 10
-_LENGTH = 8
 _FAREWELL_TAG = 1
 _STARTED, _FAILED = b"+", b"-"
 _VERDICT_SECONDS = 2.0
@@ -48,6 +46,7 @@ class TorchRanks:
         *,
         neighbours: int,
         host: str | None,
+        stages: int = 1,
         on_failure: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_failure` is called once, from any thread, when the ranks can no longer work."""
@@ -59,20 +58,36 @@ class TorchRanks:
         self._ended, self._lock = threading.Event(), threading.Lock()
         self._device_group: Any = None
 
-        def group(name: str, timeout: timedelta) -> Any:
-            return open_gloo(dist.PrefixStore(name, store), rank, size, host, timeout)
+        self._groups: list[Any] = []
+
+        def group(name: str, members: Sequence[int], timeout: timedelta) -> Any:
+            where = (dist.PrefixStore(name, store), members.index(rank), len(members))
+            self._groups.append(open_gloo(*where, host, timeout))
+            return self._groups[-1]
 
         # A timeout covers connecting too, so the group that has a short one goes first.
-        self._life = group("life", MEETING_TIMEOUT)
+        self._life = group("life", range(size), MEETING_TIMEOUT)
         # Start-up waits as long as loading takes, and a follower as long as the engine is idle.
-        self._control = group("control", FOREVER)
-        self._steps = group("steps", FOREVER if rank else STEP_TIMEOUT)
-        self._hosts = GlooCollective(self._steps, self._guard)
-        self._frame = torch.zeros(_FRAME, dtype=torch.uint8, device="cpu")
+        self._control = group("control", range(size), FOREVER)
+        # All take rank 0's word, so that ranks which differ still meet, and can be told so.
+        width = size // int(self._gather_bytes(str(stages).encode())[0])
+        self._stage = range(rank - rank % width, rank - rank % width + width)
+        steps = group(f"steps/{rank // width}", self._stage, FOREVER if rank else STEP_TIMEOUT)
+        self._hosts = GlooCollective(steps, self._guard)
+        self._orders = Channel(self._hosts)
+        # By sender.
+        self._ring = {
+            sender: Channel(GlooCollective(group(f"ring/{sender}", pair, FOREVER), self._guard))
+            for sender in range(size if width < size else 0)
+            if rank in (pair := (sender, (sender + width) % size))
+        }
+        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         peers = [0] if rank else range(1, size)
         self._heartbeat = Heartbeat(self._life, peers, self._ended)
         jobs = self._heartbeat.jobs()
         jobs += [functools.partial(self._watch, peer) for peer in peers]
+        if self._ring:
+            jobs.append(functools.partial(self._listen, self._ring[(rank - width) % size]))
         # Rank 0 may be suspended at its terminal. If all the ranks are on its machine, they wait.
         if rank == 0 or neighbours < size:
             jobs.append(self._watch_beats)
@@ -118,8 +133,9 @@ class TorchRanks:
         with self._guard(), _nccl_interface("lo" if self.host == LOOPBACK else None):
             options = backend.Options()
             options._timeout = _DEVICE_TIMEOUT
-            store = dist.PrefixStore("device", self.store)
-            self._device_group = backend(store, self.rank, self.size, options)
+            store = dist.PrefixStore(f"device/{self._stage.start}", self.store)
+            place = (self._stage.index(self.rank), len(self._stage))
+            self._device_group = backend(store, *place, options)
             self._device_group.allreduce([torch.zeros(1, device=where)]).wait()  # it connects now
         return TorchCollective(self._device_group, self._guard)
 
@@ -127,20 +143,24 @@ class TorchRanks:
         self._heartbeat.loading = False
 
     def send(self, order: bytes) -> None:
-        framed = _tensor(len(order).to_bytes(_LENGTH, "little") + order.ljust(_FRAME - _LENGTH))
-        self._hosts.broadcast(framed[:_FRAME])
-        if len(framed) > _FRAME:
-            self._hosts.broadcast(framed[_FRAME:])
+        self._orders.send(order)
 
     def receive(self) -> bytes:
-        self._hosts.broadcast(self._frame)
-        framed = self._frame.numpy().tobytes()
-        end = _LENGTH + int.from_bytes(framed[:_LENGTH], "little")
-        if end > _FRAME:
-            rest = self._frame.new_empty(end - _FRAME)
-            self._hosts.broadcast(rest)
-            framed += rest.numpy().tobytes()
-        return framed[_LENGTH:end]
+        return self._orders.receive()
+
+    def pass_on(self, message: bytes) -> None:
+        self._ring[self.rank].send(message)
+
+    def take(self) -> bytes:
+        try:
+            message = self._inbox.get(timeout=None if self.rank else STEP_TIMEOUT.total_seconds())
+        except queue.Empty:
+            self.abort("A step has not come back from the pipeline.")
+            message = None
+        if message is None:
+            self._inbox.put(None)
+            raise self._why_ended()
+        return message
 
     def abort(self, reason: str) -> None:
         if self._end(reason):
@@ -154,7 +174,7 @@ class TorchRanks:
             self.closed = True
             for peer in range(1, self.size):
                 with contextlib.suppress(RuntimeError):
-                    farewell = self._life.send([_tensor(b"\0")], peer, _FAREWELL_TAG)
+                    farewell = self._life.send([as_tensor(b"\0")], peer, _FAREWELL_TAG)
                     farewell.wait(timedelta(seconds=_VERDICT_SECONDS))
         self._end(None)
         # Python aborts if it shuts down around a thread that is inside gloo.
@@ -164,7 +184,7 @@ class TorchRanks:
 
     def _watch(self, peer: int) -> None:
         try:
-            self._life.recv([_tensor(b"\0")], peer, _FAREWELL_TAG).wait(FOREVER)
+            self._life.recv([as_tensor(b"\0")], peer, _FAREWELL_TAG).wait(FOREVER)
             self.closed = True
         except RuntimeError:
             pass
@@ -172,6 +192,13 @@ class TorchRanks:
             self._end(None if self.closed else "Rank 0 has gone, or has lost another rank.")
         elif not self.closed:
             self.abort(f"Rank {peer} of {self.size} has gone: it was killed, or it failed.")
+
+    def _listen(self, before: Channel) -> None:
+        """Stages that each waited for the next to listen would wait in a circle."""
+        with contextlib.suppress(HexinferError):
+            while True:
+                self._inbox.put(before.receive())
+        self._inbox.put(None)
 
     def _watch_beats(self) -> None:
         if (peer := self._heartbeat.wait_for_silence()) is not None:
@@ -189,7 +216,7 @@ class TorchRanks:
         if self._device_group is not None:
             with contextlib.suppress(RuntimeError, AttributeError):  # older torch has no abort
                 self._device_group.abort()
-        for group in (self._life, self._steps, self._control):
+        for group in self._groups:
             sever(group)
         return True
 
@@ -205,26 +232,25 @@ class TorchRanks:
                     # It names addresses, which are for the log and not for clients.
                     _log.error("An exchange between ranks failed. %s", one_line(error))
                     self.abort(f"Rank {self.rank} lost touch with the others.")
-        raise self.failure or HexinferError("Rank 0 has closed the engine.")
+        raise self._why_ended()
+
+    def _why_ended(self) -> HexinferError:
+        return self.failure or HexinferError("Rank 0 has closed the engine.")
 
     def _gather_bytes(self, data: bytes) -> list[bytes]:
-        lengths = self._gather_equal(len(data).to_bytes(_LENGTH, "little"))
+        lengths = self._gather_equal(len(data).to_bytes(LENGTH_BYTES, "little"))
         sizes = [int.from_bytes(length, "little") for length in lengths]
         padded = self._gather_equal(data.ljust(max(sizes)))
         return [each[:size] for each, size in zip(padded, sizes, strict=True)]
 
     def _gather_equal(self, data: bytes) -> list[bytes]:
-        parts = [_tensor(data) for _ in range(self.size)]
+        parts = [as_tensor(data) for _ in range(self.size)]
         with self._guard():
-            work = self._control.allgather([parts], [_tensor(data)])
+            work = self._control.allgather([parts], [as_tensor(data)])
             while not work.is_completed():  # its own wait is deaf to Ctrl-C
                 time.sleep(_POLL_SECONDS)
             work.wait()
         return [part.numpy().tobytes() for part in parts]
-
-
-def _tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 @contextlib.contextmanager

@@ -38,8 +38,8 @@ def find_launch(size: int) -> Launch | None:
         return None
     if world != size:
         raise HexinferError(
-            f"torchrun has started {world} processes, and tensor_parallel_size is {size}. "
-            "Make them equal."
+            f"torchrun has started {world} processes, and tensor_parallel_size times "
+            f"pipeline_parallel_size is {size}. Make them equal."
         )
     launch = Launch(rank, size, _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1))
     if rank >= size or not 0 < launch.neighbours <= size:
@@ -57,7 +57,7 @@ def require_distributed() -> None:
         )
 
 
-def join_launch(launch: Launch) -> TorchRanks:
+def join_launch(launch: Launch, stages: int) -> TorchRanks:
     import torch.distributed as dist
 
     from .group import TorchRanks
@@ -72,7 +72,12 @@ def join_launch(launch: Launch) -> TorchRanks:
             )
         _await_arrival(store, launch.size)
         return TorchRanks(
-            store, launch.rank, launch.size, neighbours=launch.neighbours, host=_own_address()
+            store,
+            launch.rank,
+            launch.size,
+            neighbours=launch.neighbours,
+            host=_own_address(),
+            stages=stages,
         )
     except (RuntimeError, OSError, ValueError) as error:
         raise HexinferError(
@@ -109,7 +114,7 @@ def confine_to_accelerators(indices: range) -> None:
         os.environ[name] = ",".join(listed[indices.start : indices.stop])
 
 
-def require_accelerators(count: int, flag: str = "--tensor-parallel-size") -> None:
+def require_accelerators(count: int, flag: str = "the parallel sizes") -> None:
     import torch
 
     if torch.accelerator.is_available() and (found := torch.accelerator.device_count()) < count:

@@ -27,7 +27,7 @@ _Process = subprocess.Popen[bytes]
 
 @contextlib.contextmanager
 def local_workers(
-    module: str, size: int, threads: int | None, job: Mapping[str, object]
+    module: str, size: int, stages: int, threads: int | None, job: Mapping[str, object]
 ) -> Iterator[TorchRanks]:
     """Runs `module` as each rank above 0. That calls `read_job`, and then `join_parent`.
 
@@ -53,7 +53,13 @@ def local_workers(
         _await_arrival(store, workers)
         try:
             ranks = TorchRanks(
-                store, 0, size, neighbours=size, host=LOOPBACK, on_failure=lambda: _kill(workers)
+                store,
+                0,
+                size,
+                neighbours=size,
+                host=LOOPBACK,
+                stages=stages,
+                on_failure=lambda: _kill(workers),
             )
         except RuntimeError as error:
             raise HexinferError(f"The ranks could not meet ({one_line(error)}).") from None

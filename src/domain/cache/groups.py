@@ -158,18 +158,25 @@ def plane_bytes(plane: CachePlane, block_size: int, *, interleaved: bool) -> int
     return -(-block_size * plane.bytes_per_token // alignment) * alignment
 
 
+def deal_layers(
+    layers: Sequence[int], sizes: Sequence[int], count: int
+) -> tuple[tuple[int, ...], ...]:
+    """Into so many groups. Each layer, largest first, joins the lightest."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    weights = [0] * count
+    for layer in sorted(layers, key=sizes.__getitem__, reverse=True):
+        lightest = weights.index(min(weights))
+        groups[lightest].append(layer)
+        weights[lightest] += sizes[layer]
+    return tuple(tuple(sorted(group)) for group in groups)
+
+
 def _cuts(
     layers: Sequence[int], sizes: Sequence[int], several: bool
 ) -> Iterator[tuple[tuple[int, ...], ...]]:
-    """Into one group, then two, and so on. Each layer, largest first, joins the lightest group."""
-    for count in range(1, len(layers) + 1 if several else 2):
-        groups: list[list[int]] = [[] for _ in range(count)]
-        weights = [0] * count
-        for layer in sorted(layers, key=sizes.__getitem__, reverse=True):
-            lightest = weights.index(min(weights))
-            groups[lightest].append(layer)
-            weights[lightest] += sizes[layer]
-        yield tuple(tuple(sorted(group)) for group in groups)
+    """Into one group, then two, and so on."""
+    counts = range(1, len(layers) + 1 if several else 2)
+    return (deal_layers(layers, sizes, count) for count in counts)
 
 
 def _padding(cache: CacheGroups, tokens: int) -> float:

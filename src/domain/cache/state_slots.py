@@ -38,7 +38,7 @@ def with_state(
 
     A piece is never cut, so a block that is small beside one takes more tokens, or spare bytes.
     """
-    piece = _FLOAT * max(map(_padded, specs))
+    piece = largest_piece(specs)
     state = sum(spec.bytes for spec in specs)
 
     def choices(size: int) -> Iterator[tuple[float, CacheGroups]]:
@@ -52,6 +52,11 @@ def with_state(
             yield from choices(2 * size)
 
     return min(choices(block_size), key=lambda choice: max(choice[0], HARMLESS_PADDING))[1]
+
+
+def largest_piece(specs: Sequence[StateSpec]) -> int:
+    """In bytes."""
+    return _FLOAT * max(map(_padded, specs))
 
 
 def _padded(spec: StateSpec) -> int:

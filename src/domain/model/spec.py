@@ -81,6 +81,18 @@ class MatmulSpec:
 
 
 @attrs.frozen(kw_only=True)
+class Boundary:
+    """How many of the graph's nodes, and of the model's items of each name, lie before a cut."""
+
+    nodes: int = 0
+    attention: int = 0
+    states: int = 0
+    linears: int = 0
+    adaptable: int = 0
+    tables: int = 0
+
+
+@attrs.frozen(kw_only=True)
 class ModelSpec:
     architecture: str
     dtype: DType
@@ -119,6 +131,8 @@ class ModelSpec:
     kind: AttentionKind = AttentionKind.DENSE
     experts: frozenset[ExpertsSpec] = frozenset()
     """Of the layers that route. `linears` lists each expert's three layers too."""
+    cuts: tuple[Boundary, ...] = ()
+    """Where a pipeline's stage may start or end."""
     prefix_lm: bool = False
     vision: VisionSpec | None = None
     """With None, it reads only text."""

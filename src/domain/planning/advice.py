@@ -117,9 +117,10 @@ def _is_free(plan: Plan) -> bool:
 
 
 def _outcome(plan: Plan) -> Sequence[str]:
-    several = plan.ranks > 1 and not plan.platform.host_memory
+    ranks = plan.options.world_size
+    several = ranks > 1 and not plan.platform.host_memory
     return (
         f"context {plan.max_model_len:,}",
         format_limit(plan),
-        f"on {plan.ranks} such devices" if several else "",
+        f"on {ranks} such devices" if several else "",
     )

@@ -122,6 +122,10 @@ def estimate_graph_pool(costs: Sequence[int], graphs: int) -> int:
     return sum(known) + known[-1] * (graphs - len(known)) if known else 0
 
 
+def default_utilization(*, host_memory: bool) -> float:
+    return _HOST_UTILIZATION if host_memory else _DEVICE_UTILIZATION
+
+
 def host_memory_total(ram: int, cgroup_limits: Sequence[int]) -> int:
     return min([ram, *(limit for limit in cgroup_limits if limit > 0)])
 
@@ -196,7 +200,7 @@ class _Share:
             return Decision(rest + demand.cache_bytes, "set by --kv-cache-memory-bytes")
         if demand.utilization is not None:
             return Decision(int(total * demand.utilization), f"{demand.utilization:g} as requested")
-        default = _HOST_UTILIZATION if self.host_memory else _DEVICE_UTILIZATION
+        default = default_utilization(host_memory=self.host_memory)
         request = Decision(int(total * default), f"{default:g} of the total, the default")
         useful = demand.groups.blocks_for(min(demand.context, _USEFUL_CONTEXT)) * demand.block_bytes
         if self.host_memory and rest + useful > request.value:

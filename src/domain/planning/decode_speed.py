@@ -9,8 +9,8 @@ _REFERENCE_GB = 100
 
 def decode_bytes(plan: Plan) -> int:
     """The weights that one token reads."""
-    # Whole experts are read as evenly, on average, as parts of each.
-    dealt = plan.sharding.whole_experts
+    # Whole experts are read as evenly, on average, as parts of each. Stages read in turn.
+    dealt = plan.sharding.whole_experts or plan.stage.count > 1
     model, share = (plan.whole_model, plan.ranks) if dealt else (plan.model, 1)
     layers = (*(layer for layer in model.linears if not layer.idle), model.head)
     return sum(linear_bytes(layer, plan.dtype, plan.quantization) for layer in layers) // share

@@ -1,7 +1,7 @@
 """The plan of a draft model or head, whose memory comes out of the target's budget."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -20,7 +20,8 @@ from .choices import choose_linear_backend
 from .footprint import weight_bytes
 from .kv_dtype import choose_dtype
 from .options import EngineOptions
-from .plan import Plan, make_plan
+from .plan import Plan
+from .planner import make_plan
 
 _ENDLESS = 1 << 60
 # Drafts are for a light load, so a cache needs no more than this, or one whole context.
@@ -49,6 +50,7 @@ def make_plan_with_draft(
     measured: Footprint | None = None,
     rank: int = 0,
     neighbours: int | None = None,
+    memories: Sequence[int] = (),
 ) -> Plan:
     """As `make_plan`. The first rank holds all of the draft."""
     plan_target = functools.partial(
@@ -62,6 +64,7 @@ def make_plan_with_draft(
         measured=measured,
         rank=rank,
         neighbours=neighbours,
+        memories=memories,
     )
     if (config := options.speculative_config) is None:  # advice tries it with none
         return plan_target()
@@ -69,6 +72,11 @@ def make_plan_with_draft(
         raise HexinferError(
             f"{draft.model.architecture} has recurrent state, which a draft cannot take back. "
             "Choose a draft with attention alone, or the method mtp."
+        )
+    if draft.states_read and options.pipeline_parallel_size > 1:
+        raise HexinferError(
+            f"The method {draft.method} reads hidden states that --pipeline-parallel-size puts on "
+            "other ranks. Use a draft model, or ngram."
         )
     # One runtime serves both, and has one dtype for its activations.
     floats = platform.float32_activations

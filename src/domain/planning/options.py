@@ -207,6 +207,11 @@ class EngineOptions:
     enable_expert_parallel: bool = _option(
         False, switch, "Give each of those devices whole experts, and not a part of every one."
     )
+    pipeline_parallel_size: int = _option(
+        1,
+        _count(1, 128),
+        "Stages to deal the layers out to. Each has tensor_parallel_size devices.",
+    )
     data_parallel_size: int = _option(
         1, _count(1, 1024), "Replicas that serve starts behind one address."
     )
@@ -245,6 +250,10 @@ class EngineOptions:
                 "--data-parallel-size does not work with --kv-role. Start each server by itself, "
                 "and list them all for `hexinfer route`."
             )
+        if self.kv_role and self.pipeline_parallel_size > 1:
+            raise HexinferError(
+                "--pipeline-parallel-size does not work with --kv-role. Use --tensor-parallel-size."
+            )
         for name in ("peers", "secret"):
             if getattr(self, f"kv_{name}") and not self.kv_role:
                 raise HexinferError(f"--kv-{name} needs --kv-role prefill or decode.")
@@ -252,6 +261,11 @@ class EngineOptions:
             given = getattr(self, name) != attrs.fields_dict(EngineOptions)[name].default
             if given and self.kv_role != "prefill":
                 raise HexinferError(f"--{name.replace('_', '-')} is only for --kv-role prefill.")
+
+    @property
+    def world_size(self) -> int:
+        """The ranks of one engine."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def max_images(self) -> int:

@@ -23,6 +23,7 @@ from .sharding import Sharding, share_of_host
 
 _ONLY_FOR_GENERATING = (
     "tensor_parallel_size",
+    "pipeline_parallel_size",
     "kv_role",
     "speculative_config",
     "enable_prompt_embeds",

@@ -47,6 +47,9 @@ class Scheduler(Generic[S]):
 
     Nor does a request of many sequences: they are admitted in turns with the next request's, and
     while another waits they keep no more than half of the batch.
+
+    A pipeline has a step in each stage. A sequence then sits out until its token is back, and a
+    step takes only its share of those that decode.
     """
 
     def __init__(
@@ -59,7 +62,9 @@ class Scheduler(Generic[S]):
         long_rope_after: int | None = None,
         groups: CacheGroups | None = None,
         lora_slots: int = 0,
+        stages: int = 1,
     ) -> None:
+        self._stages = stages
         self._snapshots = None
         if groups and groups.slot:
             self._snapshots = Snapshots(blocks, groups, prefix_caching=prefix_caching)
@@ -140,13 +145,15 @@ class Scheduler(Generic[S]):
         ready = [
             sequence
             for sequence in list(self.running)
-            if not sequence.paused
+            if not (sequence.paused or (sequence.in_flight and self._stages > 1))
             and sequence.length < sequence.max_length
             and sequence in self.running
             and self._grow(sequence)
         ]
         may_admit = self.preemptions == preemptions
         room = self._limits.tokens
+        if self._stages > 1:
+            ready = self._share_of_stage(ready)
         if prefill := next((sequence for sequence in ready if sequence.remaining > 1), None):
             chunks = self._around_prefill(prefill, ready, may_admit)
             room -= sum(chunk.end - chunk.start for chunk in chunks)
@@ -177,6 +184,11 @@ class Scheduler(Generic[S]):
         for group in (self.running, self.waiting, self.parked, self.arrivals):
             group.clear()
         self._stuck = None
+
+    def _share_of_stage(self, ready: Sequence[S]) -> list[S]:
+        decoding = [sequence for sequence in ready if sequence.remaining == 1]
+        later = set(decoding[-(-len(self.running) // self._stages) :])
+        return [sequence for sequence in ready if sequence not in later]
 
     def _around_prefill(self, prefill: S, ready: Sequence[S], may_admit: bool) -> list[Chunk[S]]:
         """The oldest unfinished prompt keeps part of the step, and takes what the others leave."""
@@ -265,6 +277,8 @@ class Scheduler(Generic[S]):
         )
         free = self.pool.free  # it grows with no release where windows pass blocks
         if sequence is None or (sequence is self._stuck and free <= self._free_when_stuck):
+            return None
+        if sequence.in_flight and self._stages > 1:  # it was preempted, and its token is not back
             return None
         sequence.long_rope = sequence.length > self._long_rope_after
         hits, admit, next_step = self._allocator.look_up(sequence)

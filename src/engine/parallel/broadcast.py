@@ -2,11 +2,14 @@
 
 An order is int32s in the machine's byte order: the program's number and the step's shape, and then,
 for each upload, the mirror's number, its rows and columns, and that corner's values.
+
+In a pipeline rank 0 tells its own stage, and each rank tells the one after it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,24 +21,29 @@ import numpy as np
 
 from ...domain.dtypes import DType
 from ...domain.errors import HexinferError
+from ...domain.planning.stages import Stage
 from ...ports import Command, Device, HostArray, Mirror, Program, StepShape
 from ...ports.collective import Ranks
+from ..runner.bound_model import Programs
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-ORDERS_VERSION = 1
-_SHAPE = len(StepShape._fields)
+ORDERS_VERSION = 2
+_HEADER = 1 + len(StepShape._fields)
+_FOR_EVERY_STAGE = [Programs._fields.index(name) for name in ("step", "send_lora")]
 
 
 class BroadcastDevice:
     """A device that remembers its mirrors. Every rank must make the same ones, in one order."""
 
-    def __init__(self, device: Device, ranks: Ranks) -> None:
+    def __init__(self, device: Device, ranks: Ranks, stage: Stage) -> None:
         self.torch_device, self.asynchronous = device.torch_device, device.asynchronous
         self._device, self._ranks = device, ranks
         self._mirrors: list[Mirror] = []
         self._uploads: list[bytes] = []
+        self._stage = stage
+        self._unrelayed: list[bytes] = []
 
     @property
     def mirror_shapes(self) -> list[list[int]]:
@@ -54,25 +62,33 @@ class BroadcastDevice:
             return mirror
         return _LeadingMirror(mirror, len(self._mirrors) - 1, self._uploads, self._ranks)
 
-    def lead(self, programs: Sequence[Program]) -> list[Program]:
+    def lead(self, programs: Programs) -> Programs:
         """On rank 0: the same programs, which now run on every rank."""
-        return [
-            _LeadingProgram(program, number, self._uploads, self._ranks)
+        return Programs._make(
+            _LeadingProgram(program, functools.partial(self._order, number), self._ranks)
             for number, program in enumerate(programs)
-        ]
+        )
 
-    def follow(self, programs: Sequence[Program]) -> None:
+    def follow(self, programs: Programs) -> None:
         """On any other rank: does as rank 0 does, until it closes."""
+        next_order = self._ranks.take if self._stage.number else self._ranks.receive
         try:
             while True:
-                self._obey(self._ranks.receive(), programs)
+                self._obey(next_order(), programs)
         except HexinferError:
             if not self._ranks.closed:  # it may close before this rank is through its last step
                 raise
 
-    def _obey(self, order: bytes, programs: Sequence[Program]) -> None:
+    def _order(self, program: int, shape: StepShape) -> None:
+        order = b"".join([_words(program, *shape), *self._uploads])
+        self._uploads.clear()
+        self._ranks.send(order)
+        self._relay(program, order)
+
+    def _obey(self, order: bytes, programs: Programs) -> None:
         words = np.frombuffer(order, np.int32)
-        (program, *shape), words = words[: 1 + _SHAPE].tolist(), words[1 + _SHAPE :]
+        (program, *shape), words = words[:_HEADER].tolist(), words[_HEADER:]
+        self._relay(program, order)
         while len(words):
             number, rows, columns = words[:3].tolist()
             mirror, values = self._mirrors[number], words[3 : 3 + rows * columns]
@@ -80,6 +96,15 @@ class BroadcastDevice:
             mirror.upload(rows, columns)
             words = words[3 + rows * columns :]
         programs[program].run(StepShape(*shape))
+
+    def _relay(self, program: int, order: bytes) -> None:
+        """The uploads of an order that is only for the first stage go with the next."""
+        if self._stage.number + 1 < self._stage.count:
+            header = _HEADER * DType.INT32.size
+            self._unrelayed.append(order[header:])
+            if program in _FOR_EVERY_STAGE:
+                self._ranks.pass_on(b"".join([order[:header], *self._unrelayed]))
+                self._unrelayed.clear()
 
 
 class _LeadingMirror:
@@ -107,15 +132,13 @@ class _LeadingMirror:
 @attrs.frozen
 class _LeadingProgram:
     _program: Program
-    _number: int
-    _uploads: list[bytes]
+    _order: Callable[[StepShape], None]
     _ranks: Ranks
 
     def run(self, shape: StepShape) -> None:
         with _interrupt_deferred():
             try:
-                self._ranks.send(b"".join([_words(self._number, *shape), *self._uploads]))
-                self._uploads.clear()
+                self._order(shape)
                 self._program.run(shape)
             except BaseException as error:
                 self._ranks.abort(f"Rank 0 left a step unfinished, on {type(error).__name__}.")

@@ -1,12 +1,12 @@
 """A model bound to its cache and buffers."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...domain.planning.plan import Plan
 from ...models.graph.binding import Step
 from ...models.graph.model import Model
-from ...ports import Command, Runtime, StepShape, Tokenizer
+from ...ports import Command, Program, Runtime, StepShape, Tokenizer
 from .cache import allocate_cache
 from .lora_batch import LoraBatch
 from .sampler import Sampler
@@ -32,13 +32,13 @@ class BoundModel:
         self.model = model
         self.device = device = runtime.device
         # Drafts run as decode rows of their own, unless each needs the state after the last.
-        as_decodes = plan.graphs and not plan.model.states
+        as_decodes = plan.graphs and not plan.cache_groups.slot
         self.graph_rows = max(plan.limits.graph_buckets) if as_decodes else 0
         self.cache = allocate_cache(device, plan, blocks)
         self.inputs = StepInputs(device, plan, self.cache.pool)
         self.sampler = sampler = Sampler(device, plan, tokenizer)
         self.loras = loras = model.loras and LoraBatch(device, plan, model.loras)
-        body, head = model.bind(
+        body, head, self.incoming, self.outgoing = model.bind(
             Step(
                 plan=plan,
                 runtime=runtime,
@@ -59,7 +59,8 @@ class BoundModel:
             sampler.logits, sampler.settings, sampler.results, vocabulary=sampler.vocabulary
         )
         self.head_commands: list[Command] = [*head, sample]
-        self.step_commands: list[Command] = [*body, *self.head_commands]
+        self.step_commands: list[Command] = [*body, *([] if self.outgoing else self.head_commands)]
+        """In a pipeline, the head runs only once the step has come back."""
 
 
 class EagerProgram:
@@ -71,3 +72,13 @@ class EagerProgram:
     def run(self, shape: StepShape) -> None:
         for command in self._commands:
             command.run(shape)
+
+
+class Programs(NamedTuple):
+    """What rank 0 can have the ranks run."""
+
+    step: Program
+    head: Program
+    send_lora: Program
+    take_back: Program = EagerProgram(())
+    """Waits for the oldest step in a pipeline, and gives its result to the head."""

@@ -34,7 +34,7 @@ from ...ports.images import OpenImage
 from ...ports.ops.lora import LORA
 from ..parallel.agreement import check_same, check_same_plan, with_smallest_cache
 from ..parallel.broadcast import BroadcastDevice
-from .bound_model import BoundModel, EagerProgram
+from .bound_model import BoundModel, EagerProgram, Programs
 from .cache import Cache
 from .replay_check import replay_differs
 
@@ -68,8 +68,7 @@ class Startup:
 class _Ready(NamedTuple):
     plan: Plan
     bound: BoundModel
-    programs: Sequence[Program]
-    """The step's, the head's, and the one that hands the ranks a LoRA adapter."""
+    programs: Programs
     connector: KVConnector | None
     vision: VisionEncoder | None
     """Only rank 0 has it. The others are sent its embeddings with each step."""
@@ -84,7 +83,8 @@ def load_rank(
             check_same_plan(ranks, plan, startup.source.config())
             if startup.fingerprint:
                 check_same(ranks, {"their weights": startup.fingerprint()})
-            runtime = split_runtime(runtime, ranks.connect(runtime.device), plan)
+            if plan.ranks > 1:
+                runtime = split_runtime(runtime, ranks.connect(runtime.device), plan)
         model, weights, kv_scales = load_model(startup, runtime)
         vision = _load_vision(startup)
         weights += vision.weight_bytes if vision else 0
@@ -114,9 +114,8 @@ def load_rank(
     if ranks:
         ranks.mark_loaded()
     send_lora = EagerProgram([bound.loras.loader] if bound.loras and bound.loras.loader else [])
-    return _Ready(
-        plan, bound, (step, EagerProgram(bound.head_commands), send_lora), connector, vision
-    )
+    programs = Programs(step, EagerProgram(bound.head_commands), send_lora)
+    return _Ready(plan, bound, programs, connector, vision)
 
 
 def load_model(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]:
@@ -129,13 +128,13 @@ def load_model(startup: Startup, runtime: Runtime) -> tuple[Model, int, _Scales]
         model = Model(graph, weights)
     if startup.ranks:
         tensors.share_reads(startup.ranks.share)
-    tensors.report_unused(plan.model.architecture, graph.required, warn=plan.rank == 0)
+    tensors.report_unused(plan.model.architecture, graph.required, warn=plan.leads)
     return model, weights.nbytes, weights.cache_scales
 
 
 def _load_vision(startup: Startup) -> VisionEncoder | None:
     plan, vision = startup.plan, startup.architecture.vision
-    if vision is None or plan.model.vision is None or plan.rank:
+    if vision is None or plan.model.vision is None or not plan.leads:
         return None
     try:
         return VisionEncoder(vision, startup.checkpoint(), startup.runtime, plan)

@@ -23,7 +23,7 @@ class LoraBatch:
         self._rows.host[:] = NO_LORA
         self._rows.upload()
         self.rows = self._rows.tensor[0]
-        self.loader = _RankLoader(device, plan, slots) if plan.ranks > 1 else None
+        self.loader = _RankLoader(device, plan, slots) if plan.options.world_size > 1 else None
         # Each slot's digest, or None. The least recently used comes first.
         self._held: dict[int, str | None] = dict.fromkeys(range(plan.options.max_loras))
         self._written: list[tuple[int, int]] = []

@@ -1,6 +1,6 @@
 """Launches a scheduled step, and collects its tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ import attrs
 from ...domain.scheduling.scheduler import Chunk
 from ...ports import NO_TOKEN, Program, StepShape
 from ..requests.completion import Completion
-from .bound_model import BoundModel
+from .bound_model import BoundModel, Programs
 from .sampler import Sampled, SampleRow
 
 if TYPE_CHECKING:
@@ -24,14 +24,11 @@ class LaunchedStep:
 
 
 class Runner:
-    def __init__(self, bound: BoundModel, step: Program, head: Program, send_lora: Program) -> None:
-        """`step` runs `bound.step_commands`, and `head` runs `bound.head_commands`."""
+    def __init__(self, bound: BoundModel, programs: Programs) -> None:
         self._inputs, self._sampler = bound.inputs, bound.sampler
         self._asynchronous = bound.device.asynchronous
         self._graph_rows = bound.graph_rows
-        self._step = step
-        self._head = head
-        self._loras, self._send_lora = bound.loras, send_lora
+        self._programs, self._loras = programs, bound.loras
         self._recorded: list[Tensor] | None = None
 
     @contextmanager
@@ -51,26 +48,40 @@ class Runner:
         wait: bool = False,
     ) -> LaunchedStep:
         """`before` is a step not yet collected. With `wait`, no step will run ahead of this one."""
-        sampler = self._sampler
-        in_flight = (before and before.sample_rows) or {}
-        rows = _sample_rows(chunks)
-        if self._graph_rows and len(chunks) < len(rows) <= self._graph_rows:
-            chunks = _as_decodes(chunks)
-        if self._loras:
-            self._loras.write(chunks, self._send_lora)
-        tokens = self._inputs.write(chunks, in_flight, sampler.results.tokens)
+        rows, shape = self._write(chunks, (before and before.sample_rows) or {})
         results: list[Callable[[], list[Sampled]]] = []
-        for group in sampler.slices(rows):
-            sampler.write(group)
-            shape = StepShape(tokens, len(chunks), len(group))
-            (self._head if results else self._step).run(shape)
-            results.append(sampler.read(group))
-            if self._recorded is not None:
-                self._recorded.append(sampler.logits[: len(group)].to("cpu", copy=True))
+        for group in self._sampler.slices(rows):
+            program = self._programs.head if results else self._programs.step
+            results.append(self._sample(program, shape, group, self._recorded))
         ahead = self._asynchronous and len(results) == 1 and not wait
         if ahead and not any(row.completion.needs_host for row in rows):
             return LaunchedStep(results, {row.completion: index for index, row in enumerate(rows)})
         return LaunchedStep(results, None)
+
+    def _write(
+        self, chunks: Sequence[Chunk[Completion]], in_flight: Mapping[Completion, int]
+    ) -> tuple[list[SampleRow], StepShape]:
+        rows = _sample_rows(chunks)
+        if self._graph_rows and len(chunks) < len(rows) <= self._graph_rows:
+            chunks = _as_decodes(chunks)
+        if self._loras:
+            self._loras.write(chunks, self._programs.send_lora)
+        tokens = self._inputs.write(chunks, in_flight, self._sampler.results.tokens)
+        return rows, StepShape(tokens, len(chunks))
+
+    def _sample(
+        self,
+        program: Program,
+        shape: StepShape,
+        rows: Sequence[SampleRow],
+        recorded: list["Tensor"] | None,
+    ) -> Callable[[], list[Sampled]]:
+        self._sampler.write(rows)
+        program.run(StepShape(shape.tokens, shape.sequences, len(rows)))
+        result = self._sampler.read(rows)
+        if recorded is not None:
+            recorded.append(self._sampler.logits[: len(rows)].to("cpu", copy=True))
+        return result
 
 
 def _as_decodes(chunks: Sequence[Chunk[Completion]]) -> Sequence[Chunk[Completion]]:

@@ -85,9 +85,17 @@ def _in_one_block(tokens: list[int], unused: Iterator[int], plan: Plan) -> Token
 
 
 def _outcome(bound: BoundModel, program: Program, bucket: StepShape, rows: int) -> Tensor:
-    """Some logits, and the log-probability that zeroed settings ask the sampler for."""
+    """Some logits, and the log-probability that zeroed settings ask the sampler for.
+
+    A pipeline's stage has neither, so it is given made-up activations, and yields its own.
+    """
     import torch
 
+    for value in bound.incoming:
+        given = value[: bucket.tokens]
+        given.copy_(torch.arange(given.numel(), device=given.device).view_as(given).sin())
     program.run(bucket)
+    if bound.outgoing:
+        return torch.cat([value[:rows] for value in bound.outgoing], 1).float().cpu()
     logits, scores = bound.sampler.logits, bound.sampler.results.logprobs
     return torch.cat((logits[:rows, :_LOGITS_COMPARED], scores[:rows, None]), 1).cpu()

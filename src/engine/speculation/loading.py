@@ -86,7 +86,8 @@ class DraftLoader:
         speculator, runtime, own = self._speculator, self.startup.runtime, _table(self.startup)
         assert speculator.passes_on
         tensors = _reader(self._checkpoint, speculator.graph, plan)
-        ends = functools.cache(lambda: loaded.ends if target.ranks == 1 else self._ends(target))
+        whole = loaded.ends if target.ranks == 1 else None
+        ends = functools.cache(lambda: whole or self._ends(target))
         model = Model(
             tapped(speculator.graph, {speculator.passes_on: own}),
             HeadLoader(tensors, runtime, plan, speculator.spec, ends),

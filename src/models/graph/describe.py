@@ -1,7 +1,8 @@
 """The sizes that the plan reads, added up from the graph."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from ...domain.dtypes import DType
@@ -9,7 +10,7 @@ from ...domain.errors import HexinferError
 from ...domain.model.latent import LatentSpec
 from ...domain.model.quantization.mxfp4 import StackedMXFP4
 from ...domain.model.quantization.schemes import W8A8, Quantization, Scheme
-from ...domain.model.spec import AttentionKind, AttentionSpec, MatmulSpec, ModelSpec
+from ...domain.model.spec import AttentionKind, AttentionSpec, Boundary, MatmulSpec, ModelSpec
 from .graph import Graph
 from .nodes.attention import Attention, CachedLayer
 from .nodes.embedding import Lookup
@@ -17,6 +18,7 @@ from .nodes.experts import Experts
 from .nodes.linear import GatedLinear, Linear
 from .nodes.recurrent import Recurrent
 from .nodes.rows import RMSNorm
+from .stages import find_cuts
 
 _T = TypeVar("_T")
 
@@ -80,9 +82,25 @@ def describe(
         overflows_float16=graph.overflows_float16,
         kind=kind or AttentionKind.DENSE,
         experts=experts,
+        cuts=tuple(_boundaries(graph)),
         quantization=quantization,
         fp8_cache=fp8_cache,
     )
+
+
+def _boundaries(graph: Graph) -> Iterator[Boundary]:
+    before = Counter[str]()
+    for cut in find_cuts(graph.body, graph.head.reads):
+        for node in graph.nodes[before["nodes"] : cut]:
+            before.update(
+                nodes=1,
+                attention=int(isinstance(node, CachedLayer)),
+                states=int(isinstance(node, Recurrent)),
+                linears=len(node.linears),
+                adaptable=int(isinstance(node, Linear | GatedLinear)),
+                tables=int(isinstance(node, Lookup)),
+            )
+        yield Boundary(**before)
 
 
 def _check_schemes(experts: Experts, quantization: Quantization) -> None:

@@ -37,6 +37,10 @@ class Graph:
     predictor: Callable[[Scope], Value] | None = None
     """The `forward` of its MTP layer."""
 
+    @property
+    def body(self) -> Sequence[Node]:
+        return self.nodes[: self.nodes.index(self.head)]
+
 
 def trace(forward: Callable[[Scope], Value]) -> Graph:
     record = Trace()

@@ -12,6 +12,7 @@ from .binding import Binding, Step
 from .buffers import Buffer
 from .graph import Graph
 from .nodes.attention import CachedLayer
+from .stages import crossing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,34 +23,43 @@ class ModelCommands(NamedTuple):
     """From tokens to the last hidden state."""
     head: Sequence[Command]
     """From its selected rows to logits. It may run several times after one body."""
+    incoming: Sequence[Tensor] = ()
+    """In a pipeline: what the stage before gives its body or, on the first stage, its head."""
+    outgoing: Sequence[Tensor] = ()
 
 
 class Model:
+    """In a pipeline it has one stage's run of the body. Only the first has the head."""
+
     def __init__(self, graph: Graph, weights: WeightLoader) -> None:
-        for node in graph.nodes:
+        self._graph, self._stage, self.loras = graph, weights.plan.stage, weights.loras
+        body = self._stage.own("nodes", graph.body)
+        head = () if self._stage.number else graph.nodes[len(graph.body) :]
+        for node in (*body, *head):
             node.check(weights)
-        self._graph, self.loras = graph, weights.loras
-        self._binds = [node.load(weights) for node in graph.nodes]
-        self.ends = (weights.embedding(graph.embedding.name), weights.head())
+        self._body = [node.load(weights) for node in body]
+        self._head = [node.load(weights) for node in head]
+        self.ends = (weights.embedding(graph.embedding.name), weights.head()) if head else None
         """Its embedding table and output head, which a speculator may share."""
 
     def bind(self, step: Step) -> ModelCommands:
         """Allocates the buffers between ops."""
-        graph = self._graph
+        graph, stage, body = self._graph, self._stage, self._graph.body
         whole, parts = {}, {}
         for buffer in graph.buffers:
             whole[buffer], parts[buffer] = _allocate(buffer, step)
-        head = graph.nodes.index(graph.head)
         columns = {node: parts[buffer][part] for node, (buffer, part) in graph.places.items()}
         binding = Binding(
             step,
-            columns | dict.fromkeys(graph.nodes[head:], step.logits),
+            columns | dict.fromkeys(graph.nodes[len(body) :], step.logits),
             {node: whole[place.buffer] for node, place in graph.places.items()},
         )
         ropes = _gather_ropes(graph, binding)
+        edges = (stage.start.nodes or len(body), stage.end.nodes) if stage.end else ()
         return ModelCommands(
-            [*ropes, *(command for bind in self._binds[:head] for command in bind(binding))],
-            [command for bind in self._binds[head:] for command in bind(binding)],
+            [*ropes, *(command for bind in self._body for command in bind(binding))],
+            [command for bind in self._head for command in bind(binding)],
+            *([columns[value] for value in crossing(body, graph.head.reads, at)] for at in edges),
         )
 
 

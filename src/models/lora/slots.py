@@ -63,10 +63,10 @@ class LoraSlots:
             ranks[slot].zero_()
 
     def put(self, slot: int, name: str, factors: Factors) -> None:
-        """A and B are cut, rescaled and reordered as the stored layer itself was."""
+        """A and B are cut, rescaled and reordered as the layer was, if this stage holds it."""
         from torch.nn.functional import pad
 
-        for layer, gains, a_slots, b_slots, ranks in self._places[name]:
+        for layer, gains, a_slots, b_slots, ranks in self._places.get(name, ()):
             rows = held_outputs(layer, self._plan.sharding)
             a, b = factors.a, _own_outputs(factors.b, layer)[:, rows.start : rows.stop]
             if gains.columns is not None:

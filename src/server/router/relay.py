@@ -84,7 +84,7 @@ class Relay(Response):
         pool = self._servers.answering
         prompt: Sequence[int] = ()
         if isinstance(body, WholeBody):
-            body, stored, prompt = body.raw, body.needs_store, body.prompt
+            stored, prompt, body = body.needs_store, body.prompt, body.raw
         elif isinstance(body, SplitBody):
             stored, signs = body.needs_store, KeepAlives(self._path, body.model)
             if body.gains_from_prefill:

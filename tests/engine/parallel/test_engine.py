@@ -14,6 +14,7 @@ from hexinfer.domain import Platform, StructuredOutputsParams
 from hexinfer.ports import Kernels
 from hexinfer.testing.oracles.transformers import TinyModel, tiny_config
 from hexinfer.wiring import plan_model
+from support import ranks
 from support.adapters import FakeAdapter
 from support.families import GEMMA_4_LARGE, contract
 from support.logits import LogitHook
@@ -25,10 +26,7 @@ PROMPTS = [random_prompt(length, seed=length) for length in (1, 21, 50)]
 
 
 def answers(llm, prompts=PROMPTS, params=GREEDY):
-    return [
-        (out.prompt_logprobs, [(each.token_ids, each.logprobs) for each in out.outputs])
-        for out in llm.generate(prompts, params, use_tqdm=False)
-    ]
+    return ranks.answers(llm, prompts, params)
 
 
 def assert_as_size_1(model, size, prompts=PROMPTS, params=GREEDY, **options):

@@ -65,7 +65,7 @@ def test_workers_keep_to_loopback_sleep_when_idle_and_end_with_a_dropped_engine(
 
 
 def test_a_killed_rank_fails_open_and_later_requests_and_ends_the_others(tiny_model):
-    with LLM(tiny_model, tensor_parallel_size=4, threads=1) as llm:
+    with LLM(tiny_model, tensor_parallel_size=2, pipeline_parallel_size=2, threads=1) as llm:
         workers = workers_of(os.getpid())
         with LLM(tiny_model, threads=1) as alone:
             assert answer(llm) == answer(alone)
@@ -171,7 +171,7 @@ def test_two_torchruns_serve_one_command(tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
-    flags = ["Hello", "-tp", "2", "--threads", "1", "--max-tokens", "8", "--json"]
+    flags = ["Hello", "-pp", "2", "--threads", "1", "--max-tokens", "8", "--json"]
     command = ["-m", "hexinfer", "generate", tiny_model, *flags]
     machines = [
         subprocess.Popen(

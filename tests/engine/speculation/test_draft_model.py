@@ -114,8 +114,10 @@ def test_windows_and_recurrent_state_are_taken_back(tiny_model, tmp_path, model_
     assert 0 < stats.accepted_tokens < stats.draft_tokens and not stats.used_blocks
 
 
-def test_a_draft_on_the_first_rank_serves_all(tiny_model, plain, rough):
-    with threaded_llm(tiny_model, 2, speculative_config=rough) as llm:
+@pytest.mark.parametrize(("size", "stages"), [(2, 1), (1, 2)])
+def test_a_draft_on_the_first_rank_serves_all(tiny_model, plain, rough, size, stages):
+    options = {"speculative_config": rough, "max_num_seqs": 1 if stages > 1 else None}
+    with threaded_llm(tiny_model, size, stages=stages, **options) as llm:
         assert answers(llm, SETTINGS[:4]) == plain[:4]
         assert llm.engine.stats().accepted_tokens
 

@@ -9,6 +9,7 @@ import attrs
 
 from ....domain.dtypes import DType
 from ....domain.model.spec import AttentionSpec
+from ....domain.planning.plan import Plan
 from ....ports import (
     RMS_NORM,
     SCALE,
@@ -38,7 +39,11 @@ class CachedLayer(Node):
     spec: AttentionSpec
     rope: Rope
     layer: int = 0
-    """Which of the plan's caches is its own."""
+    """Among the model's layers that have a cache."""
+
+    def place(self, plan: Plan) -> int:
+        """Which of the plan's caches is its own."""
+        return self.layer - plan.stage.start.attention
 
     def rope_table(self, binding: Binding) -> Tensor:
         device, plan = binding.step.runtime.device, binding.step.plan
@@ -73,14 +78,15 @@ class Attention(CachedLayer):
         query_norm, key_norm = (
             each.norm(weights) if each else None for each in (self.query_norm, self.key_norm)
         )
+        layer = self.place(weights.plan)
         scales, sinks = weights.kv_scales(self.name), self._sinks(weights)
 
         def bind(binding: Binding) -> list[Command]:
             step, plan = binding.step, binding.step.plan
             backend = step.runtime.attention[plan.attention_backend]
-            cache = LayerCache(plan.kv_cache_dtype, step.cache_planes[self.layer], *scales)
-            spec, rope = plan.model.attention[self.layer], self.rope_table(binding)
-            batch = step.batches[self.layer]
+            cache = LayerCache(plan.kv_cache_dtype, step.cache_planes[layer], *scales)
+            spec, rope = plan.model.attention[layer], self.rope_table(binding)
+            batch = step.batches[layer]
             storing = attrs.evolve(batch, positions=step.rope_rows)
             qkv, queries = binding.joined(self.inputs), binding[self.inputs[0]]
             return [
@@ -139,7 +145,7 @@ class SharedAttention(Node):
 
     def load(self, weights: WeightLoader) -> Bind:
         norm = self.query_norm.norm(weights) if self.query_norm else None
-        layer, spec = self.source.layer, self.source.spec
+        layer, spec = self.source.place(weights.plan), self.source.spec
         scales = weights.cache_scales[layer]
 
         def bind(binding: Binding) -> list[Command]:

@@ -42,9 +42,9 @@ class LatentAttention(CachedLayer):
         def bind(binding: Binding) -> list[Command]:
             step, plan, rope = binding.step, binding.step.plan, self.rope_table(binding)
             backend = step.runtime.latent_attention[plan.attention_backend]
-            cache = LayerCache(plan.kv_cache_dtype, step.cache_planes[self.layer], scale)
+            cache = LayerCache(plan.kv_cache_dtype, step.cache_planes[self.place(plan)], scale)
             queries, compressed, *index = (binding[each] for each in self.inputs)
-            where, out = (spec, step.batches[self.layer], cache), binding[self]
+            where, out = (spec, step.batches[self.place(plan)], cache), binding[self]
             store = backend.store(queries, compressed, *where, rope=rope, norm=norm)
             if not (spec.indexer and index_norm):
                 return [store, backend.attend(queries, *where, out, expansion=expansion)]

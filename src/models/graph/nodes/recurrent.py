@@ -20,6 +20,7 @@ from ....ports.ops.recurrent import (
     Decay,
     ScanInputs,
 )
+from ....ports.ops.state import StateBatch
 from ...loading.weights import WeightLoader
 from ..binding import Bind, Binding
 from ..node import Node
@@ -34,7 +35,10 @@ class Recurrent(Node):
 
     name: str
     index: int = 0
-    """Which of the plan's states is its own."""
+    """Among the model's states."""
+
+    def batch(self, binding: Binding) -> StateBatch:
+        return binding.step.states[self.index - binding.step.plan.stage.start.states]
 
     @property
     def state(self) -> StateSpec:
@@ -92,7 +96,7 @@ class CausalConv(Recurrent):
         def bind(binding: Binding) -> list[Command]:
             x, out = binding.joined(self.convolved), binding.buffer_of(self)
             gates = [binding[each] for each in self.inputs[len(widths) :]]
-            op, batch = binding.step.runtime[CAUSAL_CONV], binding.step.states[self.index]
+            op, batch = binding.step.runtime[CAUSAL_CONV], self.batch(binding)
             return [
                 op.bind(x, spec, own, batch, out, gates=(gates[0], gates[1]) if gates else None)
             ]
@@ -148,7 +152,7 @@ class DeltaRule(Scan):
 
         def bind(binding: Binding) -> list[Command]:
             *inputs, beta = (binding[each] for each in self.inputs)
-            op, batch = binding.step.runtime[DELTA_RULE], binding.step.states[self.index]
+            op, batch = binding.step.runtime[DELTA_RULE], self.batch(binding)
             return [op.bind(ScanInputs(*inputs), beta, spec, decay, batch, binding[self])]
 
         return bind
@@ -170,7 +174,7 @@ class MambaScan(Scan):
 
         def bind(binding: Binding) -> list[Command]:
             inputs = ScanInputs(*(binding[each] for each in self.inputs))
-            op, batch = binding.step.runtime[MAMBA_SCAN], binding.step.states[self.index]
+            op, batch = binding.step.runtime[MAMBA_SCAN], self.batch(binding)
             return [op.bind(inputs, skip, spec, decay, batch, binding[self])]
 
         return bind
