@@ -30,7 +30,8 @@ test-slow: .venv/.developing
 	$(PYTEST) $(CORE) -m slow
 
 test-distributed: .venv/.developing
-	$(PYTEST) -rs $(DISTRIBUTED)
+	scripts/install-nixl
+	PYTHONPATH=$(CURDIR)/.cache/nixl $(PYTEST) -rs $(DISTRIBUTED)
 
 $(LANES): .venv/.developing
 	scripts/$@

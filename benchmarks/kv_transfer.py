@@ -4,10 +4,12 @@
 
 A transfer is timed as the engine sees it: from asking for a prompt until its blocks are filled.
 The plain send is one message, from contiguous memory to contiguous memory. The cache has the
-shape of Llama 3 8B's unless the flags say otherwise.
+shape of Llama 3 8B's unless the flags say otherwise. With --nixl, each round also moves the same
+blocks over NIXL.
 """
 
 import argparse
+import itertools
 import logging
 import multiprocessing
 import random
@@ -28,6 +30,7 @@ from hexinfer.adapters.distributed.kv_transfer.staging import as_bytes
 from hexinfer.adapters.shared.torch_device import TorchDevice
 from hexinfer.domain import AttentionSpec, CacheSpec, DType, KVDType, Layout
 from hexinfer.domain.cache.spec import dense_planes
+from hexinfer.domain.kv_transfer.config import GLOO, NIXL
 from hexinfer.domain.kv_transfer.plan import Side
 from hexinfer.engine import KVTransfer
 from hexinfer.ports import allocate_planes
@@ -46,6 +49,7 @@ class End:
         logging.getLogger("hexinfer").setLevel(logging.ERROR)
         attention = AttentionSpec(arguments.heads, arguments.heads, arguments.head_size)
         self.specs = [CacheSpec(dense_planes(attention, KVDType.BFLOAT16))] * arguments.layers
+        self.names = [GLOO, NIXL] if arguments.nixl else [GLOO]
         self.rank, self.count = rank, -(-arguments.tokens // BLOCK)
         self.device = TorchDevice(arguments.devices[rank])
         self.nbytes = arguments.tokens * sum(spec.bytes_per_token for spec in self.specs)
@@ -53,7 +57,7 @@ class End:
         store = torch.distributed.FileStore(meeting, 2)
         self.group = open_gloo(store, rank, 2, LOOPBACK, timedelta(minutes=5))
 
-    def open(self, layout: Layout, **options: object):
+    def open(self, layout: Layout, connector: str, **options: object):
         planes = [allocate_planes(self.device, s, layout, self.count, BLOCK) for s in self.specs]
         flat = as_bytes(planes, layout)
         for layer in flat:
@@ -61,7 +65,9 @@ class End:
                 plane.fill_(1)
         side = Side(1, layout, BLOCK)
         rank = Rank(sends=self.rank == 0, number=0, side=side, specs=self.specs, planes=flat)
-        return connect(rank, {}, EngineOptions(**options))
+        return connect(
+            rank, {}, EngineOptions(kv_transfer_config={"kv_connector": connector}, **options)
+        )
 
     def blocks(self, scattered: bool) -> list[int]:
         return random.sample(range(self.count), self.count) if scattered else [*range(self.count)]
@@ -70,42 +76,48 @@ class End:
 def send(arguments: argparse.Namespace, meeting: str, orders: Connection) -> None:
     end = End(arguments, 0, meeting)
     for layout, _ in PAIRS:
-        connector = end.open(layout, kv_role="prefill", kv_port=0)
-        orders.send((connector.address, connector.engine_id))
+        connectors = [end.open(layout, each, kv_role="prefill", kv_port=0) for each in end.names]
+        orders.send([(each.address, each.engine_id) for each in connectors])
         while (scattered := orders.recv()) is not None:
             name = TransferName(secrets.token_hex(16), 0)
-            connector.hold(name, "", arguments.tokens, end.blocks(scattered), lambda: None)
+            for each in connectors:
+                each.hold(name, "", arguments.tokens, end.blocks(scattered), lambda: None)
             plain = end.group.send([end.plain], 1, 0)
             orders.send(name)
             plain.wait()
-        connector.close()
+        for each in connectors:
+            each.close()
 
 
 def receive(arguments: argparse.Namespace, meeting: str, orders: Connection) -> None:
     end = End(arguments, 1, meeting)
-    way = " to ".join(arguments.devices)
-    print(f"{end.nbytes / 1e6:.0f} MB, {way}; the target for HND is {TARGET:.0%}")
-    print(f"{'layouts':12}{'blocks':13}{'GB/s':>6}{'plain':>7}{'share':>7}")
+    print(f"{end.nbytes / 1e6:.0f} MB, {' to '.join(arguments.devices)}, in GB/s")
+    print(f"The targets for HND: gloo at {TARGET:.0%} of plain, and NIXL at 100% of gloo")
+    print(f"{'layouts':12}{'blocks':13}" + "".join(f"{n:>15}" for n in ("plain", *end.names)))
     for sent, received in PAIRS:
-        address, peer = orders.recv()
-        connector = end.open(received, kv_role="decode", kv_peers=address)
-        KVTransfer(connector).wait_for_peers()
+        pairs = [
+            (end.open(received, each, kv_role="decode", kv_peers=address), peer)
+            for each, (address, peer) in zip(end.names, orders.recv(), strict=True)
+        ]
+        for connector, _ in pairs:
+            KVTransfer(connector).wait_for_peers()
         for scattered in (False, True):
-            rates = []
+            rounds = []
             for _ in range(1 + arguments.rounds):
                 orders.send(scattered)
                 name, blocks = orders.recv(), end.blocks(scattered)
-                start = time.perf_counter()
+                marks = [time.perf_counter()]
                 end.group.recv([end.plain], 0, 0).wait()
-                middle = time.perf_counter()
-                connector.pull(peer, name, "", range(arguments.tokens), blocks).result()
-                rates.append((1 / (time.perf_counter() - middle), 1 / (middle - start)))
-            ours, plain = (
-                statistics.median(each) * end.nbytes / 1e9 for each in zip(*rates[1:], strict=True)
-            )
+                marks.append(time.perf_counter())
+                for connector, peer in pairs:
+                    connector.pull(peer, name, "", range(arguments.tokens), blocks).result()
+                    marks.append(time.perf_counter())
+                rounds.append([end.nbytes / 1e9 / (b - a) for a, b in itertools.pairwise(marks)])
+            rates = map(statistics.median, zip(*rounds[1:], strict=True))
             order = "scattered" if scattered else "consecutive"
-            print(f"{sent} to {received}  {order:13}{ours:6.2f}{plain:7.2f}{ours / plain:7.0%}")
-        connector.close()
+            print(f"{sent} to {received}  {order:13}" + "".join(f"{rate:15.2f}" for rate in rates))
+        for connector, _ in pairs:
+            connector.close()
         orders.send(None)
 
 
@@ -115,6 +127,7 @@ def main() -> None:
     for name, default in usual.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--devices", nargs=2, default=["cpu", "cpu"], metavar=("FROM", "TO"))
+    parser.add_argument("--nixl", action="store_true")
     arguments, context = parser.parse_args(), multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,15 @@ ModelArgument = Annotated[
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 SystemFlag = Annotated[str | None, typer.Option(help="A system message for the conversation.")]
 
-_TRANSFER_OPTIONS = ("kv_role", "kv_host", "kv_port", "kv_peers", "kv_secret", "kv_lease")
+_TRANSFER_OPTIONS = (
+    "kv_role",
+    "kv_transfer_config",
+    "kv_host",
+    "kv_port",
+    "kv_peers",
+    "kv_secret",
+    "kv_lease",
+)
 _SERVER_OPTIONS = ("data_parallel_size", *_TRANSFER_OPTIONS)
 _SERVER_COMMANDS = ("serve", "plan")
 

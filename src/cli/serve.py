@@ -118,7 +118,7 @@ def serve(
         log_stats_interval=log_stats_interval,
     )
     options["enable_lora"] = options["enable_lora"] or bool(lora_modules)
-    if options["kv_role"] and not options["kv_secret"]:
+    if (options["kv_role"] or options["kv_transfer_config"]) and not options["kv_secret"]:
         options["kv_secret"] = _default_kv_secret(settings.api_keys)
     service = Service(
         options=EngineOptions.from_keywords(options),

@@ -64,6 +64,7 @@ class EngineKeywords(IgnoredKeywords, total=False):
     threads: int | None
     seed: int | None
     kv_role: str | None
+    kv_transfer_config: Mapping[str, object] | str | None
     kv_host: str | None
     kv_port: int | None
     kv_peers: Sequence[str] | None

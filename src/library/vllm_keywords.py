@@ -54,7 +54,6 @@ REFUSED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "enable_sleep_mode": ((False,), "close() releases the memory."),
     "generation_config": (("auto",), _OWN_PARAMS),
     "hf_token": ((True,), "Set HF_TOKEN."),
-    "kv_transfer_config": ((), "Use kv_role and kv_peers."),
     "logits_processors": (([],), "Use logit_bias, allowed_token_ids or structured_outputs."),
     "logprobs_mode": (("raw_logprobs",), "Log-probabilities are the model's own."),
     "lora_dtype": (("auto",), "Adapters take the model's dtype."),

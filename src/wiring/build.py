@@ -314,6 +314,7 @@ def _connect(source: ModelSource, plan: Plan, ranks: "TorchRanks | None") -> Con
     require_distributed()
     from ..adapters.distributed import kv_transfer
 
+    kv_transfer.check_connector(plan)
     if plan.rank == 0:
         kv_transfer.check_address(plan.options)
     others = kv_transfer.Ranks(ranks.store, ranks.host) if ranks else None

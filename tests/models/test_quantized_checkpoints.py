@@ -107,6 +107,13 @@ def test_two_ranks_give_one_ranks_bits(name):
         assert llm.engine.logits(IDS).log_softmax(-1).equal(logprobs(FIXTURES / name))
 
 
+@pytest.mark.parametrize("name", ["fp8-deepseek", "w4a16-deepseek"])
+def test_two_ranks_share_latent_heads_and_whole_experts(name):
+    with threaded_llm(FIXTURES / name, 2, dtype="float32", enable_expert_parallel=True) as llm:
+        found = llm.engine.logits(IDS).log_softmax(-1)
+    assert (found - logprobs(FIXTURES / name)).abs().max() < 1e-3
+
+
 @pytest.mark.parametrize(
     "name", ["w4a16", "mixed-integers", "fp8-deepseek", "nvfp4", "mxfp4", "awq", "gptq-mixed"]
 )

@@ -75,7 +75,7 @@ def decoding(specs, side, *peers, **settings):
 
 @contextlib.contextmanager
 def paired(specs, sender, receiver, devices=("cpu", "cpu"), **settings):
-    shared = {"kv_secret": settings.get("kv_secret")}
+    shared = {name: settings.get(name) for name in ("kv_secret", "kv_transfer_config")}
     with (
         prefilling(specs, sender, device=devices[0], **settings) as prefill,
         decoding(specs, receiver, prefill.connector.address, device=devices[1], **shared) as decode,

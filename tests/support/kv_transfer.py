@@ -7,6 +7,8 @@ from unittest import mock
 from hexinfer import EngineOptions, SamplingParams
 from hexinfer.adapters.distributed import kv_transfer
 from hexinfer.adapters.distributed.kv_transfer.link import Link
+from hexinfer.adapters.distributed.kv_transfer.over_nixl import OverNixl
+from hexinfer.domain.kv_transfer.config import NIXL
 from hexinfer.domain.requests.outputs import join_deltas
 from hexinfer.wiring import build_engine
 
@@ -63,6 +65,7 @@ class KVRecorder:
             return opener(plan, planes, *rest)
 
         def move(link, tokens, blocks):
+            assert isinstance(link._transport, OverNixl) == (link._rank.connector == NIXL)
             if link._rank.sends:
                 self._note(link._rank, tokens, blocks)
             mover(link, tokens, blocks)

@@ -24,6 +24,7 @@ _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]{1,253}))(?::([0-9]{1,5})
 _ID = re.compile(r"[0-9a-f]{32}")
 # By the start of a fact's name: what differs, and the cure. The first that applies is reported.
 _DIFFERENCES = {
+    "connector": ("transport", "Give both the same kv_connector in --kv-transfer-config."),
     "config.": ("model", "Serve the same model on both."),
     "weights": ("model", "Serve the same checkpoint on both."),
     "dtype": ("dtype", "Give both the same --dtype."),

@@ -10,6 +10,7 @@ import attrs
 from ..checks import brief, json_mapping, known_names, one_of, real_number, switch, whole_number
 from ..dtypes import MODEL_DTYPES, KVDType, Layout
 from ..errors import HexinferError
+from ..kv_transfer.config import read_transfer_config, role_of
 from ..kv_transfer.pairing import DEFAULT_KV_PORT, Address
 from ..model.quantization.at_load import METHODS
 from ..model.quantization.config import STORED_METHODS
@@ -226,6 +227,9 @@ class EngineOptions:
         _choice(("prefill", "decode")),
         "prefill or decode: one half of a disaggregated pair.",
     )
+    kv_transfer_config: str | None = _option(
+        None, read_transfer_config, 'As JSON: {"kv_connector": "NixlConnector"} moves KV with NIXL.'
+    )
     kv_host: str = _option("127.0.0.1", _text, "The address at which a prefill server sends KV.")
     kv_port: int = _option(DEFAULT_KV_PORT, _count(0, 65535), "Its port. 0 takes a free one.")
     kv_peers: tuple[str, ...] = _option(
@@ -240,6 +244,8 @@ class EngineOptions:
     kv_lease: float = _option(60.0, _seconds, "Seconds that a prefill server holds unclaimed KV.")
 
     def __attrs_post_init__(self) -> None:
+        if self.kv_transfer_config:
+            object.__setattr__(self, "kv_role", role_of(self.kv_transfer_config, self.kv_role))
         if self.kv_role == "decode" and not self.kv_peers:
             raise HexinferError(
                 "--kv-role decode needs --kv-peers: each prefill server's --kv-host and --kv-port, "

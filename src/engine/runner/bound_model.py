@@ -37,7 +37,7 @@ class BoundModel:
         self.cache = allocate_cache(device, plan, blocks)
         self.inputs = StepInputs(device, plan, self.cache.pool)
         self.sampler = sampler = Sampler(device, plan, tokenizer)
-        self.loras = loras = model.loras and LoraBatch(device, plan, model.loras)
+        self.loras = loras = LoraBatch(device, plan, model.loras) if model.loras else None
         body, head, self.incoming, self.outgoing = model.bind(
             Step(
                 plan=plan,

@@ -1,4 +1,4 @@
-"""The connector over real stores and gloo groups, with no model."""
+"""The connector over each real transport, with no model."""
 
 import itertools
 import socket
@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from hexinfer import HexinferError
-from hexinfer.adapters.distributed.kv_transfer import link, staging
+from hexinfer.adapters.distributed.kv_transfer import link, over_gloo, staging
 from hexinfer.adapters.distributed.kv_transfer.leases import Held, Leases
+from hexinfer.adapters.distributed.kv_transfer.transport import Group
 from hexinfer.domain.cache.spec import CachePlane, CacheSpec
 from hexinfer.domain.dtypes import DType, Layout
 from hexinfer.domain.kv_transfer.pairing import Address
@@ -31,8 +32,8 @@ MIXED = [
 
 
 @pytest.mark.parametrize(("sent", "received"), list(itertools.product(Layout, Layout)))
-def test_four_heads_go_from_one_rank_to_two(sent, received):
-    with paired(SMALL, Side(1, sent, 16), Side(2, received, 16)) as (prefill, decode):
+def test_four_heads_go_from_one_rank_to_two(sent, received, transport):
+    with paired(SMALL, Side(1, sent, 16), Side(2, received, 16), **transport) as (prefill, decode):
         values = 16 * torch.arange(4.0)[None, :] + torch.arange(16.0)[:, None]
         prefill.planes[0][0]["key"][3, :, :, 0] = values
         name, _ = prefill.hold(16, [3])
@@ -46,24 +47,26 @@ def test_four_heads_go_from_one_rank_to_two(sent, received):
     ("sender", "receiver"),
     [(Side(2, HND, 16), Side(3, NHD, 12)), (Side(3, NHD, 8), Side(1, HND, 32))],
 )
-def test_any_planes_cross_sizes_and_block_sizes(sender, receiver, as_device, monkeypatch):
+def test_any_planes_cross_sizes_and_block_sizes(
+    sender, receiver, as_device, monkeypatch, transport
+):
     if as_device:
-        monkeypatch.setattr(link, "open_staging", staging.DeviceStaging)
-    with paired(MIXED, sender, receiver) as pair:
+        monkeypatch.setattr(over_gloo, "open_staging", staging.DeviceStaging)
+    with paired(MIXED, sender, receiver, **transport) as pair:
         check_random_bytes_arrive(
             MIXED, *pair, range(13, 59), [7, 0, 3, 4, 1, 6, 5, 2], [6, 2, 3, 0, 7]
         )
 
 
 @pytest.mark.parametrize("sent_to", [[1, 2, 3, 4, 5, 6], [6, 1, 4, 2, 0, 7]])
-def test_many_large_messages_arrive_in_place_or_staged(sent_to):
+def test_many_large_messages_arrive_in_place_or_staged(sent_to, transport):
     wide = [CacheSpec((CachePlane("key", 4, 4096, DType.FLOAT32),))] * 2
-    with paired(wide, ONE, ONE) as pair:
+    with paired(wide, ONE, ONE, **transport) as pair:
         check_random_bytes_arrive(wide, *pair, range(90), [0, 1, 5, 3, 6, 7], sent_to)
 
 
-def test_a_transfer_of_another_prompt_or_none_fails_and_the_pair_goes_on():
-    with paired(SMALL, ONE, ONE) as (prefill, decode):
+def test_a_transfer_of_another_prompt_or_none_fails_and_the_pair_goes_on(transport):
+    with paired(SMALL, ONE, ONE, **transport) as (prefill, decode):
         prefill.planes[0][0]["key"].fill_(1)
         name, released = prefill.hold(16, [0], digest="another")
         for cause in ("holds another prompt", "not held"):
@@ -77,8 +80,8 @@ def test_a_transfer_of_another_prompt_or_none_fails_and_the_pair_goes_on():
         assert (stats.transfers, stats.tokens, stats.bytes, stats.failures) == (1, 16, 256, 3)
 
 
-def test_a_pull_past_the_prompt_ends_the_pairing_and_it_is_made_again(caplog):
-    with paired(SMALL, Side(2, HND, 16), Side(2, HND, 16)) as (prefill, decode):
+def test_a_pull_past_the_prompt_ends_the_pairing_and_it_is_made_again(caplog, transport):
+    with paired(SMALL, Side(2, HND, 16), Side(2, HND, 16), **transport) as (prefill, decode):
         name, released = prefill.hold(10, [0])
         with pytest.raises(ConnectionError):
             decode.pull(prefill, name, range(16), [0]).result(60)
@@ -89,7 +92,7 @@ def test_a_pull_past_the_prompt_ends_the_pairing_and_it_is_made_again(caplog):
         check_random_bytes_arrive(SMALL, prefill, decode, range(16), [1], [2])
 
 
-def test_a_failed_pull_ends_only_once_every_rank_has_stopped_writing(monkeypatch):
+def test_a_failed_pull_ends_only_once_every_rank_has_stopped_writing(monkeypatch, transport):
     entered, go_on, move = threading.Event(), threading.Event(), link.Link.move
 
     def stalling(self, tokens, blocks):
@@ -101,7 +104,7 @@ def test_a_failed_pull_ends_only_once_every_rank_has_stopped_writing(monkeypatch
         move(self, tokens, blocks)
 
     monkeypatch.setattr(link.Link, "move", stalling)
-    with paired(SMALL, ONE, Side(2, HND, 16)) as (prefill, decode):
+    with paired(SMALL, ONE, Side(2, HND, 16), **transport) as (prefill, decode):
         name, released = prefill.hold(16, [0])
         pull = decode.pull(prefill, name, range(16), [0])
         try:
@@ -113,14 +116,20 @@ def test_a_failed_pull_ends_only_once_every_rank_has_stopped_writing(monkeypatch
         assert isinstance(pull.exception(60), ConnectionError)
 
 
-def test_a_sender_that_freezes_is_timed_out_and_writes_nothing_later(monkeypatch):
+def test_a_sender_that_freezes_is_timed_out_and_writes_nothing_later(monkeypatch, transport):
     go_on, move = threading.Event(), link.Link.move
-    monkeypatch.setattr(link, "PATIENCE", 0.2)
+    start = Group.start
+
+    def impatient(group, data, other, tag, *, send):
+        wait = start(group, data, other, tag, send=send)
+        return lambda seconds: wait(0.2 if tag else seconds)
+
     monkeypatch.setattr(
         link.Link, "move", lambda self, *job: (self._rank.sends and go_on.wait(), move(self, *job))
     )
-    with paired(SMALL, ONE, ONE) as (prefill, decode):
+    with paired(SMALL, ONE, ONE, **transport) as (prefill, decode):
         prefill.planes[0][0]["key"].fill_(1)
+        monkeypatch.setattr(Group, "start", impatient)
         name, released = prefill.hold(16, [0])
         error = decode.pull(prefill, name, range(16), [0]).exception(60)
         go_on.set()
@@ -176,8 +185,8 @@ def listening_hosts():
     return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and row[9] in ours}
 
 
-def test_by_default_nothing_listens_beyond_loopback():
-    with paired(SMALL, Side(2, HND, 16), ONE):
+def test_by_default_nothing_listens_beyond_loopback(transport):
+    with paired(SMALL, Side(2, HND, 16), ONE, **transport):
         assert listening_hosts() == {"0100007F"}
 
 

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from hexinfer import LLM
-from hexinfer.adapters.distributed.kv_transfer import link, staging
+from hexinfer.adapters.distributed.kv_transfer import over_gloo, staging
 from support import across_devices, kv_transfer, rank_pool
 from support.models import SMOLLM_135M, random_prompt, save_tiny_model
 from support.rank_pool import RemoteEngine, rank_processes
@@ -33,12 +33,18 @@ def models(tmp_path_factory):
     return {"smollm": SMOLLM_135M, "tiny": tiny}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("name", "senders", "receivers"), [("tiny", 2, 4), ("smollm", 1, 3), ("smollm", 3, 1)]
+    ("name", "senders", "receivers", "dtype", "connector"),
+    [
+        *(("tiny", 2, 4, dtype, "GlooConnector") for dtype in DTYPES),
+        ("smollm", 1, 3, "float32", "GlooConnector"),
+        ("smollm", 3, 1, "fp8", "GlooConnector"),
+        ("smollm", 1, 3, "bfloat16", "NixlConnector"),
+        ("smollm", 3, 1, "bfloat16", "NixlConnector"),
+    ],
 )
 def test_the_bytes_sent_arrive_and_the_tokens_are_one_engines(
-    processes, models, name, senders, receivers, dtype
+    processes, models, name, senders, receivers, dtype, connector
 ):
     model, options, sampling = models[name], SMALL | DTYPES[dtype], kv_transfer.greedy(4)
     prompts = [random_prompt(21 + 4 * n, seed=n) for n in range(4)]
@@ -51,11 +57,12 @@ def test_the_bytes_sent_arrive_and_the_tokens_are_one_engines(
             ]
             return [stack.enter_context(contextlib.closing(engine)) for engine in engines]
 
-        prefills = start(processes[:senders], kv_role="prefill", kv_port=0)
+        over = {"kv_transfer_config": {"kv_connector": connector}}
+        prefills = start(processes[:senders], kv_role="prefill", kv_port=0, **over)
         with LLM(model, **options) as llm:
             expected = [out.outputs[0].token_ids for out in llm.generate(prompts, sampling)]
         peers = [engine.call(rank_pool.address) for engine in prefills]
-        decodes = start(processes[senders:][:receivers], kv_role="decode", kv_peers=peers)
+        decodes = start(processes[senders:][:receivers], kv_role="decode", kv_peers=peers, **over)
         pairs = itertools.product(prefills, decodes)
         for (prefill, decode), prompt, tokens in zip(pairs, prompts, expected, strict=True):
             decode.call(rank_pool.wait_for_peers)
@@ -69,7 +76,7 @@ def test_the_bytes_sent_arrive_and_the_tokens_are_one_engines(
 
 
 def test_the_gpus_checks_pass_with_a_cpu_staged_as_a_device(processes, tiny_model, monkeypatch):
-    monkeypatch.setattr(link, "open_staging", staging.DeviceStaging)
+    monkeypatch.setattr(over_gloo, "open_staging", staging.DeviceStaging)
     answers = across_devices.check_prefill_to_cpu_decode(tiny_model, "cpu", processes[:1])
     answers += across_devices.check_cpu_prefill_to_busy_decode(tiny_model, "cpu")
     across_devices.check_greedy_tokens(tiny_model, answers)

@@ -1,4 +1,4 @@
-"""The KV connector, on torch.distributed. docs/internals/distributed.md has the wire format."""
+"""The KV connector, on gloo and NIXL. docs/internals/distributed.md has the wire format."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.distributed import Store
 
 from ....domain.cache.spec import CacheSpec
+from ....domain.errors import HexinferError
+from ....domain.kv_transfer.config import GLOO, NIXL, connector_of
 from ....domain.kv_transfer.pairing import STATE_WIRE_VERSION, WIRE_VERSION, Hello
 from ....domain.kv_transfer.plan import Side
 from ....domain.planning.options import EngineOptions
@@ -18,6 +20,7 @@ from ....ports.connector import KVConnector
 from .decode import DecodeConnector
 from .facts import gather_facts
 from .link import Rank, StatePool
+from .over_nixl import import_nixl
 from .prefill import PrefillConnector
 from .staging import Planes, as_bytes
 from .transport import Group, check_peers, claim_address
@@ -40,6 +43,17 @@ def check_address(options: EngineOptions) -> None:
         claim_address(options).close()
     else:
         check_peers(options)
+
+
+def check_connector(plan: Plan) -> None:
+    """On every rank, before the model loads."""
+    if connector_of(plan.options.kv_transfer_config) == NIXL:
+        if not (plan.platform.host_memory or plan.device.cuda_capability):
+            raise HexinferError(
+                f"NixlConnector reaches host and CUDA memory, and not that of {plan.device.name}. "
+                "Leave --kv-transfer-config out, and KV goes over gloo."
+            )
+        import_nixl()
 
 
 def open_connector(
@@ -70,7 +84,9 @@ def connect(
     rank: Rank, facts: Mapping[str, str], options: EngineOptions, ranks: Ranks | None = None
 ) -> KVConnector:
     """The same for any cache, with no model."""
-    group = None
+    group, rank = None, attrs.evolve(rank, connector=connector_of(options.kv_transfer_config))
+    if rank.connector != GLOO:
+        facts = {**facts, "connector": rank.connector}
     if ranks is not None:
         group = Group(ranks.store, "kv", rank.number, rank.side.size, ranks.host, _START_SECONDS)
     worker = TransferWorker(rank, group)

@@ -1,8 +1,8 @@
 """One rank's end of a pairing: a gloo group of both servers' ranks, prefill's first."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import attrs
 import torch
@@ -11,18 +11,17 @@ from torch import Tensor
 from ....domain.cache.groups import SlotLayout
 from ....domain.cache.spec import CacheSpec
 from ....domain.json_fields import Fields
+from ....domain.kv_transfer.config import GLOO, NIXL
 from ....domain.kv_transfer.pairing import Address, read_side
-from ....domain.kv_transfer.plan import MESSAGE_BYTES, Piece, Side, TransferPlan
+from ....domain.kv_transfer.plan import Piece, Side, TransferPlan
 from ....domain.kv_transfer.state import StateRoutes
-from .staging import Planes, Rows, Spot, open_staging
-from .transport import PATIENCE, Group, dial
+from .over_gloo import OverGloo
+from .over_nixl import OverNixl
+from .staging import Parcel, Planes, Rows, Spot
+from .transport import Group, dial
 
+_log = logging.getLogger("hexinfer")
 CONTROL_TAG = 0
-_DATA_TAG = 1
-# One message is staged while the others are on the wire.
-_BUFFERS = 3
-# Each message costs a round trip before it starts, unless it was announced while others ran.
-_IN_FLIGHT = 16
 # Pieces that are equal in these lie in the same rows: the group, the plane's heads, and their own.
 _Shape = tuple[int, int, range, range]
 
@@ -46,6 +45,8 @@ class Rank:
     group_of: Sequence[int] = attrs.field()
     """Each layer's block table, among this server's."""
     state: StatePool | None = None
+    """It lies in the planes' own memory."""
+    connector: str = GLOO
 
     @windows.default
     def _no_windows(self) -> Sequence[int | None]:
@@ -73,12 +74,12 @@ class Meeting:
         return cls(store, fields.text("name"), read_side(fields.section("peer")))
 
 
-class _Flight(NamedTuple):
-    wait: Callable[[float], None]
-    spots: Sequence[Spot]
-    data: Tensor
-    buffer: Tensor | None
-    """What `data` is part of, unless it is the cache itself."""
+class Transport(Protocol):
+    def move(self, parcels: Iterable[Parcel]) -> None:
+        """Each side is given the same messages in the same order."""
+
+    def close(self) -> None:
+        """With the link's group closed too, nothing is written afterwards."""
 
 
 class Link:
@@ -86,33 +87,43 @@ class Link:
         sides = (rank.side, meeting.peer) if rank.sends else (meeting.peer, rank.side)
         self._rank, self._plan = rank, TransferPlan(rank.specs, *sides, windows=rank.windows)
         self._device = next(iter(rank.planes[0].values())).device
-        self._staging = open_staging(self._device)
-        self._buffers = [self._staging.buffer(0) for _ in range(_BUFFERS)]
         senders, receivers = (side.size for side in sides)
         self.first_peer = senders if rank.sends else 0
         store, host = dial(meeting.store)
         member = rank.number if rank.sends else senders + rank.number
         self.group = Group(store, meeting.name, member, senders + receivers, host)
+        self._transport: Transport = OverGloo(self.group, self._device, sends=rank.sends)
+        if rank.connector == NIXL:
+            try:
+                self._try_nixl(range(self.first_peer, self.first_peer + meeting.peer.size), host)
+            except BaseException:
+                self.group.close()
+                raise
 
     def move(self, tokens: range, blocks: Sequence[int]) -> None:
-        """Sends or receives this rank's part. If it raises, the group is closed."""
-        flights: deque[_Flight] = deque()
+        """Sends or receives this rank's part. If it raises, the link is closed."""
         try:
-            for spots, nbytes, peer in self._messages(tokens, blocks):
-                in_place = self._staging.in_place(spots)
-                while len(flights) == _IN_FLIGHT or (in_place is None and not self._buffers):
-                    self._land(flights.popleft())
-                flights.append(self._launch(spots, in_place, nbytes, self.first_peer + peer))
-            while flights:
-                self._land(flights.popleft())
+            self._transport.move(self._parcels(tokens, blocks))
         except BaseException:
-            self.group.close()
+            self.close()
             raise
 
-    def _messages(
-        self, tokens: range, blocks: Sequence[int]
-    ) -> Iterator[tuple[list[Spot], int, int]]:
-        """Where each lies, its bytes, and the peer's rank."""
+    def close(self) -> None:
+        """Only the thread that moves may call it. Any may close `group`."""
+        self.group.close()
+        self._transport.close()
+
+    def _try_nixl(self, peers: range, host: str) -> None:
+        cache = [plane for layer in self._rank.planes for plane in layer.values()]
+        nixl = OverNixl(self.group, peers, cache, host, sends=self._rank.sends)
+        if nixl.reaches:
+            self._transport = nixl
+            return
+        nixl.close()
+        if not self._rank.number:
+            _log.warning("NIXL has no RDMA or shared memory to this peer, so KV goes over gloo.")
+
+    def _parcels(self, tokens: range, blocks: Sequence[int]) -> Iterator[Parcel]:
         sends, number, state = self._rank.sends, self._rank.number, self._rank.state
         groups = max(self._rank.group_of) + 1
         paged = len(blocks) - (state.layout.blocks if state else 0)
@@ -122,7 +133,8 @@ class Link:
             tokens, sender=number if sends else None, receiver=None if sends else number
         ):
             spots = [self._spot(piece, tables, known) for piece in message.pieces]
-            yield spots, message.nbytes, message.receiver if sends else message.sender
+            peer = message.receiver if sends else message.sender
+            yield Parcel(spots, message.nbytes, self.first_peer + peer)
         if state:
             routes = StateRoutes(
                 layout=state.layout,
@@ -133,27 +145,8 @@ class Link:
             )
             for peer, runs in routes.messages(blocks[paged:]):
                 rows = state.pool.view(-1, runs.cells).view(torch.uint8)
-                yield [Spot(rows, Rows(runs, self._device))], len(runs.rows) * rows.shape[1], peer
-
-    def _launch(
-        self, spots: Sequence[Spot], data: Tensor | None, nbytes: int, other: int
-    ) -> _Flight:
-        buffer = None
-        if data is None:
-            if len(buffer := self._buffers.pop()) < nbytes:
-                buffer = self._staging.buffer(max(nbytes, MESSAGE_BYTES))
-            data = buffer[:nbytes]
-            if self._rank.sends:
-                self._staging.gather(spots, data)
-        wait = self.group.start(data, other, _DATA_TAG, send=self._rank.sends)
-        return _Flight(wait, spots, data, buffer)
-
-    def _land(self, flight: _Flight) -> None:
-        flight.wait(PATIENCE)
-        if flight.buffer is not None:
-            if not self._rank.sends:
-                self._staging.scatter(flight.spots, flight.data)
-            self._buffers.append(flight.buffer)
+                spots = [Spot(rows, Rows(runs, self._device))]
+                yield Parcel(spots, len(runs.rows) * rows.shape[1], self.first_peer + peer)
 
     def _spot(
         self, piece: Piece, tables: Sequence[Sequence[int]], known: dict[_Shape, Rows]

@@ -40,6 +40,15 @@ class Spot(NamedTuple):
         return rows // self.plane.shape[1], rows % self.plane.shape[1]
 
 
+class Parcel(NamedTuple):
+    """A message, as one of its two ranks sees it."""
+
+    spots: Sequence[Spot]
+    nbytes: int
+    peer: int
+    """The other one, in the link's group."""
+
+
 class Staging(Protocol):
     """One thread's. Each call has finished when it returns."""
 

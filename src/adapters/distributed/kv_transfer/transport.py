@@ -138,15 +138,22 @@ class Group:
     def say(
         self, other: int, tag: int, values: Mapping[str, object], seconds: float = PATIENCE
     ) -> None:
-        text = bytearray(json.dumps(values).encode())
-        for part in (bytearray(len(text).to_bytes(8, "little")), text):
-            self.start(torch.frombuffer(part, dtype=torch.uint8), other, tag, send=True)(seconds)
+        self.send_bytes(other, tag, json.dumps(values).encode(), seconds)
 
     def hear(self, other: int, tag: int, seconds: float = PATIENCE) -> Fields:
+        return read_json(self.receive_bytes(other, tag, seconds), "The peer's message")
+
+    def send_bytes(self, other: int, tag: int, data: bytes, seconds: float = PATIENCE) -> None:
+        for part in map(bytearray, (len(data).to_bytes(8, "little"), data)):
+            self.start(torch.frombuffer(part, dtype=torch.uint8), other, tag, send=True)(seconds)
+
+    def receive_bytes(
+        self, other: int, tag: int, seconds: float = PATIENCE, *, most: int = MOST_JSON_BYTES
+    ) -> bytearray:
         length = int.from_bytes(self._read(8, other, tag, seconds), "little")
-        if not 0 < length <= MOST_JSON_BYTES:
+        if not 0 < length <= most:
             raise HexinferError(f"The peer announced a message of {length} bytes.")
-        return read_json(self._read(length, other, tag, seconds), "The peer's message")
+        return self._read(length, other, tag, seconds)
 
     def close(self) -> None:
         """Fails every wait, here and on the other ranks. Nothing is written afterwards."""

@@ -52,7 +52,7 @@ class TransferWorker:
         finally:
             with self._lock:
                 self._links.discard(link)
-            link.group.close()
+            link.close()
 
     @contextlib.contextmanager
     def pair(self, meeting: Meeting) -> Iterator["Pairing"]:
