@@ -108,7 +108,7 @@ class Sharding:
     def shares(self, layer: LinearSpec) -> tuple[list[range], list[range]]:
         """Every rank's share of the outputs that it computes, and of the inputs that it finds."""
         outputs, inputs = [range(layer.outputs)] * self.size, [range(layer.inputs)] * self.size
-        if layer.split is None or (layer.split.expert and self.whole_experts):
+        if layer.split is None or self._deals(layer.split.place[1]):
             return outputs, inputs
         if not layer.split.inputs:
             return self._runs_of(layer.outputs, layer.split), inputs
@@ -121,7 +121,7 @@ class Sharding:
 
     def experts_of(self, count: int) -> range:
         """Those of a mixture that this rank holds, whole or in part."""
-        return _whole_units(count, self.size, self.rank, 1) if self.whole_experts else range(count)
+        return _whole_units(count, self.size, self.rank, 1) if self._deals(count) else range(count)
 
     def part_of(self, model: ModelSpec) -> ModelSpec:
         """The model as this rank sees it: its own heads and weights, and the whole vocabulary."""
@@ -170,6 +170,10 @@ class Sharding:
         """Every rank's share of a width."""
         return [share_of(width, self.size, rank, head_size) for rank in range(self.size)]
 
+    def _deals(self, experts: int) -> bool:
+        """Too few to go round are split all the same, as Qwen's one shared expert is."""
+        return self.whole_experts and experts >= self.size
+
     def _runs_of(self, width: int, split: Split) -> list[range]:
         even = self.runs(width, split.head_size)
         scheme = self.quantization.scheme(split.expert) if split.expert else None
@@ -187,7 +191,7 @@ class Sharding:
         )
 
     def _part(self, layer: LinearSpec) -> LinearSpec:
-        if layer.split and layer.split.expert and self.whole_experts:
+        if layer.split and self._deals(layer.split.place[1]):
             number, count = layer.split.place
             return layer if number in self.experts_of(count) else attrs.evolve(layer, outputs=0)
         outputs, inputs = self.cut(layer)
@@ -211,10 +215,10 @@ def choose_sharding(
 ) -> Decision[Sharding]:
     if size == 1:
         return Decision(Sharding(), "one device")
-    fewest = min((each.count for each in model.experts), default=0)
-    if whole_experts and fewest < size:
+    most = max((each.count for each in model.experts), default=0)
+    if whole_experts and most < size:
         raise HexinferError(
-            f"{model.architecture} has {fewest or 'no'} experts, and each rank needs one. "
+            f"{model.architecture} has {most or 'no'} experts, and each rank needs one. "
             "Run without --enable-expert-parallel."
         )
     if model.head.split is None or not any(layer.split for layer in model.linears):
@@ -245,7 +249,7 @@ def choose_sharding(
     )
     reason = "each rank has "
     if sharding.whole_experts:
-        reason += f"{len(sharding.experts_of(fewest))} of the {fewest} experts, "
+        reason += f"{len(sharding.experts_of(most))} of the {most} experts, "
     reason += f"{widest.heads // size} of the {widest.heads} heads, and "
     if isinstance(widest, LatentSpec):
         return Decision(sharding, f"{reason}a copy of the latent cache")

@@ -58,7 +58,7 @@ def test_experts_differ_from_size_1_only_by_rounding(tmp_path, model_type):
     assert found == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "gpt_oss", "deepseek_v3"])
 def test_so_do_whole_experts_on_each_rank(tmp_path, caplog, model_type):
     expected, found = at_sizes_1_and_2(tmp_path, model_type, enable_expert_parallel=True)
     assert found == pytest.approx(expected, abs=1e-4)
