@@ -36,6 +36,8 @@ from .vision import choose_images, vision_weight_bytes, vision_working_bytes
 
 # Beside its windows, a sequence is sure of room for a chunk of this many tokens.
 _ASSURED_CHUNK = 1024
+# Each rank deals the layers out by itself. All must make the same cuts, whatever their backends.
+_ANY_LINEAR = LinearBackendSpec(name="any")
 
 
 def make_plan(
@@ -106,10 +108,12 @@ def make_plan(
     demand = _demand(model, options, cache_specs, limits)
     activation_dtype = DType.FLOAT32 if platform.float32_activations else dtype.value
     count_graphs = graphs.value and device.measures_graph_memory
-    formats = (dtype.value, quantization.value, linear.value)
-    weigh = functools.partial(_stage_weights, whole_model, sharding.value, formats)
-    stage = choose_stage(whole_model, memories or [1] * options.world_size, size, number, weigh)
-    weights, own = weigh(stage.value), stage.value.part_of(whole_model)
+    weigh = functools.partial(
+        _stage_weights, whole_model, sharding.value, dtype.value, quantization.value
+    )
+    by_rank = memories or [1] * options.world_size
+    stage = choose_stage(whole_model, by_rank, size, number, functools.partial(weigh, _ANY_LINEAR))
+    weights, own = weigh(linear.value, stage.value), stage.value.part_of(whole_model)
     if (stages := stage.value.count) > 1:
         model, cache_specs = sharding.value.part_of(own), stage.value.own("attention", cache_specs)
         groups = stage_groups(demand.groups, stage.value.start.attention, cache_specs, model.states)
@@ -183,9 +187,12 @@ def make_plan(
 def _stage_weights(
     model: ModelSpec,
     sharding: Sharding,
-    formats: tuple[DType, Quantization, LinearBackendSpec],
+    dtype: DType,
+    quantization: Quantization,
+    linear: LinearBackendSpec,
     stage: Stage,
 ) -> int:
+    formats = (dtype, quantization, linear)
     held = sharding.part_of(stage.part_of(model))
     if sharding.size > 1 or stage.number:  # a rank holds the same rows of the table as of the head
         held = attrs.evolve(held, vocab_size=held.head.outputs)

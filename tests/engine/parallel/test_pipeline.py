@@ -2,12 +2,14 @@
 
 import shutil
 
+import attrs
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
 from hexinfer.domain import StructuredOutputsParams, make_plan
+from hexinfer.domain.platform.declaration import LinearBackendSpec
 from hexinfer.domain.units import GIB
 from hexinfer.testing.oracles.transformers import TinyModel, tiny_config
 from hexinfer.wiring import plan_model
@@ -148,6 +150,17 @@ def test_layers_are_dealt_out_by_memory(model):
     for share, layers in ((0.05, 2), (0.9, 1)):
         with threaded_llm(model, 1, stages=2, last={"gpu_memory_utilization": share}) as llm:
             assert len(llm.plan.model.attention) == layers
+
+
+def test_stages_with_unlike_linear_backends_make_the_same_cuts():
+    """Else some layers would run twice, or not at all."""
+    whole = plan_on("h100", attrs.evolve(model_spec(LLAMA_8B), tied_embeddings=True))
+    copying = LinearBackendSpec(name="copying", shares_tied_weights=False)
+    other = attrs.evolve(whole.platform, linear_backends=(copying,))
+    options = EngineOptions(pipeline_parallel_size=2)
+    first = make_plan(whole.whole_model, whole.platform, whole.device, options)
+    second = make_plan(whole.whole_model, other, whole.device, options, rank=1)
+    assert first.stage.end == second.stage.start
 
 
 def test_what_it_cannot_do_is_refused_by_name(model):
