@@ -43,7 +43,9 @@ class _Child(NamedTuple):
         return said
 
 
-def open_replicas(service: Service, log_level: str, resources: contextlib.ExitStack) -> ASGIApp:
+def open_replicas(
+    service: Service, router: ListenerSettings, resources: contextlib.ExitStack
+) -> ASGIApp:
     """Returns once all are ready. They end with `resources`, or with this process."""
     children: list[_Child] = []
     resources.callback(_stop, children)
@@ -51,8 +53,10 @@ def open_replicas(service: Service, log_level: str, resources: contextlib.ExitSt
     places, settings = children[0].report(), service.settings
     children[0].process.join()
     children[:] = []
+    # They drain as the router does, since systemd sends its SIGTERM to every process.
+    listening = attrs.evolve(router, host="127.0.0.1", port=0, certificate=None, private_key=None)
     for number, place in enumerate(places):
-        children.append(_start(f"Replica {number}", _serve, service, place, number, log_level))
+        children.append(_start(f"Replica {number}", _serve, service, place, number, listening))
     ready: dict[object, tuple[str, int]] = {}
     while waiting := {child.reports: child for child in children if child.reports not in ready}:
         for reports in waiting.keys() & wait(list(waiting)):
@@ -107,13 +111,16 @@ def _place(reports: Connection, service: Service) -> None:
 
 
 def _serve(
-    reports: Connection, service: Service, place: Placement, number: int, log_level: str
+    reports: Connection,
+    service: Service,
+    place: Placement,
+    number: int,
+    listening: ListenerSettings,
 ) -> None:
     place.take()
     name, own = f"Replica {number}", attrs.evolve(service.settings, root_path="")
     service = attrs.evolve(service, options=place.options, settings=own)
     show_notes(f"{name}: ")
-    listening = ListenerSettings(host="127.0.0.1", port=0, shutdown_timeout=0, log_level=log_level)
     with (
         logs(requests=service.logs_requests, rates=service.logs_rates, prefix=f"{name}: "),
         Listener(listening) as listener,

@@ -147,7 +147,7 @@ def serve(
             if service.options.data_parallel_size > 1:
                 from .replicas import open_replicas
 
-                app = open_replicas(service, uvicorn_log_level, resources)
+                app = open_replicas(service, listening, resources)
             else:
                 app, _ = service.open(resources)
         listener.serve(app)

@@ -100,6 +100,22 @@ def test_a_killed_replica_loses_only_its_open_streams(server):
     assert_all_end(pids)
 
 
+def test_a_stream_outlasts_a_sigterm_to_every_process(model):
+    """As systemd sends it."""
+    body = {"prompt": "Go", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    with serving(model, "-dp", 2, "--kv-cache-memory-bytes", "64MiB") as server:
+        pids = wait_until(lambda: replicas(server))
+        with contextlib.closing(server.send("/v1/completions", body)) as sent:
+            stream = sent.getresponse()
+            first = stream.readline()
+            for pid in (*pids, server.process.pid):
+                os.kill(pid, signal.SIGTERM)
+            last = events((first + stream.read()).decode())[-1]
+        assert last["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait() == 0
+        assert_all_end(pids)
+
+
 def test_a_refusal_is_given_once(model):
     with starting("serve", model, "-dp", 2, "--max-model-len", 10**6) as server:
         assert server.process.wait() == 2
