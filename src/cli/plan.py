@@ -54,6 +54,8 @@ def plan(
     requested, total = made.memory.requested, made.memory.total
     size, whose = made.options.world_size, "the first" if made.stage.count > 1 else "each"
     ranks, each = (f", as {size} ranks", f" of {whose} rank") if size > 1 else ("", "")
+    if (replicas := made.options.data_parallel_size) > 1:
+        ranks += f", in each of {replicas} replicas"
     console.print(f"{made.model.architecture} on {made.device.name}{ranks}\n", style="bold")
     console.print(_decisions(made))
     console.print(

@@ -30,7 +30,7 @@ _OWN_CONFIG = ("_name_or_path", "transformers_version")
 
 def check_same_plan(ranks: Ranks, plan: Plan, config: Mapping[str, object]) -> None:
     settings = {key: value for key, value in config.items() if key not in _OWN_CONFIG}
-    options = attrs.asdict(plan.options)
+    options, stages = attrs.asdict(plan.options), plan.decisions.get("pipeline_parallel_size")
     check_same(
         ranks,
         {
@@ -45,6 +45,7 @@ def check_same_plan(ranks: Ranks, plan: Plan, config: Mapping[str, object]) -> N
             "the activations' dtype": plan.activation_dtype,
             "kv_cache_dtype": plan.kv_cache_dtype,
             "kv_cache_layout": plan.kv_cache_layout,
+            "their stages": stages and stages.reason,
             "max_num_seqs": plan.limits.sequences,
             "max_num_batched_tokens": plan.limits.tokens,
         },

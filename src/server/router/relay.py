@@ -120,8 +120,7 @@ class Relay(Response):
             if answer is not None and (busy is None or answer.status_code != 404):
                 busy = answer
         if busy is None:
-            flag = "--replicas" if pool.role == "replica" else "--decode"
-            raise ApiError(503, f"No {pool.servers[0].title} answers. Start one, or check {flag}.")
+            raise ApiError(503, f"No {pool.servers[0].title} answers. The router's log says why.")
         await self._pass_on(busy, send)
 
     async def _keep_alive(self, send: Send, signs: KeepAlives) -> None:
