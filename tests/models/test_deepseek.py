@@ -247,7 +247,6 @@ def test_the_real_v32_has_its_published_size_and_a_bounded_indexer(tmp_path):
         ),
         ({}, {"kv_cache_dtype": "int8_per_token_head"}, "Run with --kv-cache-dtype bfloat16"),
         ({}, {"kv_cache_dtype": "turboquant_4bit_nc"}, "Run with --kv-cache-dtype bfloat16"),
-        ({}, {"tensor_parallel_size": 2}, "--tensor-parallel-size"),
         ({}, {"enable_prompt_embeds": True}, "Run without --enable-prompt-embeds"),
         ({"scoring_func": "softmax"}, {}, "scoring_func"),
         ({"n_group": 7}, {}, "7 equal groups"),

@@ -8,11 +8,11 @@ import signal
 import sys
 from pathlib import Path
 
-from hexinfer.adapters.distributed.kv_transfer import link
+from hexinfer.adapters.distributed.kv_transfer import over_gloo
 from hexinfer.cli import main
 
 if __name__ == "__main__":
-    trigger, land = Path(sys.argv.pop(1)), link.Link._land
+    trigger, land = Path(sys.argv.pop(1)), over_gloo.OverGloo._land
 
     def land_and_die(self, flight):
         land(self, flight)
@@ -20,6 +20,6 @@ if __name__ == "__main__":
             trigger.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    link.Link._land = land_and_die
-    link._IN_FLIGHT = 1  # or the rest might cross before it dies
+    over_gloo.OverGloo._land = land_and_die
+    over_gloo._IN_FLIGHT = 1  # or the rest might cross before it dies
     main()

@@ -30,7 +30,7 @@ from .kv_layout import choose_layout
 from .lora import lora_bytes, with_lora_op
 from .options import EngineOptions
 from .plan import Plan
-from .sharding import Sharding, choose_sharding, share_of_host
+from .sharding import choose_sharding, share_of_host
 from .stages import Stage, choose_stage
 from .vision import choose_images, vision_weight_bytes, vision_working_bytes
 
@@ -108,19 +108,23 @@ def make_plan(
     demand = _demand(model, options, cache_specs, limits)
     activation_dtype = DType.FLOAT32 if platform.float32_activations else dtype.value
     count_graphs = graphs.value and device.measures_graph_memory
-    weigh = functools.partial(
-        _stage_weights, whole_model, sharding.value, dtype.value, quantization.value
+    weigh = functools.partial(_held_bytes, dtype.value, quantization.value)
+    stage = choose_stage(
+        whole_model,
+        memories or [1] * options.world_size,
+        size,
+        number,
+        lambda each: weigh(_ANY_LINEAR, sharding.value.part_of(each.part_of(whole_model)), each),
     )
-    by_rank = memories or [1] * options.world_size
-    stage = choose_stage(whole_model, by_rank, size, number, functools.partial(weigh, _ANY_LINEAR))
-    weights, own = weigh(linear.value, stage.value), stage.value.part_of(whole_model)
+    own = stage.value.part_of(whole_model)
     if (stages := stage.value.count) > 1:
         model, cache_specs = sharding.value.part_of(own), stage.value.own("attention", cache_specs)
         groups = stage_groups(demand.groups, stage.value.start.attention, cache_specs, model.states)
         demand = attrs.evolve(demand, groups=groups)
     extra = sum(sharding.value.exchange_bytes(whole_model, limits, activation_dtype))
     loras = lora_bytes(own, sharding.value, options, limits, (dtype.value, activation_dtype))
-    weights, extra = weights + loras.weights, extra + loras.activations
+    weights = weigh(linear.value, model, stage.value) + loras.weights
+    extra += loras.activations
     if model.vision:
         extra += vision_working_bytes(model, platform, options, limits, activation_dtype)
     if options.enable_prompt_embeds or model.vision:
@@ -184,18 +188,17 @@ def make_plan(
     )
 
 
-def _stage_weights(
-    model: ModelSpec,
-    sharding: Sharding,
+def _held_bytes(
     dtype: DType,
     quantization: Quantization,
     linear: LinearBackendSpec,
+    held: ModelSpec,
     stage: Stage,
 ) -> int:
+    """The weights of one rank's part of the model."""
     formats = (dtype, quantization, linear)
-    held = sharding.part_of(stage.part_of(model))
-    if sharding.size > 1 or stage.number:  # a rank holds the same rows of the table as of the head
-        held = attrs.evolve(held, vocab_size=held.head.outputs)
+    # A rank holds the same rows of the embedding table as of the head.
+    held = attrs.evolve(held, vocab_size=held.head.outputs)
     vision = None if stage.number else held.vision
     return weight_bytes(held, *formats) + (vision_weight_bytes(vision, *formats) if vision else 0)
 

@@ -10,6 +10,7 @@ Experts always sum, in floats: each rank has a run of every expert's inner chann
 expert parallelism, some of the experts whole.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -48,6 +49,11 @@ def share_of(width: int, size: int, rank: int, head_size: int | None = None) -> 
         return range(heads.start * head_size, heads.stop * head_size)
     unit = next((each for each in _ALIGNMENTS if width >= size * each), 1)
     return _whole_units(width, size, rank, unit)
+
+
+@functools.lru_cache(256)  # a large model asks the same for each of 50,000 layers
+def _all_shares(width: int, size: int, head_size: int | None) -> tuple[range, ...]:
+    return tuple(share_of(width, size, rank, head_size) for rank in range(size))
 
 
 def _whole_units(width: int, size: int, rank: int, unit: int) -> range:
@@ -168,7 +174,7 @@ class Sharding:
 
     def runs(self, width: int, head_size: int | None = None) -> list[range]:
         """Every rank's share of a width."""
-        return [share_of(width, self.size, rank, head_size) for rank in range(self.size)]
+        return list(_all_shares(width, self.size, head_size))
 
     def _deals(self, experts: int) -> bool:
         """Too few to go round are split all the same, as Qwen's one shared expert is."""
