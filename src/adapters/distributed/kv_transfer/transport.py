@@ -16,6 +16,7 @@ from ....domain.errors import HexinferError
 from ....domain.json_fields import Fields
 from ....domain.kv_transfer.pairing import Address, read_json
 from ....domain.planning.options import EngineOptions
+from ..channel import as_tensor
 from ..gloo import open_gloo, sever
 
 PATIENCE = 10.0
@@ -144,8 +145,8 @@ class Group:
         return read_json(self.receive_bytes(other, tag, seconds), "The peer's message")
 
     def send_bytes(self, other: int, tag: int, data: bytes, seconds: float = PATIENCE) -> None:
-        for part in map(bytearray, (len(data).to_bytes(8, "little"), data)):
-            self.start(torch.frombuffer(part, dtype=torch.uint8), other, tag, send=True)(seconds)
+        for part in (len(data).to_bytes(8, "little"), data):
+            self.start(as_tensor(part), other, tag, send=True)(seconds)
 
     def receive_bytes(
         self, other: int, tag: int, seconds: float = PATIENCE, *, most: int = MOST_JSON_BYTES
