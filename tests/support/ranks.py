@@ -60,6 +60,17 @@ def answers(llm, prompts, params):
     ]
 
 
+def assert_as_one_rank(model, size, prompts, params, *, stages=1, **options):
+    """The one rank has all the cache that it wants. Returns the others' stats."""
+    with LLM(model, threads=1, **options | {"kv_cache_memory_bytes": None}) as llm:
+        expected = answers(llm, prompts, params)
+    with threaded_llm(model, size, stages=stages, **options) as llm:
+        assert answers(llm, prompts, params) == expected
+        stats = llm.engine.stats()
+    assert not stats.used_blocks
+    return stats
+
+
 class TakingTurns:
     """The collective port in memory. One rank runs at a time, as Triton's interpreter needs."""
 

@@ -30,10 +30,7 @@ def answers(llm, prompts=PROMPTS, params=GREEDY):
 
 
 def assert_as_size_1(model, size, prompts=PROMPTS, params=GREEDY, **options):
-    with LLM(model, threads=1, **options) as llm:
-        expected = answers(llm, prompts, params)
-    with threaded_llm(model, size, **options) as llm:
-        assert answers(llm, prompts, params) == expected
+    return ranks.assert_as_one_rank(model, size, prompts, params, **options)
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -61,7 +58,8 @@ def test_so_are_those_of_tied_weights_and_a_packed_cache(tmp_path):
     assert_as_size_1(model, 2, kv_cache_dtype="turboquant_4bit_nc")
 
 
-def test_sampling_grammars_drafts_and_embeddings_reach_every_rank(tiny_model):
+@pytest.mark.parametrize(("size", "stages"), [(2, 1), (1, 2)])
+def test_sampling_grammars_drafts_and_embeddings_reach_every_rank(tiny_model, size, stages):
     torch.manual_seed(0)
     embedded = {"prompt_embeds": torch.randn(60, 96), "bidirectional_ranges": [[2, 9]]}
     digits = StructuredOutputsParams(regex="[0-9]{4}")
@@ -70,10 +68,11 @@ def test_sampling_grammars_drafts_and_embeddings_reach_every_rank(tiny_model):
         GREEDY.replace(temperature=0.8, seed=3, n=2, repetition_penalty=1.3),
         GREEDY.replace(structured_outputs=digits, ignore_eos=False),
         GREEDY,
-        GREEDY.replace(max_tokens=12, logit_bias={64: 20.0}),
+        GREEDY.replace(max_tokens=30, logit_bias={64: 20.0}),
     ]
     options = {"enable_prompt_embeds": True, "speculative_config": "ngram"}
-    assert_as_size_1(tiny_model, 2, prompts, params, **options)
+    stats = assert_as_size_1(tiny_model, size, prompts, params, stages=stages, **options)
+    assert stats.accepted_tokens
 
 
 class Mirror(_CopiedMirror):

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
-from hexinfer.domain import StructuredOutputsParams, make_plan
+from hexinfer.domain import make_plan
 from hexinfer.domain.platform.declaration import LinearBackendSpec
 from hexinfer.domain.units import GIB
 from hexinfer.testing.oracles.transformers import TinyModel, tiny_config
 from hexinfer.wiring import plan_model
-from support import lora
+from support import lora, ranks
 from support.families import GEMMA_4, SETTINGS
 from support.graphs import graphs_adapter
 from support.hybrid import SHAPE, save_hybrid_model
@@ -42,14 +42,8 @@ def model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("three"), **THREE, **widths)
 
 
-def assert_as_one_rank(model, stages, prompts=PROMPTS, params=GREEDY, size=1, **options):
-    with LLM(model, threads=1, **options | {"kv_cache_memory_bytes": None}) as llm:
-        expected = answers(llm, prompts, params)
-    with threaded_llm(model, size, stages=stages, **options) as llm:
-        assert answers(llm, prompts, params) == expected
-        stats = llm.engine.stats()
-    assert not stats.used_blocks
-    return stats
+def assert_as_one_rank(model, stages, params=GREEDY, size=1, **options):
+    return ranks.assert_as_one_rank(model, size, PROMPTS, params, stages=stages, **options)
 
 
 @pytest.mark.parametrize("model_type", SHAPES)
@@ -74,21 +68,6 @@ def test_windows_and_state_survive_preemption_with_steps_on_their_way(tmp_path, 
     params = GREEDY.replace(max_tokens=75, temperature=0.9, seed=1)
     stats = assert_as_one_rank(model, 3, params=params, kv_cache_memory_bytes=room, **options)
     assert stats.preemptions
-
-
-def test_sampling_grammars_drafts_and_embeddings_keep_the_bits(tiny_model):
-    torch.manual_seed(0)
-    embedded = {"prompt_embeds": torch.randn(60, 96), "bidirectional_ranges": [[2, 9]]}
-    digits = StructuredOutputsParams(regex="[0-9]{4}")
-    prompts = ["abcabcabc", "Pick:", embedded, "ab" * 20]
-    params = [
-        GREEDY.replace(temperature=0.8, seed=3, n=2, repetition_penalty=1.3),
-        GREEDY.replace(structured_outputs=digits, ignore_eos=False),
-        GREEDY,
-        GREEDY.replace(max_tokens=30, logit_bias={64: 20.0}),
-    ]
-    options = {"enable_prompt_embeds": True, "speculative_config": "ngram"}
-    assert assert_as_one_rank(tiny_model, 2, prompts, params, **options).accepted_tokens
 
 
 def test_adapters_that_take_turns_in_a_slot_reach_every_stage(model, tmp_path):
