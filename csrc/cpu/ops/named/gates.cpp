@@ -1,4 +1,4 @@
-// The sigmoid product, and the gated norm. A task takes some whole rows.
+// The sigmoid and GELU products, and the gated norm. A task takes some whole rows.
 #include "kernels/recurrent/abi.h"
 #include "ops/named.h"
 
@@ -45,6 +45,21 @@ class SigmoidProduct final : public Gated {
   }
 };
 
+// GELU is in its tanh form.
+class GeluProduct final : public Gated {
+ public:
+  using Gated::Gated;
+
+ private:
+  void run_row(const float* x, const float* gate, float* share, float* out) const override {
+    const Index count = width();
+    for (Index i = 0; i < count; ++i)
+      share[i] = gate[i] * (kGeluLinear + kGeluCubic * gate[i] * gate[i]);
+    kernels.sigmoid(share, count, share);
+    for (Index i = 0; i < count; ++i) out[i] = gate[i] * share[i] * x[i];
+  }
+};
+
 class GatedNorm final : public Gated {
  public:
   GatedNorm(const Kernels& isa, const Arguments& given)
@@ -77,8 +92,9 @@ class GatedNorm final : public Gated {
   const bool gate_first_;
 };
 
-[[maybe_unused]] const bool registered =
-    register_op<SigmoidProduct>("sigmoid_product") && register_op<GatedNorm>("gated_norm");
+[[maybe_unused]] const bool registered = register_op<SigmoidProduct>("sigmoid_product") &&
+                                         register_op<GeluProduct>("gelu_product") &&
+                                         register_op<GatedNorm>("gated_norm");
 
 }  // namespace
 }  // namespace hexinfer
