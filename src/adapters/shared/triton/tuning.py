@@ -130,10 +130,6 @@ class Tuning:
             17: MatmulTiles(64, 64, 64, warps=4, stages=2),
         }
 
-    def expert_matmuls(self, job: MatmulJob) -> dict[int, MatmulTiles]:
-        """By the rows that a popular expert gets. The outputs are those of one token's experts."""
-        return self.matmuls(job)
-
     def gemv(self, job: MatmulJob) -> GemvTiles | None:
         """None leaves a single row to `matmuls`."""
         return None

@@ -162,7 +162,7 @@ class ExpertLayers:
             "K": stack.inputs,
         }
         tiled = {}
-        for fewest, wish in tuning.expert_matmuls(job).items():
+        for fewest, wish in tuning.matmuls(job).items():
             if fewest <= most_rows:
                 tiles = tuning.fit_matmul(job, wish)
                 own = {"OPERAND": triton_dtype(operand), "DEPTH": tiles.depth // operand.itemsize}
