@@ -96,8 +96,8 @@ def multimodal(
             quantization = attrs.evolve(model.spec.quantization, renames=_TEXT_MODEL)
             model.spec = attrs.evolve(model.spec, quantization=quantization)
         if vision and config.has("vision_config"):
-            sized = Fields({**config, "hidden_size": model.spec.hidden_size}, config.source)
-            model.vision_reader = (vision, Config(sized))
+            sized = Config(config).updated({"hidden_size": model.spec.hidden_size})
+            model.vision_reader = (vision, sized)
         return model
 
     return Family(model_type, class_name, read)

@@ -142,10 +142,7 @@ def _heads(config: Config) -> list[_Heads]:
     # transformers makes the last layer global, whatever the config says.
     kinds = [*layer_types(config, lambda layer: (layer + 1) % 6 != 0)[:-1], FULL]
     changes = _changes_by_layer(config, kinds)
-    layers = (
-        Config(Fields({**config, **changes.get(index, {})}, config.source))
-        for index in range(config.depth)
-    )
+    layers = (config.updated(changes.get(index, {})) for index in range(config.depth))
     return [
         _Heads(kind, layer.head_size, layer.kv_heads)
         for kind, layer in zip(kinds, layers, strict=True)

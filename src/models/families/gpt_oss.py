@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from ...domain.json_fields import Fields
 from ...domain.model.experts import ClampedGate
 from ..config import Config
 from ..family import family
@@ -36,7 +35,7 @@ NAMES = ExpertNames(router="router")
 def gpt_oss(model: Scope, config: Config) -> Value:
     model.overflows_float16()
     if not config.has("rope_parameters"):
-        config = Config(Fields({**config, "rope_parameters": YARN}, config.source))
+        config = config.updated({"rope_parameters": YARN})
     bias, eps = config.flag("attention_bias", True), config.eps
     attend = partial(attention, config=config, rope=read_rope(config), bias=bias, sinks=True)
     kinds = layer_types(config, lambda layer: layer % 2 == 0)

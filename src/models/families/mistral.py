@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from ...domain.json_fields import Fields
 from ..config import Config
 from ..family import family, multimodal
 from ..graph.builder import Scope, Value
@@ -41,7 +40,7 @@ ministral = relation("ministral", "MinistralForCausalLM", MISTRAL)
 def ministral3(model: Scope, config: Config) -> Value:
     """Its queries grow with their position, which keeps attention sharp in a long context."""
     if not config.has("rope_parameters"):
-        config = Config(Fields({**config, "rope_parameters": MINISTRAL_3_ROPE}, config.source))
+        config = config.updated({"rope_parameters": MINISTRAL_3_ROPE})
     settings, act, eps = rope_parameters(config), activation(config), config.eps
     growth = QueryScale(
         settings.number("llama_4_scaling_beta", zero=True),
