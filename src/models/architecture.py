@@ -42,9 +42,7 @@ class Architecture:
         dtype_key = "dtype" if config.has("dtype") else "torch_dtype"
         # MiniMax-M2 names none, and float32 would double its cache for nothing.
         unnamed = DType.BFLOAT16 if quantization else DType.FLOAT32
-        schemes = read_quantization(quantization)
-        if schemes.targets:
-            schemes = attrs.evolve(schemes, renames=self.graph.renames)
+        schemes = read_quantization(quantization).with_renames(self.graph.renames)
         # LFM2's own name for it overrules the usual one.
         tied = settings.flag("tie_embedding", settings.flag("tie_word_embeddings", False))
         self.spec = describe(

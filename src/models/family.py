@@ -92,9 +92,8 @@ def multimodal(
         model.graph = attrs.evolve(
             model.graph, renames=_TEXT_MODEL, unused=(*model.graph.unused, *_NOT_TEXT)
         )
-        if model.spec.quantization.targets:
-            quantization = attrs.evolve(model.spec.quantization, renames=_TEXT_MODEL)
-            model.spec = attrs.evolve(model.spec, quantization=quantization)
+        quantization = model.spec.quantization.with_renames(_TEXT_MODEL)
+        model.spec = attrs.evolve(model.spec, quantization=quantization)
         if vision and config.has("vision_config"):
             sized = Config(config).updated({"hidden_size": model.spec.hidden_size})
             model.vision_reader = (vision, sized)

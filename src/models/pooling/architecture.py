@@ -50,9 +50,7 @@ class PoolingArchitecture:
         pooled = tuple(layer.name for node in graph.nodes[pool:] for layer in node.linears)
         ropes = {node.rope for node in graph.nodes if isinstance(node, Rotary)}
         stored = config.section("quantization_config") or config.section("compression_config")
-        quantization = read_quantization(stored)
-        if quantization.targets:
-            quantization = attrs.evolve(quantization, renames=prefixes)
+        quantization = read_quantization(stored).with_renames(prefixes)
         dtype_key = "dtype" if config.has("dtype") else "torch_dtype"
         self.spec = ModelSpec(
             architecture=(config.texts("architectures") or (config.text("model_type"),))[0],

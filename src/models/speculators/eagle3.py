@@ -91,9 +91,7 @@ def read_eagle3(head: Fields, target: Architecture) -> Speculator:
             f"The EAGLE-3 head is for a width of {sizes[0]:,} and {sizes[1]:,} tokens, and the "
             f"model has {wanted[0]:,} and {wanted[1]:,}. Use a head that was trained for it."
         )
-    model = own.spec
-    if model.quantization.targets:
-        model = attrs.evolve(model, quantization=attrs.evolve(model.quantization, renames=_RENAMES))
+    model = attrs.evolve(own.spec, quantization=own.spec.quantization.with_renames(_RENAMES))
     # Rope is relative, and a head was never trained near the limit that it copied or assumed.
     model = attrs.evolve(model, max_positions=target.spec.max_positions)
     trained = head.flag("embed_requires_grad", False)

@@ -62,6 +62,10 @@ class Quantization:
     renames: tuple[tuple[str, str], ...] = ()
     """Prefixes of layers' names as the checkpoint may spell them, and as the model does."""
 
+    def with_renames(self, renames: tuple[tuple[str, str], ...]) -> "Quantization":
+        """With no targets it stays as it is, so that floats still equal `UNQUANTIZED`."""
+        return attrs.evolve(self, renames=renames) if self.targets else self
+
     def scheme(self, layer: str) -> Scheme | None:
         if layer in self.layers:
             return self.layers[layer]
