@@ -38,8 +38,7 @@ class Architecture:
         settings = Config(config, defaults)
         refuse_other_models(settings, per_layer_config=per_layer_config)
         self.graph = trace(lambda model: forward(model, settings))
-        quantization = config.section("quantization_config") or config.section("compression_config")
-        dtype_key = "dtype" if config.has("dtype") else "torch_dtype"
+        quantization = quantization_section(config)
         # MiniMax-M2 names none, and float32 would double its cache for nothing.
         unnamed = DType.BFLOAT16 if quantization else DType.FLOAT32
         schemes = read_quantization(quantization).with_renames(self.graph.renames)
@@ -47,8 +46,8 @@ class Architecture:
         tied = settings.flag("tie_embedding", settings.flag("tie_word_embeddings", False))
         self.spec = describe(
             self.graph,
-            architecture=(config.texts("architectures") or (config.text("model_type"),))[0],
-            dtype=DType(config.choice(dtype_key, MODEL_DTYPES, unnamed)),
+            architecture=architecture_name(config),
+            dtype=named_dtype(config, unnamed),
             tied_embeddings=tied,
             quantization=schemes,
             fp8_cache=declares_fp8_cache(quantization),
@@ -71,6 +70,19 @@ class Architecture:
 
 ArchitectureReader = Callable[[Fields], Architecture]
 """Reads a `config.json`. A `Family` is one."""
+
+
+def architecture_name(config: Fields) -> str:
+    return (config.texts("architectures") or (config.text("model_type"),))[0]
+
+
+def named_dtype(config: Fields, unnamed: DType) -> DType:
+    key = "dtype" if config.has("dtype") else "torch_dtype"
+    return DType(config.choice(key, MODEL_DTYPES, unnamed))
+
+
+def quantization_section(config: Fields) -> Fields:
+    return config.section("quantization_config") or config.section("compression_config")
 
 
 def refuse_other_models(config: Fields, *, per_layer_config: bool = False) -> None:

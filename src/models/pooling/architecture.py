@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from ...domain.dtypes import MODEL_DTYPES, DType
+from ...domain.dtypes import DType
 from ...domain.json_fields import Fields
 from ...domain.model.pooling import PoolingSpec
 from ...domain.model.quantization.config import read_quantization
 from ...domain.model.spec import LinearSpec, ModelSpec
+from ..architecture import architecture_name, named_dtype, quantization_section
 from ..graph.builder import Scope, Value
 from ..graph.encoder import trace_encoder
 from ..graph.nodes.encoder import Pool, Rotary, Table
@@ -49,12 +50,10 @@ class PoolingArchitecture:
         pool = next(at for at, node in enumerate(graph.nodes) if isinstance(node, Pool))
         pooled = tuple(layer.name for node in graph.nodes[pool:] for layer in node.linears)
         ropes = {node.rope for node in graph.nodes if isinstance(node, Rotary)}
-        stored = config.section("quantization_config") or config.section("compression_config")
-        quantization = read_quantization(stored).with_renames(prefixes)
-        dtype_key = "dtype" if config.has("dtype") else "torch_dtype"
+        quantization = read_quantization(quantization_section(config)).with_renames(prefixes)
         self.spec = ModelSpec(
-            architecture=(config.texts("architectures") or (config.text("model_type"),))[0],
-            dtype=DType(config.choice(dtype_key, MODEL_DTYPES, DType.FLOAT32)),
+            architecture=architecture_name(config),
+            dtype=named_dtype(config, DType.FLOAT32),
             vocab_size=words.outputs,
             hidden_size=words.inputs,
             max_positions=max_positions,
