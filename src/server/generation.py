@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..domain import OutputDelta
 from ..engine import AsyncEngine
-from .http.errors import ApiError, engine_failed, queue_full, shut_down
+from .http.errors import ApiError, client_gone, engine_failed, queue_full, shut_down
 from .http.pacing import Pacer
 from .job import Deltas, Job, Usage
 from .monitoring.metrics import CompletionTimes, Metrics
@@ -96,7 +96,7 @@ class Generation:
             self._metrics.ended[reason].inc(self._unfinished)
             self._dispatcher.release(self._unfinished)
             self._unfinished = 0
-            self._error = error or ApiError(499, "The client has gone.")
+            self._error = error or client_gone()
             self._ready.set()
 
     @property

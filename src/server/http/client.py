@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from starlette.types import Receive
 
-from .errors import ApiError
+from .errors import client_gone
 
 
 class Client:
@@ -18,7 +18,7 @@ class Client:
     def check_present(self) -> None:
         """For a worker thread, between the parts of its work."""
         if self._gone.is_set():
-            raise ApiError(499, "The client has gone.")
+            raise client_gone()
 
     @contextlib.contextmanager
     def watched(self, receive: Receive) -> Iterator[None]:

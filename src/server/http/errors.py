@@ -98,6 +98,10 @@ def engine_failed(cause: BaseException | None = None) -> ApiError:
     return ApiError(503, "The engine has failed, and the server must be restarted.")
 
 
+def client_gone() -> ApiError:
+    return ApiError(499, "The client has gone.")
+
+
 def queue_full() -> ApiError:
     return ApiError(429, "The queue is full. Try again, or raise --max-queue-length.")
 

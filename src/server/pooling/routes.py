@@ -18,7 +18,7 @@ from ...engine.pooling.results import Floats
 from ..http.auth import owner_of
 from ..http.bodies import SMALL_BODY, checked_body, parse_json, read_bytes
 from ..http.client import Client, disconnection
-from ..http.errors import ApiError, engine_failed, json_response, queue_full, shut_down
+from ..http.errors import ApiError, client_gone, engine_failed, json_response, queue_full, shut_down
 from ..http.json_pieces import next_chunk, pieces
 from ..monitoring.metrics import PoolingMetrics
 from ..monitoring.requests import notes_of
@@ -103,7 +103,7 @@ class PoolingRoutes:
             work.cancel()
             gone.cancel()
         if work.cancelled():
-            raise ApiError(499, "The client has gone.")
+            raise client_gone()
         if error := work.exception():
             _log.error("A request failed.", exc_info=error)
             raise engine_failed() if self._engine.failure else ApiError(500, str(error))
