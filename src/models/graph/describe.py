@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from ...domain.dtypes import DType
@@ -10,8 +10,16 @@ from ...domain.errors import HexinferError
 from ...domain.model.latent import LatentSpec
 from ...domain.model.quantization.mxfp4 import StackedMXFP4
 from ...domain.model.quantization.schemes import W8A8, Quantization, Scheme
-from ...domain.model.spec import AttentionKind, AttentionSpec, Boundary, MatmulSpec, ModelSpec
+from ...domain.model.spec import (
+    AttentionKind,
+    AttentionSpec,
+    Boundary,
+    LinearSpec,
+    MatmulSpec,
+    ModelSpec,
+)
 from .graph import Graph
+from .node import Node
 from .nodes.attention import Attention, CachedLayer
 from .nodes.embedding import Lookup
 from .nodes.experts import Experts
@@ -52,6 +60,7 @@ def describe(
     for node in nodes:
         if isinstance(node, Experts):
             _check_schemes(node, quantization)
+    linears = {node: node.linears for node in nodes}  # experts make theirs anew each time
     recurrent = [node for node in nodes if isinstance(node, Recurrent)]
     spread_norms = (node.width for node in nodes if isinstance(node, RMSNorm) and node.split)
     return ModelSpec(
@@ -63,7 +72,7 @@ def describe(
         attention=tuple(layer.spec for layer in layers),
         states=tuple(node.state for node in recurrent),
         state_shares=math.gcd(*(node.shares for node in recurrent)),
-        linears=tuple(layer for node in nodes for layer in node.linears),
+        linears=tuple(layer for own in linears.values() for layer in own),
         adaptable=tuple(
             MatmulSpec(tuple(node.linears), gated=isinstance(node, GatedLinear))
             for node in nodes
@@ -82,13 +91,13 @@ def describe(
         overflows_float16=graph.overflows_float16,
         kind=kind or AttentionKind.DENSE,
         experts=experts,
-        cuts=tuple(_boundaries(graph)),
+        cuts=tuple(_boundaries(graph, linears)),
         quantization=quantization,
         fp8_cache=fp8_cache,
     )
 
 
-def _boundaries(graph: Graph) -> Iterator[Boundary]:
+def _boundaries(graph: Graph, linears: Mapping[Node, Sequence[LinearSpec]]) -> Iterator[Boundary]:
     before = Counter[str]()
     for cut in find_cuts(graph.body, graph.head.reads):
         for node in graph.nodes[before["nodes"] : cut]:
@@ -96,7 +105,7 @@ def _boundaries(graph: Graph) -> Iterator[Boundary]:
                 nodes=1,
                 attention=int(isinstance(node, CachedLayer)),
                 states=int(isinstance(node, Recurrent)),
-                linears=len(node.linears),
+                linears=len(linears[node]),
                 adaptable=int(isinstance(node, Linear | GatedLinear)),
                 tables=int(isinstance(node, Lookup)),
             )
