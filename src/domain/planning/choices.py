@@ -167,3 +167,16 @@ def choose_graphs(
     if platform.graph_switches and not platform.graphs_by_default:
         return Decision(False, f"{platform.graph_switches[0]}=1 turns them on")
     return Decision(platform.graphs_by_default, f"the default on {platform.name}")
+
+
+def step_tokens(options: EngineOptions, platform: Platform) -> int:
+    """What a step is filled to. In pooling, a longer sequence has a step to itself."""
+    return options.max_num_batched_tokens or platform.max_num_batched_tokens
+
+
+def check_context(model: ModelSpec, options: EngineOptions) -> None:
+    if (options.max_model_len or 0) > (most := model.max_positions):
+        raise HexinferError(
+            f"max_model_len is {options.max_model_len}, and the model was made for {most} "
+            f"positions. Run with --max-model-len {most}."
+        )

@@ -13,9 +13,7 @@ from ..model.quantization.schemes import Quantization
 from ..model.spec import ModelSpec
 from ..platform.declaration import DeviceFacts, Platform
 from .budget import Budget
-from .choices import (
-    choose_sequences,
-)
+from .choices import choose_sequences
 from .footprint import StepLimits
 from .options import EngineOptions
 from .sharding import Sharding

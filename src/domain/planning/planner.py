@@ -18,11 +18,13 @@ from ..platform.declaration import DeviceFacts, LinearBackendSpec, Platform
 from .budget import CacheDemand, Footprint, share_memory
 from .choices import (
     borrowed_ops,
+    check_context,
     check_weight_formats,
     choose_attention,
     choose_graphs,
     choose_linear_backend,
     choose_quantization,
+    step_tokens,
 )
 from .footprint import StepLimits, estimate_footprint, weight_bytes
 from .kv_dtype import choose_dtype, choose_kv_dtype
@@ -101,7 +103,7 @@ def make_plan(
         backend.value.cache_spec(running, layer, kv_dtype.value)
         for layer in range(len(model.attention))
     )
-    tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
+    tokens = step_tokens(options, platform)
     limits = StepLimits(
         tokens=tokens, sequences=min(options.max_num_seqs or platform.max_num_seqs, tokens)
     )
@@ -125,8 +127,7 @@ def make_plan(
     loras = lora_bytes(own, sharding.value, options, limits, (dtype.value, activation_dtype))
     weights = weigh(linear.value, model, stage.value) + loras.weights
     extra += loras.activations
-    if model.vision:
-        extra += vision_working_bytes(model, platform, options, limits, activation_dtype)
+    extra += vision_working_bytes(model, platform, options, limits, activation_dtype)
     if options.enable_prompt_embeds or model.vision:
         extra += limits.tokens * model.hidden_size * DType.FLOAT32.size
     if demand.groups.has_windows:
@@ -213,11 +214,7 @@ def _grown_block(groups: CacheGroups, options: EngineOptions) -> dict[str, Decis
 def _demand(
     model: ModelSpec, options: EngineOptions, specs: tuple[CacheSpec, ...], limits: StepLimits
 ) -> CacheDemand:
-    if (options.max_model_len or 0) > model.max_positions:
-        raise HexinferError(
-            f"max_model_len is {options.max_model_len}, and the model was made for "
-            f"{model.max_positions} positions. Run with --max-model-len {model.max_positions}."
-        )
+    check_context(model, options)
     # A bidirectional range runs in one step, and may fill it.
     bidirectional = model.prefix_lm or options.enable_prompt_embeds
 

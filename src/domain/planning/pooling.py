@@ -14,7 +14,14 @@ from ..model.spec import ModelSpec
 from ..platform.declaration import DeviceFacts, Platform
 from ..units import format_bytes
 from .budget import Budget, Footprint, usable_memory
-from .choices import check_weight_formats, choose_linear_backend, choose_quantization, reference_ops
+from .choices import (
+    check_context,
+    check_weight_formats,
+    choose_linear_backend,
+    choose_quantization,
+    reference_ops,
+    step_tokens,
+)
 from .footprint import StepLimits, weight_bytes
 from .kv_dtype import choose_dtype
 from .options import EngineOptions
@@ -32,11 +39,6 @@ _ONLY_FOR_GENERATING = (
 _SHORTEST_CONTEXT = 16
 # A token's id, position and type, and a sequence's start, and its first pooled row and their count.
 _INDICES = 6
-
-
-def step_tokens(options: EngineOptions, platform: Platform) -> int:
-    """What a step is filled to. A longer sequence has a step to itself."""
-    return options.max_num_batched_tokens or platform.max_num_batched_tokens
 
 
 def make_pooling_plan(
@@ -130,11 +132,7 @@ def _quantization(model: ModelSpec, options: EngineOptions) -> Decision[Quantiza
 def _context(model: ModelSpec, options: EngineOptions) -> Decision[int]:
     assert model.pooling
     most, tuned = model.max_positions, model.pooling.max_seq_length
-    if (options.max_model_len or 0) > most:
-        raise HexinferError(
-            f"max_model_len is {options.max_model_len}, and the model was made for {most} "
-            f"positions. Run with --max-model-len {most}."
-        )
+    check_context(model, options)
     if options.max_model_len:
         return Decision(options.max_model_len, "as requested")
     if tuned and tuned < most:

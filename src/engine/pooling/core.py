@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import attrs
 
 from ...domain.errors import HexinferError
+from ...domain.planning.choices import step_tokens
 from ...domain.planning.plan import Plan
-from ...domain.planning.pooling import step_tokens
 from ...ports import Tokenizer
 from .reader import PoolingReader, PoolingRequest
 from .results import Floats
