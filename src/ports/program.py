@@ -23,6 +23,11 @@ class Command(Protocol):
         """Runs on the leading rows of its tensors, and writes no others. A count may be 0."""
 
 
+def is_capturable(command: Command) -> bool:
+    """Whether it says that it only queues work on the device, which a graph can then record."""
+    return getattr(command, "capturable", False)
+
+
 class Program(Protocol):
     def run(self, shape: StepShape) -> None:
         """Has the effect of running its commands in order. It may return before they finish."""

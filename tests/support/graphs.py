@@ -51,4 +51,5 @@ def graphs_adapter(stale, devices):
         devices.append(device := Graphs(stale))
         return Kernels(device=device, attention={"reference": device})
 
-    return FakeAdapter(Platform(name="graphs", graphs_by_default=True), kernels)
+    platform = Platform(name="graphs", graphs_by_default=True, captures_collectives=True)
+    return FakeAdapter(platform, kernels)

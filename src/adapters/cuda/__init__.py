@@ -39,6 +39,7 @@ class CudaAdapter:
         float32_activations=False,
         graphs_by_default=True,
         mixed_graphs=True,
+        captures_collectives=True,
         overhead=GIB,
         max_num_seqs=256,
         max_num_batched_tokens=8192,

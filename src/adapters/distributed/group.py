@@ -31,9 +31,11 @@ MEETING_TIMEOUT = timedelta(seconds=60)
 # For a rank whose heart beats, and whose step never ends. A CPU's step can take many minutes.
 STEP_TIMEOUT = timedelta(hours=1)
 _DEVICE_TIMEOUT = timedelta(minutes=5)
+_THREAD = "hexinfer-rank"
 _FAREWELL_TAG = 1
 _STARTED, _FAILED = b"+", b"-"
 _VERDICT_SECONDS = 2.0
+_ABORT_SECONDS = 10.0
 _POLL_SECONDS = 0.005
 
 
@@ -57,6 +59,7 @@ class TorchRanks:
         self.closed = self._refused = False
         self._ended, self._lock = threading.Event(), threading.Lock()
         self._device_group: Any = None
+        self._aborting: threading.Thread | None = None
 
         self._groups: list[Any] = []
 
@@ -91,9 +94,7 @@ class TorchRanks:
         # Rank 0 may be suspended at its terminal. If all the ranks are on its machine, they wait.
         if rank == 0 or neighbours < size:
             jobs.append(self._watch_beats)
-        self._watchers = [
-            threading.Thread(target=job, name="hexinfer-rank", daemon=True) for job in jobs
-        ]
+        self._watchers = [threading.Thread(target=job, name=_THREAD, daemon=True) for job in jobs]
         for watcher in self._watchers:
             watcher.start()
 
@@ -181,6 +182,8 @@ class TorchRanks:
         for watcher in self._watchers:
             if watcher is not threading.current_thread():
                 watcher.join()
+        if self._aborting:
+            self._aborting.join(_ABORT_SECONDS)
 
     def _watch(self, peer: int) -> None:
         try:
@@ -214,11 +217,17 @@ class TorchRanks:
             self._reason = reason
             self._ended.set()
         if self._device_group is not None:
-            with contextlib.suppress(RuntimeError, AttributeError):  # older torch has no abort
-                self._device_group.abort()
+            aborting = threading.Thread(target=self._abort_device, name=_THREAD, daemon=True)
+            aborting.start()
+            self._aborting = aborting
         for group in self._groups:
             sever(group)
         return True
+
+    def _abort_device(self) -> None:
+        """NCCL frees its kernels at once, but returns only when no graph holds any."""
+        with contextlib.suppress(RuntimeError, AttributeError):  # older torch has no abort
+            self._device_group.abort()
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:

@@ -158,8 +158,8 @@ def choose_graphs(
 ) -> Decision[bool]:
     if options.enforce_eager:
         return Decision(False, "--enforce-eager")
-    if options.tensor_parallel_size > 1:
-        return Decision(False, "the exchanges between ranks are not captured")
+    if options.tensor_parallel_size > 1 and not platform.captures_collectives:
+        return Decision(False, f"{platform.name} cannot capture the exchanges between ranks")
     for name in platform.graph_switches:
         if environment.get(name):
             value = one_of(name, environment[name], ("0", "1", "false", "true"))

@@ -115,6 +115,7 @@ def _options(
         # Its precision changes no answer, and a CPU's time goes with the bytes that it reads.
         formats = choose_linear_backend(platform, target).value.weight_formats
         quantization = "w8a8" if WeightFormat.W8A8 in formats else None
+    uncaptured = target.tensor_parallel_size > 1 and not platform.captures_collectives
     return EngineOptions(
         load_format=target.load_format,
         dtype=dtype.value if dtype else target.dtype,
@@ -123,7 +124,7 @@ def _options(
         max_num_seqs=target.max_num_seqs,
         max_num_batched_tokens=target.max_num_batched_tokens,
         enable_prefix_caching=target.enable_prefix_caching,
-        enforce_eager=target.enforce_eager or target.tensor_parallel_size > 1,
+        enforce_eager=target.enforce_eager or uncaptured,
         threads=target.threads,
         seed=target.seed,
     )

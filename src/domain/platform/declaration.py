@@ -144,6 +144,8 @@ class Platform:
     graphs_by_default: bool = False
     mixed_graphs: bool = False
     """It captures steps that hold a prompt too, and not only decode steps."""
+    captures_collectives: bool = False
+    """Its graphs can hold the exchanges between ranks, so they stay on in tensor parallelism."""
     graph_switches: tuple[str, ...] = ()
     """Environment variables that turn graphs on or off. The first one set wins."""
     overhead: int = 0

@@ -1,4 +1,4 @@
-"""What the ranks settle at start-up: that they run one model one way, and the cache's size."""
+"""What the ranks settle at start-up: one model run one way, the cache's size, and graphs."""
 
 import hashlib
 import json
@@ -45,6 +45,9 @@ def check_same_plan(ranks: Ranks, plan: Plan, config: Mapping[str, object]) -> N
             "the activations' dtype": plan.activation_dtype,
             "kv_cache_dtype": plan.kv_cache_dtype,
             "kv_cache_layout": plan.kv_cache_layout,
+            # Ranks that split a layer must round a step up alike, and capture together.
+            "using graphs": plan.ranks > 1 and plan.graphs,
+            "measuring graphs": plan.ranks > 1 and plan.counts_graph_memory,
             "their stages": stages and stages.reason,
             "max_num_seqs": plan.limits.sequences,
             "max_num_batched_tokens": plan.limits.tokens,
@@ -62,6 +65,12 @@ def check_same(ranks: Ranks, facts: Mapping[str, object]) -> None:
                     f"{rank} has {brief(theirs.get(name))}. Start all with one version of "
                     "hexinfer, one model and the same options."
                 )
+
+
+def found_in_stage(ranks: Ranks, plan: Plan, own: int | None) -> int | None:
+    """The first finding among the ranks of this one's stage."""
+    shared, first = ranks.share(json.dumps(own).encode()), ranks.rank - plan.rank
+    return next(filter(None, map(json.loads, shared[first : first + plan.ranks])), None)
 
 
 def with_smallest_cache(ranks: Ranks, plan: Plan) -> Plan:

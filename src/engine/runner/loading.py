@@ -32,7 +32,7 @@ from ...ports.collective import Ranks
 from ...ports.connector import KVConnector
 from ...ports.images import OpenImage
 from ...ports.ops.lora import LORA
-from ..parallel.agreement import check_same, check_same_plan, with_smallest_cache
+from ..parallel.agreement import check_same, check_same_plan, found_in_stage, with_smallest_cache
 from ..parallel.broadcast import BroadcastDevice
 from .bound_model import BoundModel, EagerProgram, Programs
 from .cache import Cache
@@ -91,10 +91,12 @@ def load_rank(
         measured = attrs.evolve(
             plan.memory.footprint, weights=weights, measured=frozenset({"weights"})
         )
+        together = ranks if plan.ranks > 1 else None
         if plan.counts_graph_memory and isinstance(runtime.device, GraphMeter):
-            graphs = runtime.device.measure_graphs(
-                BoundModel(model, runtime, plan, tokenizer, blocks=1).step_commands
-            )
+            commands = BoundModel(model, runtime, plan, tokenizer, blocks=1).step_commands
+            _meet(together)
+            graphs = runtime.device.measure_graphs(commands)
+            del commands
             measured = attrs.evolve(
                 measured, graphs=graphs, measured=measured.measured | {"graphs"}
             )
@@ -102,15 +104,19 @@ def load_rank(
         plan = with_smallest_cache(ranks, plan) if ranks else plan
         runtime = attrs.evolve(runtime, device=broadcast or runtime.device)
         bound = BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks)
-        step, plan = checked_step(bound, plan)
+        step, plan = checked_step(bound, plan, together)
+    if together:
+        # NCCL cannot end while a graph holds its work, so the graphs go before the ranks do.
+        held = [step]
+        startup.resources.callback(held.clear)
+        step = EagerProgram(held)
     if ranks and broadcast:
         check_same(ranks, {"their buffers": broadcast.mirror_shapes})
     connector = None
     if startup.connect:
         connector = startup.connect(plan, bound.cache, kv_scales)
         startup.resources.callback(connector.close)
-        if ranks:
-            ranks.share(b"")  # a rank that could not connect says so now
+        _meet(ranks)
     if ranks:
         ranks.mark_loaded()
     send_lora = EagerProgram([bound.loras.loader] if bound.loras and bound.loras.loader else [])
@@ -142,10 +148,22 @@ def _load_vision(startup: Startup) -> VisionEncoder | None:
         raise HexinferError(f"{error} Or run with --language-model-only.") from None
 
 
-def checked_step(bound: BoundModel, plan: Plan) -> tuple[Program, Plan]:
-    """Graphs that do not compute what the commands do are dropped, and the plan says so."""
+def _meet(ranks: Ranks | None) -> None:
+    """A rank that has failed says so here, where the others would wait for it in a collective."""
+    if ranks:
+        ranks.share(b"")
+
+
+def checked_step(bound: BoundModel, plan: Plan, ranks: Ranks | None = None) -> tuple[Program, Plan]:
+    """Graphs that do not compute what the commands do are dropped, and the plan says so.
+
+    With `ranks`, the commands exchange among them, and a stage keeps or drops its graphs as one.
+    """
+    _meet(ranks)
     program, eager = bound.device.compile(bound.step_commands), EagerProgram(bound.step_commands)
+    _meet(ranks)
     bucket = replay_differs(bound, program, eager, plan) if plan.graphs else None
+    bucket = found_in_stage(ranks, plan, bucket) if ranks else bucket
     if bucket is None:
         return program, plan
     note = (

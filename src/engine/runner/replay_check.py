@@ -29,6 +29,8 @@ _LONGEST = 3
 def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: Plan) -> int | None:
     """The first step's size at which they differ. It leaves made-up tokens in the cache.
 
+    It runs the same steps whatever it finds, so ranks that exchange within a step keep together.
+
     Each graph runs on tokens, positions and blocks that it has not seen, and a decode graph twice.
     It goes first, so that it cannot pass on what the eager run left behind.
     """
@@ -40,6 +42,7 @@ def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: P
     blocks = plan.memory.blocks - len(slots) * plan.cache_groups.slot_blocks
     longest = min(_LONGEST, plan.block_size, plan.max_model_len)
     buckets = bucket_shapes(plan.limits.graph_buckets * 2, plan.mixed_buckets)
+    differing = None
     for turn, bucket in enumerate(buckets, start=1):
         rows = min(bucket.sequences, blocks // len(plan.cache_groups.groups))
         # Both ways must start from one state. So the last turn's first target is now no target.
@@ -60,8 +63,8 @@ def replay_differs(bound: BoundModel, replayed: Program, eager: Program, plan: P
         found, expected = (_outcome(bound, program, bucket, rows) for program in (replayed, eager))
         allowed = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().mean())
         if not found.allclose(expected, rtol=0, atol=allowed, equal_nan=True):
-            return bucket.tokens
-    return None
+            differing = differing or bucket.tokens
+    return differing
 
 
 def _slots(plan: Plan) -> list[Bundle]:

@@ -1,14 +1,17 @@
-"""Gathering the columns that the ranks each hold some of."""
+"""Commands that exchange among the ranks, and gathering the columns that each holds some of."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import attrs
+
 from ...domain.dtypes import DType
 from ...domain.planning.plan import Plan
-from ...ports import Device
+from ...ports import Command, Device, StepShape
 from ...ports.collective import Collective
+from ...ports.program import is_capturable
 
 if TYPE_CHECKING:
     import torch
@@ -17,6 +20,22 @@ if TYPE_CHECKING:
 
 Step = Callable[[int], None]
 """Works on so many rows."""
+
+
+@attrs.frozen
+class SplitCommand:
+    """Runs some of the adapter's commands, with collectives and torch's own ops around them."""
+
+    _function: Callable[[StepShape], None]
+    _inner: Sequence[Command]
+
+    @property
+    def capturable(self) -> bool:
+        """The plan has graphs only where the platform captures collectives."""
+        return all(map(is_capturable, self._inner))
+
+    def run(self, shape: StepShape) -> None:
+        self._function(shape)
 
 
 class Exchange:

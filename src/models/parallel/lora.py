@@ -9,7 +9,7 @@ import attrs
 
 from ...ports import Command, Norm, StepShape
 from ...ports.ops.lora import LoraOp, LoraWeights
-from .exchange import Exchange, Step
+from .exchange import Exchange, SplitCommand
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,15 +41,11 @@ class GatheringLora:
         if not isinstance(weights, SplitLora):
             return self._op.bind(x, weights, slots, out, norm=norm)
         whole, fetch = self._exchange.gathered(x, weights.input_shares)
-        return _AfterGather(fetch, self._op.bind(whole, weights, slots, out, norm=norm))
+        add = self._op.bind(whole, weights, slots, out, norm=norm)
 
+        def run(shape: StepShape) -> None:
+            if shape.tokens:
+                fetch(shape.tokens)
+                add.run(shape)
 
-@attrs.frozen
-class _AfterGather:
-    _fetch: Step
-    _command: Command
-
-    def run(self, shape: StepShape) -> None:
-        if shape.tokens:
-            self._fetch(shape.tokens)
-            self._command.run(shape)
+        return SplitCommand(run, [add])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -33,7 +33,7 @@ from ...ports import (
 from ...ports.collective import Collective
 from ...ports.ops.linear import EMBED, LINEAR
 from ...ports.ops.lora import LORA
-from .exchange import Exchange
+from .exchange import Exchange, SplitCommand
 from .lora import GatheringLora
 
 if TYPE_CHECKING:
@@ -97,14 +97,6 @@ def split_runtime(runtime: Runtime, collective: Collective, plan: Plan) -> Runti
 
 
 @attrs.frozen
-class _Command:
-    _function: Callable[[StepShape], None]
-
-    def run(self, shape: StepShape) -> None:
-        self._function(shape)
-
-
-@attrs.frozen
 class _SplitLinear:
     _op: LinearOp
     _int8: Int8SumsOp
@@ -149,7 +141,7 @@ class _SplitLinear:
                 matmul.run(shape)
                 publish(count)
 
-        return _Command(run)
+        return SplitCommand(run, [matmul])
 
     def _bind_int8(
         self, x: Tensor, weight: PackedWeight, out: Tensor, residual: Tensor | None
@@ -173,7 +165,7 @@ class _SplitLinear:
                 self._collective.all_reduce(sums[: shape.tokens])
                 finish.run(shape)
 
-        return _Command(run)
+        return SplitCommand(run, [measure, multiply, finish])
 
     def _bind_summed(
         self, x: Tensor, weight: PackedWeight, out: Tensor, residual: Tensor | None
@@ -187,7 +179,7 @@ class _SplitLinear:
                 matmul.run(shape)
                 self._collective.all_reduce(out[: shape.tokens])
 
-        return _Command(run)
+        return SplitCommand(run, [matmul])
 
 
 @attrs.frozen
@@ -221,7 +213,7 @@ class _SplitExperts:
                 self._collective.all_reduce(terms[:rows])
                 out[:rows] += terms[:rows]
 
-        return _Command(run)
+        return SplitCommand(run, [add])
 
 
 @attrs.frozen
@@ -246,7 +238,7 @@ class _SplitRMSNorm:
                 normalise.run(shape)
                 out[:rows] = whole[:rows, own.start : own.stop]
 
-        return _Command(run)
+        return SplitCommand(run, [normalise])
 
 
 @attrs.frozen
@@ -278,7 +270,7 @@ class _SplitEmbed:
             out[:count].masked_fill_((wanted != places[:count])[:, None], -0.0)
             self._collective.all_reduce(out[:count])
 
-        return _Command(run)
+        return SplitCommand(run, [look_up])
 
 
 def _check_dense(out: Tensor) -> None:

@@ -59,7 +59,12 @@ def test_the_budget_is_one_ranks():
     assert fourth.kv_bytes_per_token == 32 * 2 * 2 * 128 * 2
     assert copied.kv_bytes_per_token == 32 * 2 * 1 * 128 * 2
     assert fourth.memory.total == whole.memory.total
-    assert whole.graphs and not fourth.graphs
+
+
+def test_graphs_stay_on_where_the_platform_captures_collectives():
+    plan = plan_on("h100", EIGHT_B, tensor_parallel_size=2)
+    unable = attrs.evolve(plan.platform, captures_collectives=False)
+    assert plan.graphs and not make_plan(EIGHT_B, unable, plan.device, plan.options).graphs
 
 
 def test_a_model_too_large_for_one_gpu_fits_on_two():

@@ -8,7 +8,7 @@ from functools import partial
 import attrs
 
 from ....ports import Command, Program, StepShape
-from ....ports.program import bucket_shapes
+from ....ports.program import bucket_shapes, is_capturable
 from ..torch_device import Loop
 
 Work = Callable[[], None]
@@ -29,7 +29,7 @@ class GraphProgram:
         self._eager = Loop(tuple(commands))
         runs = [
             (capturable, Loop(tuple(run)))
-            for capturable, run in itertools.groupby(commands, _capturable)
+            for capturable, run in itertools.groupby(commands, is_capturable)
         ]
         self._replays: dict[StepShape, list[Work]] = {}
         # The largest goes first, so that the others fit in the memory that it took.
@@ -61,7 +61,3 @@ class ScopedProgram:
     def run(self, shape: StepShape) -> None:
         with self._scope():
             self._program.run(shape)
-
-
-def _capturable(command: Command) -> bool:
-    return getattr(command, "capturable", False)
