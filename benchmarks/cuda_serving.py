@@ -1,9 +1,10 @@
 """What a server's traffic costs on a GPU, beside a plain decode step of the same run.
 
-    python benchmarks/cuda_serving.py 1b|8b|moe [--quantization w8a8]
+    python benchmarks/cuda_serving.py 1b|8b|moe [--quantization w8a8] [--only ROW ...]
 
 The shapes are Llama-3.2-1B's, Llama-3.1-8B's and DeepSeek-V2-Lite's, with random weights. Every
-figure is a median, through the public API.
+figure is a median, through the public API. The rows are `first`, `prefix`, `traffic`, `penalties`,
+`logprobs` and `grammar`. The last three decode their text too, with a made-up tokenizer.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cuda_model import CONFIG, new_prompts, timed
+from structured import json_settings, write_tokenizer
 
 from hexinfer import LLM, SamplingParams
 
@@ -59,14 +61,13 @@ def generate(llm: LLM, prompts: list[list[int]], tokens: int, **settings: object
     return timed(lambda *_: llm.generate(given, params, use_tqdm=False), prompts, tokens)
 
 
-def step_ms(llm: LLM, batch: int, **settings: object) -> float:
-    def seconds() -> float:
-        whole, first = (
-            generate(llm, new_prompts(batch, 32), n, **settings) for n in (1 + STEPS, 1)
-        )
-        return (whole - first) / STEPS
+def step_seconds(llm: LLM, batch: int, **settings: object) -> float:
+    whole, first = (generate(llm, new_prompts(batch, 32), n, **settings) for n in (1 + STEPS, 1))
+    return (whole - first) / STEPS
 
-    return median_ms(seconds, 3)
+
+def step_ms(llm: LLM, batch: int, **settings: object) -> float:
+    return median_ms(lambda: step_seconds(llm, batch, **settings), 3)
 
 
 def traffic(llm: LLM) -> tuple[float, float, float]:
@@ -100,40 +101,73 @@ def traffic(llm: LLM) -> tuple[float, float, float]:
     return rate, 1000 * decode, 1000 * mixed
 
 
-def measure(llm: LLM, batches: bool) -> None:
+def show_first(llm: LLM) -> None:
     one = step_ms(llm, 1)
     first = median_ms(lambda: generate(llm, new_prompts(1, 16), 1), 9)
     print(f"first token of 16: {first:.2f} ms, {first / one:.2f} decode steps of {one:.2f} ms")
 
+
+def show_prefix(llm: LLM) -> None:
     [history] = new_prompts(1, HISTORY)
     generate(llm, [history], 1)
     more = median_ms(lambda: generate(llm, [history + new_prompts(1, 32)[0]], 1))
     print(f"32 new tokens on a cached prefix of {HISTORY}: {more:.1f} ms")
-    if not batches:
-        return
 
-    plain = step_ms(llm, BATCH)
-    for settings in ({"repetition_penalty": 1.05, "frequency_penalty": 0.1}, {"logprobs": 5}):
-        ratio = step_ms(llm, BATCH, **settings) / plain
-        print(f"batch {BATCH}, {settings}: {ratio:.2f}x {plain:.2f} ms")
 
+def show_traffic(llm: LLM) -> None:
     rate, decode, mixed = traffic(llm)
     print(f"{CLIENTS} clients: {rate:.0f} tokens/s")
     print(f"their step with a prompt {mixed / decode:.2f}x {decode:.2f} ms")
+
+
+def compare(llm: LLM, name: str, **settings: object) -> None:
+    """In turns with plain steps at the same temperature."""
+    plain = {"temperature": settings.get("temperature", 0)}
+    turns = [[step_seconds(llm, BATCH, **each) for each in (settings, plain)] for _ in range(5)]
+    ours, theirs = (1000 * statistics.median(side) for side in zip(*turns, strict=True))
+    print(f"batch {BATCH}, {name}: {ours / theirs:.2f}x {theirs:.2f} ms")
+
+
+def show_penalties(llm: LLM) -> None:
+    compare(llm, "penalties", repetition_penalty=1.05, frequency_penalty=0.1)
+
+
+def show_logprobs(llm: LLM) -> None:
+    compare(llm, "5 log-probabilities", logprobs=5)
+
+
+def show_grammar(llm: LLM) -> None:
+    [quote] = llm.get_tokenizer().encode('"', add_special_tokens=False)
+    compare(llm, "a JSON schema", **json_settings(quote, llm.plan.model.vocab_size))
+
+
+ID_ROWS = {"first": show_first, "prefix": show_prefix, "traffic": show_traffic}
+TEXT_ROWS = {"penalties": show_penalties, "logprobs": show_logprobs, "grammar": show_grammar}
+
+
+def load(shape: str, quantization: str | None = None, *, text: bool = False) -> LLM:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
+        if text:
+            write_tokenizer(Path(folder), SHAPES[shape]["vocab_size"])
+        options = {"quantization": quantization, "kv_cache_memory_bytes": "12GiB"}
+        return LLM(folder, load_format="dummy", max_model_len=HISTORY + 1024, **options)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--quantization")
+    parser.add_argument("--only", nargs="+", choices=ID_ROWS | TEXT_ROWS, metavar="ROW")
     arguments = parser.parse_args()
+    usual = ["first", "prefix"] if arguments.shape == "moe" else ID_ROWS | TEXT_ROWS
     random.seed(0)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(SHAPES[arguments.shape]))
-        options = {"quantization": arguments.quantization, "kv_cache_memory_bytes": "12GiB"}
-        llm = LLM(folder, load_format="dummy", max_model_len=HISTORY + 1024, **options)
-    print(f"{arguments.shape} on {llm.plan.device.name}")
-    measure(llm, arguments.shape != "moe")
+    for rows in (ID_ROWS, TEXT_ROWS):
+        if chosen := [rows[name] for name in arguments.only or usual if name in rows]:
+            with load(arguments.shape, arguments.quantization, text=rows is TEXT_ROWS) as llm:
+                print(f"{arguments.shape} on {llm.plan.device.name}")
+                for show in chosen:
+                    show(llm)
 
 
 if __name__ == "__main__":
