@@ -4,9 +4,7 @@ import difflib
 import json
 import math
 import numbers
-import operator
 from collections.abc import Collection, Iterable, Mapping
-from typing import SupportsIndex
 
 from .errors import HexinferError
 
@@ -19,8 +17,7 @@ def whole_number(
     error: type[HexinferError] = HexinferError,
 ) -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        assert isinstance(value, SupportsIndex)
-        number = operator.index(value)
+        number = int(value)
         if low <= number and (high is None or number <= high):
             return number
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"

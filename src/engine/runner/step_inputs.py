@@ -33,14 +33,17 @@ class StepInputs:
     def __init__(self, device: Device, plan: Plan, state_pool: Tensor | None = None) -> None:
         limits = plan.limits
         self._block_size = plan.block_size
-        self._tokens = device.mirror(len(_PADDING), limits.tokens, DType.INT32)
-        self._sequences = device.mirror(3, limits.sequences, DType.INT32)
+        # Each upload stalls a GPU's queue, so the tokens and the sequences go in one.
+        width = max(limits.tokens, limits.sequences)
+        self._mirror = device.mirror(len(_PADDING) + 3, width, DType.INT32)
+        tokens, sequences = np.s_[: len(_PADDING), : limits.tokens], np.s_[-3:, : limits.sequences]
+        self._tokens = self._mirror.host[tokens]
         self._tables = (GroupTables if plan.cache_groups.bundled else OneTable)(device, plan)
-        self._positions = self._tokens.host[1]
-        self._by_token = self._tokens.host.T
-        self._by_sequence = self._sequences.host.T
+        self._positions = self._tokens[1]
+        self._by_token = self._tokens.T
+        self._by_sequence = self._mirror.host[sequences].T
         self._by_token[:] = _PADDING
-        self._tokens.upload()
+        self._mirror.upload()
         self._used = (0, 0)
         bidirectional = plan.model.prefix_lm or plan.options.enable_prompt_embeds
         self._vision = vision = plan.model.vision
@@ -55,13 +58,13 @@ class StepInputs:
             device.mirror(1, limits.tokens, DType.INT32) if plan.long_rope_after else None
         )
 
-        self.tokens, positions, slots, self._sources = self._tokens.tensor
+        self.tokens, positions, slots, self._sources = self._mirror.tensor[tokens]
         self.rope_rows = self._rope_rows.tensor[0] if self._rope_rows else positions
         self._axes = self.axis_positions = None
         if vision and vision.rope_axes:
             self._axes = MultiAxisPositions(device, limits.tokens)
             self.rope_rows, self.axis_positions = self._axes.rope_rows, self._axes.positions
-        starts, counts, lengths = self._sequences.tensor
+        starts, counts, lengths = self._mirror.tensor[sequences]
         batches = [
             AttentionBatch(
                 positions=positions,
@@ -113,8 +116,7 @@ class StepInputs:
             self._by_sequence[len(ranges) : used_sequences] = 0
         self._used = (row, len(ranges))
         self._write_extras(chunks)
-        self._tokens.upload()
-        self._sequences.upload()
+        self._mirror.upload(columns=max(row, used_tokens))
         self._tables.write(chunks, self._positions[:row])
         if self._states:
             self._states.write(chunks)
@@ -126,18 +128,19 @@ class StepInputs:
         return row
 
     def _take_sampled(self, rows: int, sampled: Tensor) -> None:
+        import torch
+
         # A failed row holds no token. Its answer ends, but this step must still be valid.
-        tokens, valid = self.tokens[:rows], sampled.clamp(min=0)
-        if self._tokens.host[3, :rows].tolist() == list(range(rows)):
-            tokens.copy_(valid[:rows])  # steady decoding, in a third of the launches
+        tokens, sources = self.tokens[:rows], self._sources[:rows]
+        if self._tokens[3, :rows].tolist() == list(range(rows)):
+            torch.clamp(sampled[:rows], min=0, out=tokens)  # steady decoding, in one launch
         else:
-            sources = self._sources[:rows]
-            tokens.copy_(tokens.where(sources == _KNOWN, valid[sources]))
+            torch.where(sources == _KNOWN, tokens, sampled.clamp(min=0)[sources], out=tokens)
 
     def _write_run(self, row: int, chunk: Chunk[S]) -> None:
         (completion, start, end, _, draft), size = chunk, self._block_size
         positions = np.arange(start, end)
-        run = self._tokens.host[:, row : row + end - start]
+        run = self._tokens[:, row : row + end - start]
         run[0] = [*completion.tokens[start:end], *draft]
         run[1] = positions
         if blocks := completion.blocks[start // size : -(-end // size)]:
@@ -165,7 +168,7 @@ class StepInputs:
         if self._embeds and self._vision:
             for rows, embeddings in image_rows(chunks):
                 self._embeds.host[rows], given[rows] = embeddings, 1
-                self._tokens.host[0, rows] = self._vision.filler_token
+                self._tokens[0, rows] = self._vision.filler_token
                 but_images[rows] = self._positions[rows]
                 embedded_rows = max(embedded_rows, int(rows[-1]) + 1)
         self._extras.upload()
@@ -177,7 +180,7 @@ class StepInputs:
         if self._rope_rows is None or self._long_rope_after is None:
             return
         (rope_rows,), row = self._rope_rows.host, 0
-        rope_rows[:] = self._tokens.host[1]
+        rope_rows[:] = self._positions
         for sequence, start, end, *_ in chunks:
             rope_rows[row : row + end - start] += self._long_rope_after * sequence.long_rope
             row += end - start
