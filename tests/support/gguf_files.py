@@ -72,6 +72,23 @@ def read_gguf(path):
     return fields, {each.name: (each.data, each.tensor_type) for each in reader.tensors}
 
 
+def qwen3_5():
+    """Two key heads and six value heads of the real size, which llama.cpp stores in three tiles."""
+    metadata, tensors = read_gguf(FIXTURES / "qwen3_5_text.gguf")
+    sizes = {"state_size": 128, "time_step_rank": 6, "inner_size": 768}
+    metadata |= {f"qwen35.ssm.{name}": size for name, size in sizes.items()}
+    random = np.random.default_rng(0)
+    floats = {"ssm_conv1d.weight": (1280, 4), "ssm_dt.bias": 6, "ssm_norm.weight": 128}
+    own = {name: random.normal(0, 1, shape).astype(np.float32) for name, shape in floats.items()}
+    own |= {
+        "ssm_a": -random.uniform(0.1, 1, 6).astype(np.float32),
+        "ssm_beta_alpha.weight": random_blocks("F32", (12, 32)),
+        "attn_qkv_gate.weight": random_blocks("Q5_0", (2048, 32)),
+        "ssm_out.weight": random_blocks("Q4_K", (32, 768)),
+    }
+    return metadata, tensors | {f"blk.0.{name}": tensor for name, tensor in own.items()}
+
+
 def llama(types=("Q8_0",), *, width=256, tied=False):
     """The metadata and tensors of a model of one layer. Its matrices take the types in turn."""
     metadata = BYTE_TOKENS | {

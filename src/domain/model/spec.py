@@ -50,6 +50,8 @@ class Split:
     """For an expert's layers, the name of its last one, whose scales a share must keep to."""
     place: tuple[int, int] = (0, 1)
     """That expert's number, and how many its mixture has."""
+    tiles: int = 1
+    """GGUF deals a key head's value heads out to this many tiles. A rank has a run of each."""
 
 
 @attrs.frozen

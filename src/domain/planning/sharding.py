@@ -94,8 +94,8 @@ class Sharding:
     quantization: Quantization = UNQUANTIZED
 
     def sums(self, layer: LinearSpec) -> bool:
-        """A grouped layer never does, nor a rotated one if a rank's inputs end within a block."""
-        if layer.split is None or not layer.split.inputs:
+        """A grouped or tiled layer never does, nor a rotated one whose shares end in a block."""
+        if layer.split is None or not layer.split.inputs or layer.split.tiles > 1:
             return False
         if layer.split.expert:
             return True

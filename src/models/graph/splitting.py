@@ -16,7 +16,7 @@ from .nodes.attention import Attention, lineage
 from .nodes.experts import Experts
 from .nodes.latent import LatentAttention
 from .nodes.linear import GatedLinear, Head, Linear, Matmul
-from .nodes.recurrent import Gated, Recurrent
+from .nodes.recurrent import CausalConv, Gated, Recurrent, Scan
 from .nodes.rows import Activate
 
 # The plan admits only sizes that divide a recurrent op's heads, so equal runs are whole heads.
@@ -43,7 +43,7 @@ def split(nodes: Sequence[Node]) -> None:
             spread |= dict.fromkeys((node, *node.inputs), spread[node.inputs[0]])
     if not all(_can_read(node, spread) for node in nodes):
         return
-    for value, share in spread.items():
+    for value, share in (spread | _tiled(nodes)).items():
         value.split = share
     for node in nodes:
         if isinstance(node, GatedLinear):
@@ -53,9 +53,26 @@ def split(nodes: Sequence[Node]) -> None:
         elif isinstance(node, Head):
             node.spec = attrs.evolve(node.spec, split=Split())
         elif isinstance(node, Linear):
-            read = spread.get(node.inputs[0])
+            read = node.inputs[0].split if node.inputs[0] in spread else None
             own = attrs.evolve(read, inputs=True) if read else node.split
             node.spec = attrs.evolve(node.spec, split=own)
+
+
+def _tiled(nodes: Sequence[Node]) -> dict[Node, Split]:
+    """The values that go by value head, where those of one key head are not neighbours."""
+    tiled: dict[Node, Split] = {}
+    for node in nodes:
+        if isinstance(node, Scan) and node.spec.tiled:
+            for value in (node, *node.inputs[2:]):
+                size = value.width // node.spec.heads
+                tiled[value] = Split(head_size=size, tiles=node.tiles)
+        elif isinstance(node, Gated) and node.inputs[0] in tiled:
+            tiled |= dict.fromkeys((node, *node.inputs), tiled[node.inputs[0]])
+    for node in nodes:
+        if isinstance(node, CausalConv):
+            pairs = zip(node.convolved, node.writes, strict=True)
+            tiled |= {source: tiled[result] for source, result in pairs if result in tiled}
+    return tiled
 
 
 def _can_read(node: Node, spread: dict[Node, Split]) -> bool:

@@ -88,6 +88,12 @@ def in_head_order(rows: Tensor, head_order: tuple[int, ...]) -> Tensor:
     return heads[:, list(head_order)].flatten(0, 1)
 
 
+def by_rank(rows: Tensor, tiles: int, ranks: int) -> Tensor:
+    """Each rank's runs of all the tiles come together, so that its share is one run."""
+    runs: Tensor = rows.unflatten(0, (tiles, ranks, -1))
+    return runs.transpose(0, 1).flatten(0, 2)
+
+
 def _input_quantization(tensors: TensorReader, layer: str, scheme: W8A8) -> InputQuantization:
     if scheme.dynamic:
         return InputQuantization(symmetric=scheme.symmetric)

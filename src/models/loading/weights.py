@@ -28,7 +28,7 @@ from ..lora.slots import LoraSlots
 from ..parallel.ops import SplitNorm, SplitTable, SplitWeight
 from .balance import Gains, attention_gains, is_balanced, mlp_gains
 from .encodings.stored import StoredLayer
-from .layers import as_floats, as_stored, in_head_order, map_rows, read_layer
+from .layers import as_floats, as_stored, by_rank, in_head_order, map_rows, read_layer
 from .stored_experts import StoredExperts, inner_share
 from .tensors import TensorReader
 
@@ -264,6 +264,7 @@ class WeightLoader:
             inputs=len(inputs[sharding.rank]),
             outputs=layer.outputs,
             input_shares=inputs if layer.split and layer.split.inputs and not summed else None,
+            input_tiles=layer.split.tiles if layer.split else 1,
             output_shares=None if summed else outputs,
             int8_sums=sharding.sums_exactly(layer),
         )
@@ -276,6 +277,11 @@ class WeightLoader:
 
     def _read(self, layer: LinearSpec, rows: range, stored_as: str | None = None) -> Weight:
         layer = as_stored(layer, self.tensors)
+        if layer.split and not layer.split.inputs and (tiles := layer.split.tiles) > 1:
+            return map_rows(
+                self._read(attrs.evolve(layer, split=None), range(layer.outputs)),
+                lambda each: by_rank(each, tiles, self.plan.ranks)[rows.start : rows.stop],
+            )
         first, stored_rows = layer.stacked or (0, layer.outputs)
         if (runs := layer.runs) > 1:
             whole = attrs.evolve(layer, outputs=stored_rows, stacked=None, runs=1)

@@ -12,7 +12,7 @@ from ...domain.planning.lora import held_outputs
 from ...domain.planning.plan import Plan
 from ...ports.ops.lora import LoraOp, LoraWeights
 from ..loading.balance import Gains
-from ..loading.layers import in_head_order
+from ..loading.layers import by_rank, in_head_order
 from ..parallel.lora import SplitLora
 from .adapter import Factors
 
@@ -55,7 +55,14 @@ class LoraSlots:
             self._places.setdefault(layer.name, []).append(place)
         if plan.ranks > 1 and first.split and first.split.inputs:
             shares = plan.sharding.shares(first)[1]
-            return SplitLora(outputs=outputs, a=a, b=b, ranks=ranks, input_shares=shares)
+            return SplitLora(
+                outputs=outputs,
+                a=a,
+                b=b,
+                ranks=ranks,
+                input_shares=shares,
+                input_tiles=first.split.tiles,
+            )
         return LoraWeights(outputs=outputs, a=a, b=b, ranks=ranks)
 
     def clear(self, slot: int) -> None:
@@ -68,7 +75,8 @@ class LoraSlots:
 
         for layer, gains, a_slots, b_slots, ranks in self._places.get(name, ()):
             rows = held_outputs(layer, self._plan.sharding)
-            a, b = factors.a, _own_outputs(factors.b, layer)[:, rows.start : rows.stop]
+            a, b = _as_tiled(factors.a, _own_outputs(factors.b, layer), layer, self._plan.ranks)
+            b = b[:, rows.start : rows.stop]
             if gains.columns is not None:
                 a = a * gains.columns
             if gains.rows is not None:
@@ -78,6 +86,15 @@ class LoraSlots:
             a_slots[slot, : len(a)].copy_(a)
             b_slots[slot, :, : len(a)].copy_(panels.transpose(0, 1))
             ranks[slot].fill_(len(a))
+
+
+def _as_tiled(a: Tensor, b: Tensor, layer: LinearSpec, ranks: int) -> tuple[Tensor, Tensor]:
+    """An adapter keeps the value heads of a key head together, where a GGUF file has tiles."""
+    if (split := layer.split) is None or split.tiles == 1:
+        return a, b
+    heads = (a if split.inputs else b).unflatten(1, (-1, split.tiles, split.head_size))
+    tiled = heads.transpose(1, 2).flatten(1)
+    return (tiled, b) if split.inputs else (a, by_rank(tiled.T, split.tiles, ranks).T)
 
 
 def _own_outputs(b: Tensor, layer: LinearSpec) -> Tensor:

@@ -56,8 +56,11 @@ class Exchange:
             self._memory[purpose] = self._device.zeros((nbytes,), DType.UINT8)
         return self._memory[purpose][:nbytes].view(dtype).view(rows, width)
 
-    def gather(self, shares: Sequence[range], out: Tensor) -> tuple[Tensor, Step]:
-        """Where to write this rank's columns, and the step that fills `out` with everyone's."""
+    def gather(self, shares: Sequence[range], out: Tensor, tiles: int = 1) -> tuple[Tensor, Step]:
+        """Where to write this rank's columns, and the step that fills `out` with everyone's.
+
+        A share is a run of each of `out`'s tiles.
+        """
         import torch
 
         size, widest = len(shares), max(map(len, shares))
@@ -69,14 +72,15 @@ class Exchange:
             self._collective.all_gather(filled.view(-1), sent[:rows].view(-1))
             # Ranks that outnumber the KV heads hold copies of one share.
             parts = dict(zip(shares, filled.split(rows), strict=True))
-            torch.cat([part[:, : len(share)] for share, part in parts.items()], 1, out=out[:rows])
+            runs = [part[:, : len(share)].view(rows, tiles, -1) for share, part in parts.items()]
+            torch.cat(runs, 2, out=out[:rows].view(rows, tiles, -1))
 
         return sent[:, : len(shares[self._rank])], step
 
-    def gathered(self, x: Tensor, shares: Sequence[range]) -> tuple[Tensor, Step]:
+    def gathered(self, x: Tensor, shares: Sequence[range], tiles: int = 1) -> tuple[Tensor, Step]:
         """The whole rows, and the step that fills them from `x` and the others' shares."""
         whole = self.buffer("joined", len(x), shares[-1].stop, x.dtype)
-        part, gather = self.gather(shares, whole)
+        part, gather = self.gather(shares, whole, tiles)
 
         def step(rows: int) -> None:
             part[:rows].copy_(x[:rows])

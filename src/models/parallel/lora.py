@@ -20,6 +20,7 @@ class SplitLora(LoraWeights):
     """All of A and B, for a layer whose inputs are spread over the ranks."""
 
     input_shares: Sequence[range]
+    input_tiles: int
 
 
 class GatheringLora:
@@ -40,7 +41,7 @@ class GatheringLora:
     ) -> Command:
         if not isinstance(weights, SplitLora):
             return self._op.bind(x, weights, slots, out, norm=norm)
-        whole, fetch = self._exchange.gathered(x, weights.input_shares)
+        whole, fetch = self._exchange.gathered(x, weights.input_shares, weights.input_tiles)
         add = self._op.bind(whole, weights, slots, out, norm=norm)
 
         def run(shape: StepShape) -> None:

@@ -49,6 +49,7 @@ class SplitWeight:
     outputs: int
     input_shares: Sequence[range] | None
     """Where each rank's inputs go, if they must be gathered."""
+    input_tiles: int = 1
     output_shares: Sequence[range] | None
     """The outputs that each rank computes. None if each has a term of all of them."""
     int8_sums: bool
@@ -128,7 +129,7 @@ class _SplitLinear:
 
         fetch = None
         if weight.input_shares is not None:
-            x, fetch = self._exchange.gathered(x, weight.input_shares)
+            x, fetch = self._exchange.gathered(x, weight.input_shares, weight.input_tiles)
         own = weight.output_shares[self._rank]
         part, publish = self._exchange.gather(weight.output_shares, out)
         added = None if residual is None else residual[:, own.start : own.stop]

@@ -8,6 +8,7 @@ import pytest
 from hexinfer import LLM
 from hexinfer.adapters.distributed.kv_transfer import over_gloo, staging
 from support import across_devices, kv_transfer, rank_pool
+from support.gguf_files import qwen3_5, write_gguf
 from support.models import SMOLLM_135M, random_prompt, save_tiny_model
 from support.rank_pool import RemoteEngine, rank_processes
 
@@ -73,6 +74,21 @@ def test_the_bytes_sent_arrive_and_the_tokens_are_one_engines(
             sent = {item for rank in prefill.last_kv("prefill") for item in rank.items()}
             received = {item for rank in decode.last_kv("decode") for item in rank.items()}
             assert received == sent and len(sent) == {"tiny": 2 * 2 * 2, "smollm": 30 * 2 * 3}[name]
+
+
+def test_the_state_of_tiled_value_heads_goes_from_two_ranks_to_one(processes, tmp_path):
+    model, options = write_gguf(tmp_path / "m.gguf", *qwen3_5()), SMALL | {"max_model_len": 512}
+    prompt = {"prompt_token_ids": [n % 23 for n in range(300)]}
+    sampling = kv_transfer.greedy(4, logprobs=1)
+    sender = RemoteEngine(processes[:2], model, kv_role="prefill", kv_port=0, **options)
+    with contextlib.closing(sender), LLM(model, **options) as alone:
+        peer = sender.call(rank_pool.address)
+        with LLM(model, kv_role="decode", kv_peers=peer, **options) as llm:
+            llm.engine.kv_transfer.wait_for_peers()
+            params = sender.call(kv_transfer.prefill, prompt)
+            output = kv_transfer.decode(llm.engine, prompt, sampling, params)
+        assert output.num_cached_tokens
+        assert output.outputs == alone.generate(prompt, sampling)[0].outputs
 
 
 def test_the_gpus_checks_pass_with_a_cpu_staged_as_a_device(processes, tiny_model, monkeypatch):

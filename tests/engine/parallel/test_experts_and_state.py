@@ -1,7 +1,10 @@
 """Recurrent layers and experts, split among ranks."""
 
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, HexinferError, SamplingParams
 from hexinfer.domain.model.groups import GroupFormat, Offsets, Subscales
@@ -12,9 +15,12 @@ from hexinfer.models.loading.layers import as_floats
 from hexinfer.models.loading.stored_experts import inner_share
 from hexinfer.ports import Groups, Weight
 from hexinfer.testing.oracles.transformers import TinyModel, tiny_config
+from support import lora
 from support.families import SETTINGS
-from support.models import random_prompt
-from support.ranks import threaded_llm
+from support.gguf_files import qwen3_5, write_gguf
+from support.hybrid import save_hybrid_model
+from support.models import edit_json, oracle_logprobs, random_prompt
+from support.ranks import assert_as_one_rank, threaded_llm
 
 PARAMS = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 PROMPT = random_prompt(40)
@@ -50,6 +56,36 @@ def at_sizes_1_and_2(folder, model_type, settings=None, **options):
 def test_recurrent_layers_keep_size_1s_bits(tmp_path, model_type):
     expected, found = at_sizes_1_and_2(tmp_path, model_type)
     assert found == expected
+
+
+def test_so_do_the_tiled_value_heads_of_a_gguf_file(tmp_path):
+    model = write_gguf(tmp_path / "m.gguf", *qwen3_5())
+    assert_as_one_rank(model, 2, [{"prompt_token_ids": [*range(3, 24)]}], PARAMS, max_model_len=64)
+
+
+def save_tiled(folder, model):
+    """The hybrid of 2 key heads and 4 value heads, with those in a GGUF file's order."""
+    shutil.copytree(model, folder)
+    edit_json(folder / "config.json", gguf_tiled_value_heads=True)
+    tensors = load_file(model / "model.safetensors")
+    for name, tensor in tensors.items():
+        if "linear_attn" in name and ".norm." not in name:
+            values = tensor.T if "out_proj" in name else tensor
+            values = values[128:] if "qkv" in name or "conv1d" in name else values
+            values.copy_(values.unflatten(0, (4, -1))[[0, 2, 1, 3]].flatten(0, 1))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_an_adapter_follows_tiled_value_heads_on_one_rank_or_two(tmp_path, tmp_path_factory):
+    model = save_hybrid_model(tmp_path_factory.mktemp("base"))
+    adapter = lora.save_adapter(tmp_path / "adapter", model, only="linear_attn")
+    tiled, options = save_tiled(tmp_path / "tiled", model), {"enable_lora": True}
+    with LLM(tiled, threads=1, **options) as one, threaded_llm(tiled, 2, **options) as two:
+        [result] = one.generate([PROMPT], lora.GREEDY, lora_request=adapter, use_tqdm=False)
+        assert lora.answers(two, [PROMPT], adapter) == lora.answers(one, [PROMPT], adapter)
+    merged = lora.save_merged(tmp_path / "merged", model, adapter)
+    assert lora.worst_error(result, lambda tokens: oracle_logprobs(merged, tokens)) < 1e-3
 
 
 @pytest.mark.parametrize("model_type", ["nemotron_h", "gpt_oss", "gemma4"])

@@ -72,12 +72,22 @@ class CausalConv(Recurrent):
         return (CAUSAL_CONV,)
 
     @property
+    def sections(self) -> tuple[int, ...]:
+        """The widths of which each rank has a run."""
+        tiles = [each.split.tiles if each.split else 1 for each in self.writes]
+        return tuple(
+            each.width // count
+            for each, count in zip(self.writes, tiles, strict=True)
+            for _ in range(count)
+        )
+
+    @property
     def state(self) -> StateSpec:
-        return attrs.evolve(self.spec.state, sections=tuple(each.width for each in self.writes))
+        return attrs.evolve(self.spec.state, sections=self.sections)
 
     @property
     def shares(self) -> int:
-        return math.gcd(self.state.pieces, *(each.width for each in self.writes))
+        return math.gcd(self.state.pieces, *self.sections)
 
     @property
     def float32_parameters(self) -> int:
@@ -85,7 +95,7 @@ class CausalConv(Recurrent):
 
     def load(self, weights: WeightLoader) -> Bind:
         channels, read = self.spec.channels, weights.tensors.read
-        widths = [each.width for each in self.writes]
+        widths = self.sections
         kernels = read(f"{self.name}.weight", (channels, 1, self.spec.taps))[:, 0].T
         own = ConvWeights(
             weights.share(kernels, widths),
@@ -95,7 +105,7 @@ class CausalConv(Recurrent):
 
         def bind(binding: Binding) -> list[Command]:
             x, out = binding.joined(self.convolved), binding.buffer_of(self)
-            gates = [binding[each] for each in self.inputs[len(widths) :]]
+            gates = [binding[each] for each in self.inputs[len(self.writes) :]]
             op, batch = binding.step.runtime[CAUSAL_CONV], self.batch(binding)
             return [
                 op.bind(x, spec, own, batch, out, gates=(gates[0], gates[1]) if gates else None)
@@ -112,13 +122,16 @@ class Scan(Recurrent):
     limits: tuple[float, float] = (0.0, math.inf)
 
     @property
+    def tiles(self) -> int:
+        return self.spec.heads // self.spec.key_heads if self.spec.tiled else 1
+
+    @property
     def state(self) -> StateSpec:
-        return self.spec.state
+        return attrs.evolve(self.spec.state, sections=(1,) * self.tiles)
 
     @property
     def shares(self) -> int:
-        # A run of tiled heads takes every key head.
-        return 1 if self.spec.tiled else self.spec.key_heads
+        return self.spec.key_heads
 
     @property
     def float32_parameters(self) -> int:
@@ -131,9 +144,11 @@ class Scan(Recurrent):
     def decay(self, weights: WeightLoader) -> Decay:
         # In float64, so that the last bit is the same with any processor's exp.
         rate = -self.by_head(weights, "A_log").double().exp()
-        return Decay(
-            weights.share(rate), weights.share(self.by_head(weights, "dt_bias")), self.limits
-        )
+        bias = self.by_head(weights, "dt_bias")
+        return Decay(self.own_heads(weights, rate), self.own_heads(weights, bias), self.limits)
+
+    def own_heads(self, weights: WeightLoader, values: Tensor) -> Tensor:
+        return weights.share(values, [self.spec.heads // self.tiles] * self.tiles)
 
     def by_head(self, weights: WeightLoader, name: str) -> Tensor:
         return weights.tensors.read(f"{self.name}.{name}", (self.spec.heads,))
@@ -170,7 +185,7 @@ class MambaScan(Scan):
 
     def load(self, weights: WeightLoader) -> Bind:
         spec, decay = self.own_spec(weights.plan.ranks), self.decay(weights)
-        skip = weights.share(self.by_head(weights, "D"))
+        skip = self.own_heads(weights, self.by_head(weights, "D"))
 
         def bind(binding: Binding) -> list[Command]:
             inputs = ScanInputs(*(binding[each] for each in self.inputs))
