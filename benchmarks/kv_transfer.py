@@ -38,7 +38,8 @@ from hexinfer.ports.connector import TransferName
 
 BLOCK = 16
 TARGET = 0.7
-PAIRS = ((Layout.HND, Layout.HND), (Layout.NHD, Layout.NHD), (Layout.NHD, Layout.HND))
+HND, NHD = Layout.HND, Layout.NHD
+PAIRS = ((HND, HND), (NHD, NHD), (NHD, HND), (HND, NHD))
 
 
 class End:
@@ -63,6 +64,8 @@ class End:
         for layer in flat:
             for plane in layer.values():
                 plane.fill_(1)
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
         side = Side(1, layout, BLOCK)
         rank = Rank(sends=self.rank == 0, number=0, side=side, specs=self.specs, planes=flat)
         return connect(

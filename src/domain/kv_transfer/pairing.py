@@ -25,6 +25,7 @@ _ID = re.compile(r"[0-9a-f]{32}")
 # By the start of a fact's name: what differs, and the cure. The first that applies is reported.
 _DIFFERENCES = {
     "connector": ("transport", "Give both the same kv_connector in --kv-transfer-config."),
+    "nixl_protocol": ("wire format", "Run the same release of hexinfer on both."),
     "config.": ("model", "Serve the same model on both."),
     "weights": ("model", "Serve the same checkpoint on both."),
     "dtype": ("dtype", "Give both the same --dtype."),

@@ -90,6 +90,11 @@ class TransferPlan:
         both_nhd = self.prefill.layout is self.decode.layout is Layout.NHD
         return Layout.NHD if both_nhd else Layout.HND
 
+    def lies_by_token(self, side: Side) -> bool:
+        """Whether that side's runs of a piece end with each token, and so are short."""
+        narrowed = side.size < max(self.prefill.size, self.decode.size)
+        return side.layout is Layout.NHD and (self.wire_layout is Layout.HND or narrowed)
+
     def sources(self, heads: int, receiver: int) -> dict[int, range]:
         """For a plane of that many heads, those that `receiver` takes from each prefill rank."""
         holders: dict[range, list[int]] = {}

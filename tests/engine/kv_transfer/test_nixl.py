@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -47,6 +48,29 @@ def test_a_run_of_heads_in_a_block_is_one_descriptor(monkeypatch):
         monkeypatch.setattr(OverNixl, "_start", noting)
         check_random_bytes_arrive(WIDE, *pair, range(48), [5, 1, 3], [0, 4, 2])
     assert lengths == [2 * 16 * 512 * 4] * 9
+
+
+@pytest.mark.parametrize(
+    ("sender", "receiver"),
+    [
+        (Side(1, Layout.NHD, 16), Side(2, Layout.HND, 16)),
+        (Side(2, Layout.HND, 16), Side(1, Layout.NHD, 16)),
+        (Side(1, Layout.NHD, 16), Side(2, Layout.NHD, 16)),
+    ],
+)
+def test_a_side_that_lies_by_token_goes_through_buffers_in_turn(monkeypatch, sender, receiver):
+    """Each pair of ranks has six messages, and a slow reader."""
+    specs, lengths, start = WIDE * 6, [], OverNixl._start
+
+    def slowly(self, peer, ours, theirs):
+        lengths.extend(ours[:, 1].tolist())
+        time.sleep(0.01)
+        start(self, peer, ours, theirs)
+
+    with paired(specs, sender, receiver, **NIXL) as pair:
+        monkeypatch.setattr(OverNixl, "_start", slowly)
+        check_random_bytes_arrive(specs, *pair, range(96), [5, 1, 3, 7, 0, 2], [0, 4, 2, 6, 1, 7])
+    assert min(lengths) >= 3 * 16 * 512 * 4
 
 
 def test_with_only_tcp_between_them_both_sides_take_gloo(monkeypatch, caplog):

@@ -20,7 +20,7 @@ from ....ports.connector import KVConnector
 from .decode import DecodeConnector
 from .facts import gather_facts
 from .link import Rank, StatePool
-from .over_nixl import import_nixl
+from .over_nixl import NIXL_PROTOCOL, import_nixl
 from .prefill import PrefillConnector
 from .staging import Planes, as_bytes
 from .transport import Group, check_peers, claim_address
@@ -86,7 +86,7 @@ def connect(
     """The same for any cache, with no model."""
     group, rank = None, attrs.evolve(rank, connector=connector_of(options.kv_transfer_config))
     if rank.connector != GLOO:
-        facts = {**facts, "connector": rank.connector}
+        facts = {**facts, "connector": rank.connector, "nixl_protocol": NIXL_PROTOCOL}
     if ranks is not None:
         group = Group(ranks.store, "kv", rank.number, rank.side.size, ranks.host, _START_SECONDS)
     worker = TransferWorker(rank, group)

@@ -16,7 +16,7 @@ from ....domain.kv_transfer.pairing import Address, read_side
 from ....domain.kv_transfer.plan import Piece, Side, TransferPlan
 from ....domain.kv_transfer.state import StateRoutes
 from .over_gloo import OverGloo
-from .over_nixl import OverNixl
+from .over_nixl import OverNixl, Packing
 from .staging import Parcel, Planes, Rows, Spot
 from .transport import Group, dial
 
@@ -115,7 +115,8 @@ class Link:
 
     def _try_nixl(self, peers: range, host: str) -> None:
         cache = [plane for layer in self._rank.planes for plane in layer.values()]
-        nixl = OverNixl(self.group, peers, cache, host, sends=self._rank.sends)
+        packing = Packing(*map(self._plan.lies_by_token, (self._plan.prefill, self._plan.decode)))
+        nixl = OverNixl(self.group, peers, cache, host, packing, sends=self._rank.sends)
         if nixl.reaches:
             self._transport = nixl
             return

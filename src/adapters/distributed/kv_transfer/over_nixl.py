@@ -1,7 +1,8 @@
-"""Moving KV with NIXL: a decode rank reads a prefill rank's registered cache, with no staging.
+"""Moving KV with NIXL: a decode rank reads a prefill rank's registered memory.
 
 For each message the prefill rank says over gloo where its bytes lie, so neither side needs to know
-how the other's blocks are laid out.
+how the other's blocks are laid out. A read costs microseconds however short it is, so a side whose
+cache would take one for each token goes through a buffer instead.
 """
 
 import base64
@@ -14,22 +15,32 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ....domain.errors import HexinferError, one_line
-from .staging import Parcel, Spot
+from ....domain.kv_transfer.plan import MESSAGE_BYTES
+from .staging import Parcel, Spot, open_staging
 from .transport import PATIENCE, Group
 
+NIXL_PROTOCOL = "2"
 _TAG = 1
 _IN_FLIGHT = 4
 _PROBE_SECONDS = PATIENCE / 2
 _POLL_SECONDS = 0.001
 Extents = NDArray[np.int64]
 """[n, 2]: the address and the length of each run of bytes, in wire order."""
+
+
+class Packing(NamedTuple):
+    """Whether each side's messages go through a buffer beside its cache."""
+
+    prefill: bool
+    decode: bool
 
 
 def import_nixl() -> Any:
@@ -47,13 +58,28 @@ class OverNixl:
     """Each link has an agent of its own. Ending that is the one sure way to stop a read."""
 
     def __init__(
-        self, group: Group, peers: range, cache: Sequence[Tensor], host: str, *, sends: bool
+        self,
+        group: Group,
+        peers: range,
+        cache: Sequence[Tensor],
+        host: str,
+        packing: Packing,
+        *,
+        sends: bool,
     ) -> None:
         nixl, device = import_nixl(), cache[0].device
-        self._group, self._sends = group, sends
+        self._group, self._packing, self._sends = group, packing, sends
+        self._staging = open_staging(device)
+        _enter(device)
         self._place = ("DRAM" if device.type == "cpu" else "VRAM", device.index or 0)
         self._remotes: dict[int, tuple[str, tuple[str, int]]] = {}
         self._probe = cache[0].new_zeros(8)
+        # A prefill rank fills one of a peer's two buffers while the peer reads the other.
+        count = 2 * len(peers) * packing.prefill if sends else int(packing.decode)
+        room = self._staging.buffer_by_cache(count * MESSAGE_BYTES).view(count, MESSAGE_BYTES)
+        self._buffers = {
+            peer: deque(room[at :: len(peers)] if sends else room) for at, peer in enumerate(peers)
+        }
         self._reads: deque[Any] = deque()
         # Its own progress thread would spin on a core for as long as the link lasts.
         config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
@@ -64,7 +90,7 @@ class OverNixl:
             if ipaddress.ip_address(host).is_loopback:  # it would listen on every interface
                 settings += ",NET_DEVICES=lo"
             self._agent.create_backend("UCX", {"engine_config": settings})
-            storages = (each.untyped_storage() for each in (*cache, self._probe))
+            storages = (each.untyped_storage() for each in (*cache, self._probe, *room))
             regions = {(each.data_ptr(), each.nbytes(), self._place[1], "") for each in storages}
             self._agent.register_memory(sorted(regions), self._place[0])
             self.reaches = (self._let_probe if sends else self._probe_all)(peers)
@@ -109,8 +135,10 @@ class OverNixl:
     def _offer(self, parcels: Iterable[Parcel]) -> None:
         readers = set()
         with self._progressing():
-            for spots, _, peer in parcels:
-                self._group.send_bytes(peer, _TAG, extents_of(spots).tobytes())
+            for spots, nbytes, peer in parcels:
+                if (buffer := self._next_buffer(peer, nbytes)) is not None:
+                    self._staging.gather(spots, buffer)
+                self._group.send_bytes(peer, _TAG, _extents(spots, buffer).tobytes())
                 readers.add(peer)
             for peer in sorted(readers):
                 self._group.hear(peer, _TAG)
@@ -123,14 +151,25 @@ class OverNixl:
             theirs = np.frombuffer(said, np.int64).reshape(-1, 2)
             if theirs[:, 1].min() <= 0 or theirs[:, 1].sum() != nbytes:
                 raise ConnectionError(f"The peer's extents are not of {nbytes} bytes.")
-            self._start(peer, *matched(extents_of(spots), theirs))
-            self._wait_until_left(_IN_FLIGHT - 1)
+            buffer = self._next_buffer(peer, nbytes)
+            self._start(peer, *matched(_extents(spots, buffer), theirs))
+            # Taking a rank's next message tells it that the buffer of the last is free.
+            self._wait_until_left(0 if any(self._packing) else _IN_FLIGHT - 1)
+            if buffer is not None:
+                self._staging.scatter(spots, buffer)
             holders.add(peer)
         self._wait_until_left(0)
         # A prefill rank that had given up on this one may have reused the blocks.
         for peer in sorted(holders):
             self._group.say(peer, _TAG, {})
             self._group.hear(peer, _TAG)
+
+    def _next_buffer(self, peer: int, nbytes: int) -> Tensor | None:
+        """None if the message is read in place, as one page that is larger than a buffer is."""
+        if not (buffers := self._buffers[peer]) or nbytes > MESSAGE_BYTES:
+            return None
+        buffers.rotate()
+        return buffers[0][:nbytes]
 
     def _start(self, peer: int, ours: Extents, theirs: Extents) -> None:
         name, place = self._remotes[peer]
@@ -158,6 +197,7 @@ class OverNixl:
         done = threading.Event()
 
         def progress() -> None:
+            _enter(self._probe.device)
             with contextlib.suppress(Exception):  # the reader then times out
                 while not done.wait(_POLL_SECONDS):
                     self._agent.get_new_notifs()
@@ -179,6 +219,16 @@ class OverNixl:
             self.close()
             cause = str(error) if isinstance(error, ConnectionError) else one_line(error)
             raise ConnectionError(cause) from None
+
+
+def _enter(device: torch.device) -> None:
+    """UCX works in the CUDA context of the thread that calls it, and a new thread has none."""
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+
+
+def _extents(spots: Sequence[Spot], buffer: Tensor | None) -> Extents:
+    return extents_of(spots) if buffer is None else np.array([[buffer.data_ptr(), len(buffer)]])
 
 
 def extents_of(spots: Sequence[Spot]) -> Extents:

@@ -1,4 +1,4 @@
-"""Between a rank's cache and the contiguous host memory that a message is sent from."""
+"""Between a rank's cache and the contiguous memory that a message is sent from."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -52,7 +52,10 @@ class Parcel(NamedTuple):
 class Staging(Protocol):
     """One thread's. Each call has finished when it returns."""
 
-    def buffer(self, nbytes: int) -> Tensor: ...
+    def buffer(self, nbytes: int) -> Tensor:
+        """In the host's memory."""
+
+    def buffer_by_cache(self, nbytes: int) -> Tensor: ...
 
     def in_place(self, spots: Sequence[Spot]) -> Tensor | None:
         """The cache's own memory, if the network can use it as it lies."""
@@ -83,6 +86,8 @@ class HostStaging:
     def buffer(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8)
 
+    buffer_by_cache = buffer
+
     def in_place(self, spots: Sequence[Spot]) -> Tensor | None:
         plane, rows = spots[0]
         if len(spots) > 1 or rows.first is None or not spots[0].dense:
@@ -104,7 +109,7 @@ class HostStaging:
 
 
 class DeviceStaging:
-    """Through pinned memory, on a stream of its own, so that no step waits for it.
+    """To pinned or device memory, on a stream of its own, so that no step waits for it.
 
     The engine lends only blocks that no queued step writes, and captures graphs only at start-up.
     """
@@ -118,6 +123,10 @@ class DeviceStaging:
         with self._module.stream(self._stream):
             return torch.empty(nbytes, dtype=torch.uint8, pin_memory=self._stream is not None)
 
+    def buffer_by_cache(self, nbytes: int) -> Tensor:
+        with self._module.stream(self._stream):  # else a queued step might still be using it
+            return self._packed.new_empty(nbytes)
+
     def in_place(self, spots: Sequence[Spot]) -> Tensor | None:
         return None
 
@@ -129,7 +138,8 @@ class DeviceStaging:
                     torch.index_select(spot.plane, 0, self._index(spot.rows), out=part)
                 else:
                     part.copy_(spot.plane[spot.by_block(self._index(spot.rows))])
-            message.copy_(packed)  # waits for this stream alone
+            message.copy_(packed, non_blocking=True)
+            self._wait()
 
     def scatter(self, spots: Sequence[Spot], message: Tensor) -> None:
         with self._module.stream(self._stream):
@@ -141,8 +151,11 @@ class DeviceStaging:
                     else:
                         spot.plane[spot.by_block(self._index(spot.rows))] = part
             finally:
-                if self._stream is not None:
-                    self._stream.synchronize()
+                self._wait()
+
+    def _wait(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
 
     def _room(self, nbytes: int) -> Tensor:
         if len(self._packed) < nbytes:
