@@ -142,8 +142,10 @@ def build_any_engine(
                     "Run this script under torchrun, where each rank makes its own."
                 )
             ranks = resources.enter_context(_local_workers(os.fspath(model), choice))
-            planner = _among(ranks, choice.planner, choice.selection, options)
-            choice = choice._replace(planner=planner, plan=plan_or_advise(planner, options))
+            memories = _memories(ranks, choice.selection, options)
+            if len(set(memories)) > 1:  # the plan took them to be equal
+                planner = functools.partial(choice.planner, memories=memories)
+                choice = choice._replace(planner=planner, plan=plan_or_advise(planner, options))
         engine = _lead(choice, library, ranks, progress, resources)
         resources.pop_all()
     return engine
@@ -223,23 +225,21 @@ def _choose(
     draft = None if follows else open_draft(options, source, architecture, architectures or {})
     planner = _planner(architecture, draft, chosen)
     if ranks:
-        planner = _among(ranks, planner, chosen, options)
+        memories = _memories(ranks, chosen, options)
+        planner = functools.partial(
+            planner, rank=ranks.rank, neighbours=ranks.neighbours, memories=memories
+        )
     plan = plan_or_advise(planner, options)
     return _Choice(source, architecture, chosen, planner, plan, draft)
 
 
-def _among(
-    ranks: Ranks, planner: Callable[..., Plan], chosen: Selection, options: EngineOptions
-) -> Callable[..., Plan]:
-    """The planner of one of the ranks. All of them call it, and learn each other's memory."""
+def _memories(ranks: Ranks, chosen: Selection, options: EngineOptions) -> list[int]:
+    """Each rank's. All of them call it."""
     platform = chosen.adapter.platform
     if not platform.host_memory:
         require_accelerators(ranks.neighbours)
     own = memory_to_deal(platform, chosen.device, options, ranks.neighbours)
-    memories = [int(each) for each in ranks.share(str(own).encode())]
-    return functools.partial(
-        planner, rank=ranks.rank, neighbours=ranks.neighbours, memories=memories
-    )
+    return [int(each) for each in ranks.share(str(own).encode())]
 
 
 def _lead(

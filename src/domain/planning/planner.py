@@ -26,14 +26,14 @@ from .choices import (
     choose_quantization,
     step_tokens,
 )
-from .footprint import StepLimits, estimate_footprint, weight_bytes
+from .footprint import StepLimits, estimate_footprint, linear_bytes, weight_bytes
 from .kv_dtype import choose_dtype, choose_kv_dtype
 from .kv_layout import choose_layout
 from .lora import lora_bytes, with_lora_op
 from .options import EngineOptions
 from .plan import Plan
 from .sharding import choose_sharding, share_of_host
-from .stages import Stage, choose_stage
+from .stages import Stage, StageBytes, choose_stage, memory_to_deal
 from .vision import choose_images, vision_weight_bytes, vision_working_bytes
 
 # Beside its windows, a sequence is sure of room for a chunk of this many tokens.
@@ -69,10 +69,12 @@ def make_plan(
         )
     number, rank = divmod(rank, size)
     model = with_lora_op(model, options)
+    neighbours = neighbours or options.world_size
+    memories = (
+        memories or [memory_to_deal(platform, device, options, neighbours)] * options.world_size
+    )
     if platform.host_memory:
-        device = share_of_host(
-            device, (neighbours or options.world_size) * options.data_parallel_size
-        )
+        device = share_of_host(device, neighbours * options.data_parallel_size)
     dtype = choose_dtype(
         options.dtype, model, device, float32_activations=platform.float32_activations
     )
@@ -111,13 +113,14 @@ def make_plan(
     activation_dtype = DType.FLOAT32 if platform.float32_activations else dtype.value
     count_graphs = graphs.value and device.measures_graph_memory
     weigh = functools.partial(_held_bytes, dtype.value, quantization.value)
-    stage = choose_stage(
-        whole_model,
-        memories or [1] * options.world_size,
-        size,
-        number,
-        lambda each: weigh(_ANY_LINEAR, sharding.value.part_of(each.part_of(whole_model)), each),
-    )
+
+    def weigh_stage(each: Stage) -> StageBytes:
+        part = sharding.value.part_of(each.part_of(whole_model))
+        layers = (*part.linears, part.head)
+        read = sum(linear_bytes(layer, dtype.value, quantization.value) for layer in layers)
+        return StageBytes(weigh(_ANY_LINEAR, part, each), read)
+
+    stage = choose_stage(whole_model, memories, size, number, weigh_stage)
     own = stage.value.part_of(whole_model)
     if (stages := stage.value.count) > 1:
         model, cache_specs = sharding.value.part_of(own), stage.value.own("attention", cache_specs)

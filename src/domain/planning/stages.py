@@ -6,8 +6,9 @@ held once, and the logits are made where the sampler is.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import attrs
 
@@ -20,6 +21,15 @@ from .options import EngineOptions
 from .sharding import share_of_host
 
 _T = TypeVar("_T")
+# To even out the work, a stage's weights may pass their even share, while its cache has room.
+_MOST_OVER_EVEN = 1.2
+_ROOMY_FILL = 0.5
+
+
+class StageBytes(NamedTuple):
+    held: int
+    read: int
+    """By each step. Tables and image encoders take memory, and next to no time."""
 
 
 @attrs.frozen(kw_only=True)
@@ -56,15 +66,19 @@ def memory_to_deal(
 ) -> int:
     """What a rank counts for when a pipeline's layers are dealt out."""
     if platform.host_memory:
-        device = share_of_host(device, neighbours)
+        device = share_of_host(device, neighbours * options.data_parallel_size)
     share = options.gpu_memory_utilization or default_utilization(host_memory=platform.host_memory)
     return max(1, int(device.total_memory * share))
 
 
 def choose_stage(
-    model: ModelSpec, by_rank: Sequence[int], size: int, number: int, weigh: Callable[[Stage], int]
+    model: ModelSpec,
+    by_rank: Sequence[int],
+    size: int,
+    number: int,
+    weigh: Callable[[Stage], StageBytes],
 ) -> Decision[Stage]:
-    """Deals the layers out so that the fullest stage's weights fill the least of its memory.
+    """Gives the stages work in proportion to their memory, as far as their weights leave room.
 
     `by_rank` has each rank's memory, and a stage has `size` ranks.
     """
@@ -78,27 +92,43 @@ def choose_stage(
             f"{model.architecture} can be cut into {max(1, sections)} stages at most. "
             f"Run with --pipeline-parallel-size {max(1, sections)}."
         )
-    each = (
+    each = [
         weigh(Stage(number=min(at, 1), count=count, start=start, end=end))
         for at, (start, end) in enumerate(itertools.pairwise(cuts))
-    )
-    before = [0, *itertools.accumulate(each)]
+    ]
+    held, read = ([0, *itertools.accumulate(sizes)] for sizes in zip(*each, strict=True))
 
-    @functools.cache
-    def deal(stage: int, first: int) -> tuple[float, tuple[int, ...]]:
-        """The fullest share from this stage on, and where each of them ends."""
-        left = count - 1 - stage
-        choices = []
-        for end in range(first + 1, sections - left + 1) if left else (sections,):
-            fullest, ends = deal(stage + 1, end) if left else (0, ())
-            share = (before[end] - before[first]) / memories[stage]
-            choices.append((max(fullest, share), (end, *ends)))
-        return min(choices)
+    def fill(stage: int, first: int, end: int) -> float:
+        return (held[end] - held[first]) / memories[stage]
 
-    edges = (0, *deal(0, 0)[1])
+    least, _ = _deal(count, sections, fill)
+    allowed = max(least, min(_ROOMY_FILL, _MOST_OVER_EVEN * held[-1] / sum(memories)))
+
+    def work(stage: int, first: int, end: int) -> float:
+        fits = fill(stage, first, end) <= allowed
+        return (read[end] - read[first]) / memories[stage] if fits else math.inf
+
+    edges = (0, *_deal(count, sections, work)[1])
     *others, last = (str(end - first) for first, end in itertools.pairwise(edges))
     return Decision(
         Stage(number=number, count=count, start=cuts[edges[number]], end=cuts[edges[number + 1]]),
         f"the stages have {', '.join(others)} and {last} layers, and the first has the "
         "embeddings and the head",
     )
+
+
+def _deal(
+    count: int, sections: int, cost: Callable[[int, int, int], float]
+) -> tuple[float, tuple[int, ...]]:
+    """The least that the greatest `cost(stage, first, end)` can be, and where the stages end."""
+
+    @functools.cache
+    def onward(stage: int, first: int) -> tuple[float, tuple[int, ...]]:
+        left = count - 1 - stage
+        choices = []
+        for end in range(first + 1, sections - left + 1) if left else (sections,):
+            greatest, ends = onward(stage + 1, end) if left else (0, ())
+            choices.append((max(greatest, cost(stage, first, end)), (end, *ends)))
+        return min(choices)
+
+    return onward(0, 0)

@@ -131,6 +131,18 @@ def test_layers_are_dealt_out_by_memory(model):
             assert len(llm.plan.model.attention) == layers
 
 
+def test_an_embedding_table_counts_as_no_work_while_there_is_room():
+    """Llama 3 8B's table weighs as much as five layers in int8, and its head as half that."""
+    whole = plan_on("h100", model_spec(LLAMA_8B))
+    options = EngineOptions(pipeline_parallel_size=2, quantization="w8a8", quantize_lm_head=True)
+
+    def first_stages_layers(memory):
+        place = (whole.whole_model, whole.platform, whole.device)
+        return len(make_plan(*place, options, memories=[memory] * 2).model.attention)
+
+    assert (first_stages_layers(80 * GIB), first_stages_layers(6 * GIB)) == (15, 12)
+
+
 def test_stages_with_unlike_linear_backends_make_the_same_cuts():
     """Else some layers would run twice, or not at all."""
     whole = plan_on("h100", attrs.evolve(model_spec(LLAMA_8B), tied_embeddings=True))
