@@ -14,7 +14,7 @@ import torch
 
 from hexinfer import LLM, SamplingParams
 from hexinfer.adapters.reference import ReferenceAdapter
-from hexinfer.adapters.shared.torch_device import TorchDevice
+from hexinfer.adapters.shared.torch_device import Loop, TorchDevice
 from hexinfer.domain import StepLimits
 from hexinfer.domain.scheduling.scheduler import Scheduler
 from hexinfer.domain.scheduling.sequence import TokenSequence
@@ -32,7 +32,8 @@ class Babbler(TorchDevice):
         return self
 
     def compile(self, commands: Sequence[Command]) -> Program:
-        return self
+        """Only the sampling op's program does anything."""
+        return self if len(commands) == 1 else Loop(())
 
     def run(self, shape: StepShape) -> None:
         self._tokens[: shape.samples] = self._random.choices(WORDS, k=shape.samples)

@@ -58,7 +58,12 @@ def generate(llm: LLM, prompts: list[list[int]], tokens: int, **settings: object
         {"temperature": 0, "ignore_eos": True, "max_tokens": tokens, **settings}
     )
     given = [{"prompt_token_ids": prompt} for prompt in prompts]
-    return timed(lambda *_: llm.generate(given, params, use_tqdm=False), prompts, tokens)
+
+    def run(*_: object) -> None:
+        results = llm.generate(given, params, use_tqdm=False)
+        assert all(len(result.outputs[0].token_ids) == tokens for result in results)
+
+    return timed(run, prompts, tokens)
 
 
 def step_seconds(llm: LLM, batch: int, **settings: object) -> float:

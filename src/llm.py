@@ -20,7 +20,7 @@ from .domain import (
 )
 from .domain.errors import naming_prompt
 from .domain.requests.lora import LoRARequest
-from .domain.requests.outputs import join_deltas
+from .domain.requests.outputs import OutputJoiner
 from .domain.requests.pooling import (
     EmbeddingRequestOutput,
     PoolingParams,
@@ -229,9 +229,7 @@ class LLM:
         inbox: list[OutputDelta] = []
         with self._queued([request], inbox, {}):
             while True:
-                received = self._receive(inbox, 0)
-                del inbox[: len(received)]
-                for delta in received:
+                for delta in self._receive(inbox):
                     if delta.finish_reason == "error":
                         raise HexinferError(str(delta.stop_reason))
                     yield delta
@@ -247,8 +245,8 @@ class LLM:
         show_progress: bool,
     ) -> list[RequestOutput]:
         requests: list[Request] = []
-        # It only grows, so that an interrupt anywhere leaves no gap in a result.
         inbox: list[OutputDelta] = []
+        done: dict[int, OutputJoiner] = {}
         places: dict[str, int] = {}
         count = len(prompts)
         try:
@@ -257,26 +255,35 @@ class LLM:
                 with naming_prompt(place, count):
                     requests.append(prepare(prompts[place], params, lora_request=loras[place]))
             with self._queued(requests, inbox, places):
-                self._wait(inbox, places, show_progress and count > 1)
-            return list(_finished(requests, inbox, places).values())
+                self._wait(inbox, places, done, show_progress and count > 1)
+            return [_output(done[place], request) for place, request in enumerate(requests)]
         except KeyboardInterrupt as interrupt:
             # With a subclass, Python would no longer exit as an interrupted process does.
-            done = _finished(requests, inbox, places)
-            vars(interrupt)["outputs"] = [done.get(place) for place in range(count)]
+            vars(interrupt)["outputs"] = [
+                _output(done[place], requests[place]) if place in done else None
+                for place in range(count)
+            ]
             interrupt.add_note(f"Its `outputs` has the {len(done)} finished results of {count}.")
             raise
 
-    def _wait(self, inbox: list[OutputDelta], places: Mapping[str, int], show: bool) -> None:
-        seen, unfinished = 0, len(places)
-        with (terminal_progress if show else no_progress)("Generating", unfinished) as advance:
-            while unfinished:
-                for delta in self._receive(inbox, seen):
-                    seen += 1
+    def _wait(
+        self,
+        inbox: list[OutputDelta],
+        places: Mapping[str, int],
+        done: dict[int, OutputJoiner],
+        show: bool,
+    ) -> None:
+        """Deltas are joined as they come: kept, they would bring on full garbage collections."""
+        joiners = {request_id: OutputJoiner() for request_id in places}
+        with (terminal_progress if show else no_progress)("Generating", len(places)) as advance:
+            while len(done) < len(places):
+                for delta in self._receive(inbox):
+                    joiners[delta.request_id].add(delta)
                     if delta.finish_reason == "error":
                         place = places[delta.request_id]
                         _log.warning("The answer to prompt %d failed: %s", place, delta.stop_reason)
                     if delta.finished:
-                        unfinished -= 1
+                        done[places[delta.request_id]] = joiners[delta.request_id]
                         advance(1)
 
     @contextmanager
@@ -296,35 +303,23 @@ class LLM:
                     self.engine.abort(request_id)
                     self._inboxes.pop(request_id, None)
 
-    def _receive(self, inbox: list[OutputDelta], seen: int) -> list[OutputDelta]:
-        """Runs a step, unless another caller's has brought something new."""
+    def _receive(self, inbox: list[OutputDelta]) -> list[OutputDelta]:
+        """Empties the inbox, after a step unless another caller's has brought something."""
         with self._turn:
-            if len(inbox) == seen:
+            if not inbox:
                 if not self.engine.unfinished:
                     raise HexinferError(
                         "The request was dropped: a step failed, or the engine closed."
                     )
                 for delta in self.engine.step():
                     self._inboxes.get(delta.request_id, []).append(delta)
-            return inbox[seen:]
+            received = inbox.copy()
+            inbox.clear()
+            return received
 
 
-def _finished(
-    requests: Sequence[Request], deltas: Sequence[OutputDelta], places: Mapping[str, int]
-) -> dict[int, RequestOutput]:
-    """By place, in order."""
-    streams: list[list[OutputDelta]] = [[] for _ in requests]
-    for delta in deltas:
-        streams[places[delta.request_id]].append(delta)
-    return {
-        place: _output(stream, request)
-        for place, (stream, request) in enumerate(zip(streams, requests, strict=True))
-        if stream and stream[-1].finished
-    }
-
-
-def _output(deltas: Sequence[OutputDelta], request: Request) -> RequestOutput:
-    result = join_deltas(deltas, request.text, request.token_ids)
+def _output(joiner: OutputJoiner, request: Request) -> RequestOutput:
+    result = joiner.output(request.text, request.token_ids)
     for output in result.outputs if request.reply else ():
         request.parser().fill(output)
     return result

@@ -5,8 +5,6 @@ import functools
 import itertools
 import random
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from types import TracebackType
@@ -23,10 +21,10 @@ from ..domain.requests.generation_config import GenerationRules
 from ..domain.requests.lora import LoRARequest
 from ..domain.requests.outputs import OutputDelta
 from ..domain.requests.sampling import SamplingParams
-from ..domain.scheduling.scheduler import Chunk, Scheduler
+from ..domain.scheduling.scheduler import Scheduler
 from ..models.lora.adapter import Lora
 from ..models.vision.encoder import VisionEncoder
-from ..ports import NO_TOKEN, GrammarCompiler, Message, Tokenizer
+from ..ports import GrammarCompiler, Message, Tokenizer
 from ..ports.connector import KVConnector
 from ..ports.images import OpenImage
 from .images.encoding import ImageEncoding
@@ -35,19 +33,18 @@ from .kv_transfer.blocks import TransferBlocks
 from .kv_transfer.transfer import KVTransfer
 from .requests.chat_template import ChatTemplate
 from .requests.completion import Completion
-from .requests.grammar_workers import GrammarWorkers, NewToken
+from .requests.grammar_workers import GrammarWorkers
 from .requests.lora_library import LoraLibrary
 from .requests.model_rules import ModelRules
 from .requests.reader import Prompt, Request, RequestReader
-from .runner.model_runner import LaunchedStep, Runner
+from .runner.model_runner import Runner
 from .speculation.drafter import Drafter
 from .speculation.network import NetworkProposer
+from .step_loop import StepLoop
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Seconds that a step with nothing to run waits for a transfer.
-_PATIENCE = 0.005
 _TEMPLATES_KEPT = 8
 
 
@@ -139,9 +136,11 @@ class Engine:
         self._requests: dict[str, set[Completion]] = {}
         # The other answers to a prompt that this one is scoring. No delta comes before its scores.
         self._after_scores: dict[Completion, list[Completion]] = {}
-        self._grammar_workers = GrammarWorkers(plan.limits.sequences)
+        self._grammar_workers = GrammarWorkers(grammars, plan.limits.sequences)
         self._drafter = Drafter(plan, self._scheduler, self._grammar_workers, tokenizer, network)
-        self._launched: deque[LaunchedStep] = deque()
+        self._loop = StepLoop(
+            plan, self._scheduler, self._drafter, self._grammar_workers, self._transfer_blocks
+        )
         self._numbers = itertools.count()
         self._seeds = random.Random(plan.options.seed)
         self._lock = threading.RLock()
@@ -291,7 +290,8 @@ class Engine:
                 self._late_aborts = None
             for request_id in aborted:
                 self.abort(request_id)
-            return [delta for delta in deltas if delta.request_id not in aborted]
+                deltas = [delta for delta in deltas if delta.request_id != request_id]
+            return deltas
 
     def logits(self, token_ids: Sequence[int]) -> "Tensor":
         """float32 [tokens, vocab_size], on the host: row `i` predicts the token after `i`."""
@@ -370,76 +370,20 @@ class Engine:
             self._transfer_blocks.forget(completion)
         self._requests.clear()
         self._after_scores.clear()
-        self._grammar_workers.forget()
         if self._encoding:
             self._encoding.reset()
-        self._scheduler.reset()
-        self._drafter.reset()
-        self._launched.clear()
+        self._loop.reset()
 
     def _step(self, runner: Runner) -> list[OutputDelta]:
         self._transfer_blocks.settle()
         encoded = self._encoding and self._encoding.advance(idle=not self._scheduler.running)
-        chunks, now = self._scheduler.schedule(), time.monotonic()
-        for chunk in chunks:
-            chunk.sequence.scheduled_at = chunk.sequence.scheduled_at or now
-        before, stages = self._launched[-1] if self._launched else None, self.plan.stage.count
-        if stages == 1:
-            wait = self._drafter.add_drafts(chunks)
-        elif wait := not before and self._holds_everyone(chunks):
-            self._drafter.add_drafts(chunks)
-        launched = runner.launch(chunks, before, wait=wait) if chunks else None
-        due = before and (not launched or len(self._launched) + 1 >= stages)
-        deltas = self._collect(self._launched.popleft()) if due else []
-        self._transfer_blocks.start_fetches()
-        if self._requests and not (launched or before or encoded or self._grammar_workers.wait()):
-            self._transfer_blocks.settle(_PATIENCE)
-        if launched and launched.sample_rows is None:
-            deltas += self._collect(launched)
-            if before is None:
-                self._drafter.note_time()
-        elif launched:
-            self._launched.append(launched)
-        for completion, delta in self._grammar_workers.finished():
-            if completion in self._requests.get(completion.request_id, ()):
-                deltas.append(self._report(completion, delta))
-        return deltas
-
-    def _holds_everyone(self, chunks: Sequence[Chunk[Completion]]) -> bool:
-        """Then a pipeline has nothing else to run, and can wait for a step with drafts."""
-        sampling = sum(chunk.samples for chunk in chunks)
-        return sampling == len(self._scheduler.running) and not self._scheduler.waiting
-
-    def _collect(self, step: LaunchedStep) -> list[OutputDelta]:
-        deltas = []
-        structured: list[NewToken] = []
-        for wait in step.results:
-            for row, token, logprobs in wait():
-                completion = row.completion
-                if completion.finished:
-                    continue
-                if row.draft_token != NO_TOKEN:
-                    if not completion.confirms(row.draft_token, row.position):
-                        continue
-                    self._drafter.accepted += 1
-                if row.target == NO_TOKEN or token == NO_TOKEN:
-                    if completion.export is not None and token != NO_TOKEN:
-                        self._transfer_blocks.export(completion)
-                    if completion.matcher and token != NO_TOKEN and not completion.foresaw(token):
-                        structured.append((completion, token, logprobs))
-                    else:
-                        deltas.append(self._report(completion, completion.accept(token, logprobs)))
-                elif completion.prompt_logprobs is not None:
-                    completion.prompt_logprobs.append(logprobs)
-        self._grammar_workers.submit(structured)
-        return deltas
-
-    def _report(self, completion: Completion, delta: OutputDelta) -> OutputDelta:
-        for sibling in self._after_scores.pop(completion, ()):
-            self._scheduler.add(sibling)
-        if delta.finish_reason is not None:
-            delta.finished = self._retire(completion)
-        return delta
+        accepted = self._loop.step(runner, may_rest=bool(self._requests) and not encoded)
+        for completion, delta in accepted:
+            for sibling in self._after_scores.pop(completion, ()):
+                self._scheduler.add(sibling)
+            if delta.finish_reason is not None:
+                delta.finished = self._retire(completion)
+        return [delta for _, delta in accepted]
 
     def _retire(self, completion: Completion) -> bool:
         """Returns whether it was its request's last."""

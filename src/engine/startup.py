@@ -22,9 +22,9 @@ from .core import Engine
 from .parallel.broadcast import BroadcastDevice
 from .parallel.pipeline import Handoff, PipelineRunner
 from .requests.lora_library import LoraLibrary
-from .runner.bound_model import EagerProgram
 from .runner.loading import Startup, load_rank
 from .runner.model_runner import Runner
+from .runner.programs import EagerProgram
 from .speculation.loading import DraftFiles, DraftLoader
 
 _log = logging.getLogger("hexinfer")

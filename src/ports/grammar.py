@@ -1,9 +1,10 @@
 """The grammar port: which tokens may come next in a structured answer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from ..domain.chat.reply import Reply
+from ..domain.errors import RequestError
 from ..domain.requests.structured import StructuredOutputsParams
 
 
@@ -13,6 +14,10 @@ class Matcher(Protocol):
     @property
     def allowed(self) -> int:
         """Bit `t` allows token `t`. The end tokens are allowed wherever the text may end."""
+
+    @property
+    def packed(self) -> bytes | memoryview:
+        """The same bits as little-endian bytes, of any length."""
 
     @property
     def complete(self) -> bool:
@@ -37,3 +42,9 @@ class Matcher(Protocol):
 class GrammarCompiler(Protocol):
     def compile(self, shape: StructuredOutputsParams | Reply, end_ids: Collection[int]) -> Matcher:
         """The start of a grammar, or a `RequestError`. Any thread may call it."""
+
+    def advance(self, steps: Sequence[tuple[Matcher, int]]) -> list[RequestError | None]:
+        """Advances each of its matchers by a token, and returns what each would have raised.
+
+        It may take long, and any thread may call it.
+        """

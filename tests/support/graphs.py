@@ -8,9 +8,18 @@ from hexinfer.adapters.reference.attention import ReferenceAttention
 from hexinfer.adapters.shared.torch_device import TorchDevice
 from hexinfer.adapters.shared.triton.graphs import GraphProgram
 from hexinfer.domain import Platform
+from hexinfer.engine.runner.programs import EagerProgram
 from hexinfer.ports import Kernels
 
 from .adapters import FakeAdapter
+
+
+def capturable(commands):
+    """Each op's command, as a GPU's would be."""
+    return [
+        SimpleNamespace(run=each.run, capturable=not isinstance(each, EagerProgram))
+        for each in commands
+    ]
 
 
 class Graphs(TorchDevice, ReferenceAttention):
@@ -27,8 +36,7 @@ class Graphs(TorchDevice, ReferenceAttention):
         return super().attend(queries, spec, batch, cache, out)
 
     def compile(self, commands):
-        capturable = [SimpleNamespace(run=each.run, capturable=True) for each in commands]
-        return GraphProgram(capturable, (4, 2, 1), self.capture, self.mixed)
+        return GraphProgram(capturable(commands), (4, 2, 1), self.capture, self.mixed)
 
     def capture(self, work):
         tensor = getattr(self.batch, self.stale) if self.stale else torch.zeros(1)

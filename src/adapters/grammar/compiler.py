@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from ...domain.chat.reply import Reply
 from ...domain.errors import RequestError
 from ...domain.requests.structured import StructuredOutputsParams
 from ...ports import Matcher, OpenTokenizer
+from .batch import MatcherBatches
 from .custom_input import InputMatcher, Quoting
 from .lark import structure_grammars
 from .matchers import EitherMatcher, GrammarMatcher, refusal
@@ -41,9 +42,13 @@ class LLGuidanceCompiler:
         self._lock = threading.Lock()
         self._starting = threading.Lock()
         self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile_on_a_deep_stack)
+        self._batches = MatcherBatches()
 
     def compile(self, shape: StructuredOutputsParams | Reply, end_ids: Collection[int]) -> Matcher:
         return self._compiled(shape, frozenset(end_ids)).copy()
+
+    def advance(self, steps: Sequence[tuple[Matcher, int]]) -> list[RequestError | None]:
+        return self._batches.advance(steps)
 
     def _compile_on_a_deep_stack(
         self, shape: StructuredOutputsParams | Reply, end_ids: frozenset[int]
@@ -56,7 +61,7 @@ class LLGuidanceCompiler:
             with self._starting:
                 usual = threading.stack_size(_STACK_BYTES)
                 try:
-                    compiled = worker.submit(self._compile, shape, sum(1 << t for t in end_ids))
+                    compiled = worker.submit(self._compile, shape, end_ids)
                 finally:
                     threading.stack_size(usual)
             try:
@@ -66,7 +71,7 @@ class LLGuidanceCompiler:
             except (ValueError, RecursionError) as error:
                 raise refusal(str(error)) from None
 
-    def _compile(self, shape: StructuredOutputsParams | Reply, ends: int) -> Matcher:
+    def _compile(self, shape: StructuredOutputsParams | Reply, ends: frozenset[int]) -> Matcher:
         if isinstance(shape, Reply) and shape.is_json_or_calls and shape.choice.tools:
             calls = attrs.evolve(shape.choice, required=True)
             sides = (

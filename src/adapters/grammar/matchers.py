@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -20,38 +20,69 @@ _REASON_LENGTH = 400
 
 @attrs.define
 class GrammarMatcher:
-    _matcher: LLMatcher
+    inner: LLMatcher
     _vocabulary: Vocabulary
-    _ends: int
+    _ends: Collection[int]
     _inputs: Mapping[str, InputMatcher] = attrs.Factory(dict)
     """At the start of each custom tool's input, by the name of the capture that its call makes."""
     _input: InputMatcher | None = None
     _tokens: list[int] = attrs.Factory(list)
-    allowed: int = 0
+    packed: bytes | memoryview = b""
+    _allowed: int | None = None
     accepting: bool = False
     complete: bool = False
+
+    @property
+    def allowed(self) -> int:
+        if self._allowed is None:
+            self._allowed = int.from_bytes(self.packed, "little")
+        return self._allowed
+
+    @property
+    def in_input(self) -> bool:
+        return self._input is not None
+
+    @property
+    def mask_bytes(self) -> int:
+        return self._vocabulary.mask_bytes
 
     def advance(self, token: int) -> None:
         taken = [token] if self._input is None else self._input.advance(token)
         if taken:
             self._input = None
-            self._matcher.consume_tokens(taken)
+            self.inner.consume_tokens(taken)
             self._tokens += taken
         self.compute_mask()
 
+    def advanced(self, token: int, mask: memoryview) -> None:
+        """In place of `advance`, outside an input: `inner` has taken the token, and gave `mask`."""
+        self._tokens.append(token)
+        self._take_mask(mask)
+
     def compute_mask(self) -> None:
-        matcher, vocabulary = self._matcher, self._vocabulary
-        mask = 0 if self._input else int.from_bytes(matcher.compute_bitmask(), "little")
-        if mask >> vocabulary.input & 1:
+        mask = bytearray(self.mask_bytes if self._input else self.inner.compute_bitmask())
+        self._take_mask(memoryview(mask))
+
+    def _take_mask(self, mask: memoryview) -> None:
+        matcher, vocabulary = self.inner, self._vocabulary
+        if mask[vocabulary.input >> 3] >> (vocabulary.input & 7) & 1:
             self._input = self._called_input().copy()
-        text = (self._input.mask(matcher) if self._input else mask) & vocabulary.usable
+        if self._input:
+            mask[:] = self._input.mask(matcher).to_bytes(len(mask), "little")
         # llguidance never raises: it stays in an error state, in which it allows its end token.
         for each in (matcher, self._input.inner) if self._input else (matcher,):
             if each.is_error():
                 raise refusal(each.get_error())
-        self.accepting = matcher.is_accepting()
-        self.complete = self.accepting and not text
-        self.allowed = text | self._ends if self.accepting else text
+        for token in vocabulary.unusable:
+            mask[token >> 3] &= ~(1 << (token & 7))
+        self.accepting, self.complete = matcher.is_accepting(), False
+        if self.accepting:
+            # A stop token may lie past the tokenizer's, in a model's padding.
+            text = bytearray(mask).ljust(max(self._ends) // 8 + 1, b"\0")
+            self.complete, mask = text == bytes(len(text)), memoryview(text)
+            for token in self._ends:
+                mask[token >> 3] |= 1 << (token & 7)
+        self.packed, self._allowed = mask, None
 
     def accepts_without(self, tail: str) -> bool:
         if self._input:
@@ -62,7 +93,7 @@ class GrammarMatcher:
             count += 1
             recent = index.decode_bytes([self._tokens[-count]]) + recent
         kept = index.greedy_tokenize(recent[: recent.rfind(dropped)].decode(errors="replace"))
-        matcher = self._matcher.deep_copy()
+        matcher = self.inner.deep_copy()
         if matcher.rollback(count) and matcher.validate_tokens(kept) == len(kept):
             return matcher.consume_tokens(kept) and matcher.is_accepting()
         return False
@@ -70,13 +101,13 @@ class GrammarMatcher:
     def copy(self) -> Matcher:
         return attrs.evolve(
             self,
-            matcher=self._matcher.deep_copy(),
+            inner=self.inner.deep_copy(),
             input=self._input and self._input.copy(),
             tokens=self._tokens.copy(),
         )
 
     def _called_input(self) -> InputMatcher:
-        captures = [name for name, _ in self._matcher.get_captures() if name in self._inputs]
+        captures = [name for name, _ in self.inner.get_captures() if name in self._inputs]
         return self._inputs[captures[-1]]
 
 
@@ -89,6 +120,13 @@ class EitherMatcher:
     @property
     def allowed(self) -> int:
         return self._matchers[0].allowed | self._matchers[-1].allowed
+
+    @property
+    def packed(self) -> bytes | memoryview:
+        if len(self._matchers) == 1:
+            return self._matchers[0].packed
+        allowed = self.allowed
+        return allowed.to_bytes(-(-allowed.bit_length() // 8), "little")
 
     @property
     def complete(self) -> bool:

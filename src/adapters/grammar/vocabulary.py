@@ -34,7 +34,8 @@ class Vocabulary:
         ]
         extended = json.dumps(definition | {"added_tokens": [*added, *ours]})
         self.index = LLTokenizer(extended, eos_token=self.end)
-        self.usable = (1 << size) - 1
+        self.mask_bytes = -(-(size + 2) // 32) * 4
+        self.unusable = [self.end, self.input]
         self.special: dict[str, int] = {}
         """The tokens that llguidance does not read as text, by their spelling."""
         for entry in added:
@@ -43,7 +44,7 @@ class Vocabulary:
                 if markup is None or (entry["special"] and text not in markup):
                     self.special[tokenizer.decode([token])] = token
             elif tokenizer.decode([token, token]) not in (text * 2, (text * 2).removeprefix(" ")):
-                self.usable &= ~(1 << token)  # the grammar and the answer would read it differently
+                self.unusable.append(token)  # the grammar and the answer would read it differently
         if markup is not None:
             self.index = LLTokenizer(TokenizerWrapper(self._respelled()))
 

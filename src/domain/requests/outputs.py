@@ -1,6 +1,6 @@
 """What requests give back, whole or as it comes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import attrs
@@ -18,8 +18,35 @@ class Logprob:
     decoded_token: str
 
 
-TokenLogprobs = dict[int, Logprob]
+TokenLogprobs = Mapping[int, Logprob]
 """One position: the token that stands there comes first, then the likeliest ones."""
+
+
+class PackedLogprobs(TokenLogprobs):
+    """It makes each `Logprob` as it is read. Kept, so many would bring on full collections."""
+
+    __slots__ = ("_logprobs", "_rank", "_texts", "_tokens")
+
+    def __init__(
+        self, rank: int, tokens: Sequence[int], logprobs: Sequence[float], texts: Sequence[str]
+    ) -> None:
+        """The position's own token comes first, and then the likeliest, which may have it too."""
+        self._rank, self._tokens, self._logprobs, self._texts = rank, tokens, logprobs, texts
+
+    def __getitem__(self, token: int) -> Logprob:
+        if token not in self._tokens:
+            raise KeyError(token)
+        place = self._tokens.index(token)
+        return Logprob(self._logprobs[place], place or self._rank, self._texts[place])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(dict.fromkeys(self._tokens))
+
+    def __len__(self) -> int:
+        return len({*self._tokens})
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 @attrs.define(kw_only=True)
@@ -93,31 +120,41 @@ class RequestOutput:
     """False while `AsyncLLM.generate` has more to yield."""
 
 
+class OutputJoiner:
+    """One request's whole output. It is made of its stream, so the two cannot differ."""
+
+    def __init__(self) -> None:
+        self._answers: dict[int, tuple[OutputDelta, CompletionOutput, list[str]]] = {}
+
+    def add(self, delta: OutputDelta) -> None:
+        if delta.index not in self._answers:
+            answer = CompletionOutput(delta.index, logprobs=None if delta.logprobs is None else [])
+            self._answers[delta.index] = (delta, answer, [])
+        _, answer, texts = self._answers[delta.index]
+        texts.append(delta.text)
+        answer.token_ids += delta.token_ids
+        if answer.logprobs is not None:
+            answer.logprobs += delta.logprobs or ()
+        answer.finish_reason, answer.stop_reason = delta.finish_reason, delta.stop_reason
+
+    def output(self, prompt: str | None, prompt_token_ids: Iterable[int]) -> RequestOutput:
+        for _, answer, texts in self._answers.values():
+            answer.text = "".join(texts)
+        first = self._answers[0][0]
+        return RequestOutput(
+            request_id=first.request_id,
+            prompt=prompt,
+            prompt_token_ids=list(prompt_token_ids),
+            outputs=[self._answers[index][1] for index in sorted(self._answers)],
+            prompt_logprobs=first.prompt_logprobs,
+            num_cached_tokens=first.num_cached_tokens,
+        )
+
+
 def join_deltas(
     deltas: Iterable[OutputDelta], prompt: str | None, prompt_token_ids: Iterable[int]
 ) -> RequestOutput:
-    """One request's whole output. It is made of its stream, so the two cannot differ."""
-    answers: dict[int, list[OutputDelta]] = {}
+    joiner = OutputJoiner()
     for delta in deltas:
-        answers.setdefault(delta.index, []).append(delta)
-    first = answers[0][0]
-    return RequestOutput(
-        request_id=first.request_id,
-        prompt=prompt,
-        prompt_token_ids=list(prompt_token_ids),
-        outputs=[_join_completion(answers[index]) for index in sorted(answers)],
-        prompt_logprobs=first.prompt_logprobs,
-        num_cached_tokens=first.num_cached_tokens,
-    )
-
-
-def _join_completion(deltas: list[OutputDelta]) -> CompletionOutput:
-    scored = deltas[0].logprobs is not None
-    return CompletionOutput(
-        index=deltas[0].index,
-        text="".join(delta.text for delta in deltas),
-        token_ids=[token for delta in deltas for token in delta.token_ids],
-        logprobs=[step for delta in deltas for step in delta.logprobs or ()] if scored else None,
-        finish_reason=deltas[-1].finish_reason,
-        stop_reason=deltas[-1].stop_reason,
-    )
+        joiner.add(delta)
+    return joiner.output(prompt, prompt_token_ids)

@@ -178,6 +178,11 @@ class Scheduler(Generic[S]):
         draft = draft[: end - chunk.end]
         return chunk._replace(end=chunk.end + len(draft), draft=draft)
 
+    def take_back(self, sequence: S) -> None:
+        """The last step gives it no token, so that position will run again. Not with a state."""
+        sequence.computed -= 1
+        sequence.in_flight -= 1
+
     def reset(self) -> None:
         """Forgets every sequence and everything cached. Held blocks stay held."""
         self._allocator.reset()

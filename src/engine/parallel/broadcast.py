@@ -24,7 +24,7 @@ from ...domain.errors import HexinferError
 from ...domain.planning.stages import Stage
 from ...ports import Command, Device, HostArray, Mirror, Program, StepShape
 from ...ports.collective import Ranks
-from ..runner.bound_model import Programs
+from ..runner.programs import Programs
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,8 +9,9 @@ from ...domain.scheduling.scheduler import Chunk
 from ...ports import StepShape
 from ...ports.collective import Ranks
 from ..requests.completion import Completion
-from ..runner.bound_model import BoundModel, EagerProgram, Programs
+from ..runner.bound_model import BoundModel
 from ..runner.model_runner import LaunchedStep, Runner
+from ..runner.programs import EagerProgram, Programs
 from ..runner.sampler import Sampled
 
 if TYPE_CHECKING:
@@ -81,11 +82,10 @@ class PipelineRunner(Runner):
         def finish() -> list[Sampled]:
             while handoff.receive.count < number:  # earlier ones may have been dropped
                 programs.take_back.run(shape)
-            groups = self._sampler.slices(rows) if rows else ()
-            return [
-                sampled
-                for group in groups
-                for sampled in self._sample(programs.head, shape, group, recorded)()
-            ]
+            sampled = []
+            for group in self._sampler.slices(rows) if rows else ():
+                self._run(programs.head, shape, group)
+                sampled += self._sample(group, recorded)()
+            return sampled
 
-        return LaunchedStep([finish], None if wait else {})
+        return LaunchedStep(shape, (), None if wait else {}, [finish])

@@ -1,9 +1,12 @@
 """Keeping strings out of an answer, however its tokens would spell them."""
 
 import copy
+import functools
 from collections.abc import Collection, Iterator
 
 from .vocabulary import Vocabulary
+
+_MASKS_KEPT = 32
 
 
 class BadWords:
@@ -23,7 +26,8 @@ class BadWords:
         unseen = [token for token in hidden if token < len(spellings)]
         self._visible = ~sum(1 << token for token in unseen)
         self._named = {t for t in unseen if any(spellings[t] in word for word in self._words)}
-        self._always = vocabulary.containing(self._words)
+        self.always = vocabulary.containing(self._words) & self._visible
+        """The tokens that hold a whole word, as bits."""
         # For each beginning of a word, the rests that one token could supply.
         self._endings: dict[bytes, list[bytes]] = {}
         for word in self._words:
@@ -31,6 +35,10 @@ class BadWords:
                 if vocabulary.begins_a_token(word[cut:]):
                     self._endings.setdefault(word[:cut], []).append(word[cut:])
         self._cuts = sorted({len(beginning) for beginning in self._endings})
+        visible = self._visible
+        self._starting_with = functools.lru_cache(_MASKS_KEPT)(
+            lambda rests: vocabulary.starting_with(rests) & visible
+        )
         self._opaque = () if all(map(str.isascii, words)) else vocabulary.opaque
         # The end of the answer: as it is shown, with the named tokens too, and as tokens.
         self._shown = self._spelled = b""
@@ -49,14 +57,13 @@ class BadWords:
                 self._recent = (*self._recent, token)[keep:]
                 self._shown = self._decode(self._recent)[keep:]
 
-    def banned(self) -> int:
-        """As bits."""
+    def completing(self) -> int:
+        """As bits, the tokens that would complete a word here, beside those of `always`."""
         rests = {rest for tail in {self._shown, self._spelled} for rest in self._rests(tail)}
-        banned = self._always | (self._vocabulary.starting_with(rests) if rests else 0)
+        banned = self._starting_with(frozenset(rests)) if rests else 0
         for token in self._opaque:
             text = self._decode((*self._recent, token))
-            banned |= any(word in text for word in self._words) << token
-        banned &= self._visible
+            banned |= (any(word in text for word in self._words) << token) & self._visible
         for token in self._named:
             text = self._spelled + self._vocabulary.spellings[token]
             spelling = self._vocabulary.spellings[token]

@@ -19,6 +19,8 @@ _RULED_OUT = (
     "Every token is ruled out here, unless the logits are not finite. Loosen the grammar, "
     "allowed_token_ids, bad_words or min_tokens."
 )
+_MASKS_APART = 4
+_Followed = bool | RequestError
 
 
 class Completion(TokenSequence):
@@ -60,10 +62,14 @@ class Completion(TokenSequence):
             self.offered = len(prompt) - 1 if self.reusable is None else 0
         self.lookup: PromptLookup | None = None
         self.ahead: list[Lookahead] = []
-        """For each of its draft tokens, if it `needs_host`."""
+        """For each of its draft tokens, if it `follows_tokens`."""
         self.drafts_from = room if rules and rules.follows_tokens else len(prompt)
         self.scheduled_at = 0.0
-        self.filter = request.filter and request.filter.copy()
+        self.first_filter, self.filter = request.filter, request.filter and request.filter.copy()
+        self.masked = bool(request.filter or rules)
+        self.masks_apart_until = len(prompt) + _MASKS_APART
+        """Its grammar shares no job with other requests' before it is this long."""
+        self._masks_apart = _MASKS_APART
         self._ends, self.edits = request.ends, request.edits.copy()
         self._rules: AnswerRules | None = None
         if rules:
@@ -87,8 +93,8 @@ class Completion(TokenSequence):
         return self.filter.matcher if self.filter else None
 
     @property
-    def needs_host(self) -> bool:
-        """Whether the host must see each token before the next can be sampled."""
+    def follows_tokens(self) -> bool:
+        """Whether each token changes the constraints on the next."""
         follows = (self.filter and self.filter.follows_tokens) or (
             self._rules and self._rules.follows_tokens
         )
@@ -97,6 +103,9 @@ class Completion(TokenSequence):
     def mask(self) -> int | None:
         """The tokens that may come next, as bits. None allows all."""
         return self.mask_of(self.filter)
+
+    def packed_mask(self) -> bytes | memoryview | None:
+        return self.filter.packed_mask() if self.filter and not self._rules else None
 
     def mask_of(self, token_filter: TokenFilter | None) -> int | None:
         asked = token_filter.mask() if token_filter else None
@@ -114,9 +123,17 @@ class Completion(TokenSequence):
     def ends_on(self, token: int) -> bool:
         return token in self._ends
 
-    def foresaw(self, token: int) -> bool:
-        """Whether its filter has been followed past that next token already, for a draft."""
-        return bool(self.ahead) and self.ahead[0].token == token
+    def matcher_to_advance(self, token: int) -> Matcher | None:
+        """Its matcher, if accepting that token would advance it."""
+        matcher = self.matcher
+        if matcher is None or (token in self._ends and matcher.accepting) or self._foresaw(token):
+            return None
+        return matcher
+
+    def note_late_mask(self) -> None:
+        """Each time, it takes longer for its grammar to be trusted again."""
+        self._masks_apart *= _MASKS_APART
+        self.masks_apart_until = len(self.tokens) + self._masks_apart
 
     def confirms(self, draft_token: int, position: int) -> bool:
         """Whether a draft was right up to that token. If so, the next one is now in flight."""
@@ -126,8 +143,13 @@ class Completion(TokenSequence):
         self.in_flight += 1
         return True
 
-    def accept(self, token: int, logprobs: TokenLogprobs | None) -> OutputDelta:
-        """Takes the token that a step sampled."""
+    def accept(
+        self, token: int, logprobs: TokenLogprobs | None, followed: _Followed = False
+    ) -> OutputDelta:
+        """Takes the token that a step sampled.
+
+        Any `matcher_to_advance` has to take it first. `followed` is then True, or its refusal.
+        """
         self.in_flight -= 1
         delta = OutputDelta(
             request_id=self.request_id,
@@ -144,17 +166,22 @@ class Completion(TokenSequence):
             delta.finish_reason = "error"
             delta.stop_reason = _RULED_OUT if self.filter else _NOT_FINITE
         else:
-            self._extend(token, delta)
+            self._extend(token, delta, followed)
             if logprobs is not None:
                 delta.logprobs = [logprobs]
         if delta.finish_reason is not None:
             self.finished = True
         return delta
 
-    def _extend(self, token: int, delta: OutputDelta) -> None:
-        params, rules = self.params, self._rules
-        foreseen = self.ahead.pop(0) if self.foresaw(token) else None
-        if foreseen is None:
+    def _foresaw(self, token: int) -> bool:
+        """Whether its filter has been followed past that next token already, for a draft."""
+        return bool(self.ahead) and self.ahead[0].token == token
+
+    def _extend(self, token: int, delta: OutputDelta, followed: _Followed) -> None:
+        params, rules, foreseen = self.params, self._rules, None
+        if self.ahead and self._foresaw(token):
+            foreseen = self.ahead.pop(0)
+        else:
             self.ahead.clear()
         self.tokens.append(token)
         self.edits.count(token)
@@ -162,7 +189,7 @@ class Completion(TokenSequence):
             self.edits.set_model_biases(rules.biases(self.tokens))
         delta.token_ids.append(token)
         # Until a structure is whole, a stop token is text like any other.
-        ends = token in self._ends and (self.matcher is None or self.matcher.accepting)
+        ends = token in self._ends and not followed
         full = len(self.tokens) >= self.max_length
         if ends and full and rules and rules.forced(len(self.tokens) - 1) == token:
             delta.finish_reason = "length"
@@ -172,7 +199,7 @@ class Completion(TokenSequence):
         elif foreseen:
             self.filter = foreseen.filter
         elif self.filter:
-            _follow(self.filter, token, delta)
+            _follow(self.filter, token, delta, followed)
         if full and not delta.finish_reason:
             delta.finish_reason = "length"
         self._write(token if not ends or params.include_stop_str_in_output else None, delta)
@@ -196,11 +223,10 @@ class Completion(TokenSequence):
             delta.finish_reason, delta.stop_reason = "stop", stops.matched
 
 
-def _follow(token_filter: TokenFilter, token: int, delta: OutputDelta) -> None:
-    try:
-        token_filter.advance(token)
-    except RequestError as error:
-        delta.finish_reason, delta.stop_reason = "error", str(error)
-    else:
-        matcher = token_filter.matcher
-        delta.finish_reason = "stop" if matcher and matcher.complete else None
+def _follow(token_filter: TokenFilter, token: int, delta: OutputDelta, followed: _Followed) -> None:
+    if isinstance(followed, RequestError):
+        delta.finish_reason, delta.stop_reason = "error", str(followed)
+        return
+    token_filter.advance(token, matcher=False)
+    if token_filter.matcher and token_filter.matcher.complete:
+        delta.finish_reason = "stop"

@@ -6,33 +6,45 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from ...domain.errors import RequestError
 from ...domain.requests.outputs import OutputDelta, TokenLogprobs
+from ...ports import GrammarCompiler, Matcher
 from .completion import Completion
 
-NewToken = tuple[Completion, int, TokenLogprobs | None]
-_Accepted = list[tuple[Completion, OutputDelta]]
+NewToken = tuple[Completion, Matcher, int, TokenLogprobs | None]
+_Job = Future[list[RequestError | None]]
 # Seconds that a step waits for its masks. Most take far less, and so miss no step.
 _PATIENCE = 0.01
 
 
 class GrammarWorkers:
-    """A completion is paused, and belongs to a worker, from `submit` until `finished` yields it."""
+    """A completion is paused, and a worker has its matcher, until `finished` yields it.
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    A job costs more than most masks do, so the answers whose masks have been on time share one.
+    The others have a job for each call or request.
+    """
+
+    def __init__(self, grammars: GrammarCompiler | None, threads: int) -> None:
+        self._grammars, self._threads = grammars, threads
         self._pool, self._process = self._new_pool(), os.getpid()
-        self._jobs: list[Future[_Accepted]] = []
+        self._jobs: dict[_Job, Sequence[NewToken]] = {}
 
     def submit(self, tokens: Sequence[NewToken]) -> None:
         if not tokens:
             return
-        # One job for a request, so that a large `n` or many prompts do not take every core.
-        requests: dict[object, list[NewToken]] = {}
+        assert self._grammars
+        batches: dict[object, list[NewToken]] = {}
         for new in tokens:
-            new[0].paused = True
-            requests.setdefault(new[0].group, []).append(new)
-        jobs = [self._own_pool().submit(_accept, each) for each in requests.values()]
-        self._jobs += jobs
-        wait(jobs, _PATIENCE)
+            completion = new[0]
+            completion.paused = True
+            apart = len(completion.tokens) < completion.masks_apart_until
+            batches.setdefault(completion.first_filter if apart else None, []).append(new)
+        pool, advance = self._own_pool(), self._grammars.advance
+        jobs = {
+            pool.submit(advance, [new[1:3] for new in batch]): batch for batch in batches.values()
+        }
+        self._jobs |= jobs
+        for job in wait(jobs, _PATIENCE).not_done:
+            for completion, *_ in jobs[job]:
+                completion.note_late_mask()
 
     def attempt(self, work: Callable[[], None]) -> bool:
         """Whether work on a copy of a matcher succeeds in the time that a step can spare."""
@@ -49,10 +61,11 @@ class GrammarWorkers:
 
     def finished(self) -> Iterator[tuple[Completion, OutputDelta]]:
         for job in [job for job in self._jobs if job.done()]:
-            self._jobs.remove(job)
-            for completion, delta in job.result():
+            for new, refusal in zip(self._jobs.pop(job), job.result(), strict=True):
+                completion, _, token, logprobs = new
                 completion.paused = False
-                yield completion, delta
+                if not completion.finished:  # aborted meanwhile
+                    yield completion, completion.accept(token, logprobs, refusal or True)
 
     def forget(self) -> None:
         self._jobs.clear()
@@ -67,11 +80,3 @@ class GrammarWorkers:
 
     def _new_pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self._threads, "hexinfer-mask")
-
-
-def _accept(tokens: Sequence[NewToken]) -> _Accepted:
-    return [
-        (completion, completion.accept(token, logprobs))
-        for completion, token, logprobs in tokens
-        if not completion.finished  # aborted meanwhile
-    ]

@@ -3,7 +3,6 @@
 import copy
 import math
 from array import array
-from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from ...domain.requests.sampling import SamplingParams
@@ -19,24 +18,28 @@ class LogitEdits:
         self.tokens = array("i", set(prompt) if params.repetition_penalty != 1 else ())
         self.penalties = array("f", [params.repetition_penalty]) * len(self.tokens)
         self.biases = array("f", [0]) * len(self.tokens)
-        self._places = ChainMap(dict(zip(self.tokens, range(len(self.tokens)), strict=True)))
-        self._counts: Counter[int] = Counter()
+        self._shared_places = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        self._places: dict[int, int] = {}
+        self._counts: dict[int, int] = {}
+        self._penalised = params.has_penalties
         self._model_biases: Mapping[int, float] = {}
-        self._banned = ends if params.min_tokens else ()
-        for token in (*(params.logit_bias or ()), *self._banned):
+        self.bans = ends if params.min_tokens else ()
+        """The end tokens, until `allow_eos`."""
+        for token in (*(params.logit_bias or ()), *self.bans):
             self._update(token)
+        self._shared_places |= self._places
+        self._places = {}
 
     def copy(self) -> "LogitEdits":
-        """For one answer. The original must not change afterwards, as they share its places."""
         own = copy.copy(self)
         own.tokens, own.penalties, own.biases = self.tokens[:], self.penalties[:], self.biases[:]
-        own._places, own._counts = self._places.new_child(), self._counts.copy()
+        own._places, own._counts = self._places.copy(), self._counts.copy()
         return own
 
     def count(self, token: int) -> None:
         """Notes a token of the answer."""
-        if self._params.has_penalties:
-            self._counts[token] += 1
+        if self._penalised:
+            self._counts[token] = self._counts.get(token, 0) + 1
             self.penalties[self._update(token)] = self._params.repetition_penalty
 
     def set_model_biases(self, biases: Mapping[int, float]) -> None:
@@ -46,18 +49,20 @@ class LogitEdits:
             self._update(token)
 
     def allow_eos(self) -> None:
-        banned, self._banned = self._banned, ()
+        banned, self.bans = self.bans, ()
         for token in banned:
             self._update(token)
 
     def _update(self, token: int) -> int:
-        place = self._places.setdefault(token, len(self.tokens))
+        place = self._shared_places.get(token)
+        if place is None:
+            place = self._places.setdefault(token, len(self.tokens))
         if place == len(self.tokens):
             self.tokens.append(token)
             self.penalties.append(1)
             self.biases.append(0)
-        params, count = self._params, self._counts[token]
+        params, count = self._params, self._counts.get(token, 0)
         bias = (params.logit_bias or {}).get(token, 0.0) + self._model_biases.get(token, 0.0)
         bias -= count * params.frequency_penalty + (count > 0) * params.presence_penalty
-        self.biases[place] = -math.inf if token in self._banned else bias
+        self.biases[place] = -math.inf if token in self.bans else bias
         return place

@@ -20,6 +20,9 @@ class Constraints(Protocol):
 
     def mask(self) -> int | None: ...
 
+    def packed_mask(self) -> bytes | memoryview | None:
+        """The same bits, if they are at hand as little-endian bytes."""
+
 
 @attrs.frozen
 class Lookahead:
@@ -32,3 +35,6 @@ class Lookahead:
 
     def mask(self) -> int | None:
         return self._mask_of(self.filter)
+
+    def packed_mask(self) -> None:
+        return None

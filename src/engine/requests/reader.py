@@ -282,11 +282,14 @@ class RequestReader:
             hidden = frozenset(ends & self._special.keys())
         elif not (params.ignore_eos or params.include_stop_str_in_output):
             hidden |= ends
+        bits = token_bits(allowed) if allowed else (1 << self.vocab_size) - 1
+        bad_words = BadWords(words, self._vocabulary, hidden) if words else None
         return TokenFilter(
-            token_bits(allowed) if allowed else (1 << self.vocab_size) - 1,
-            BadWords(words, self._vocabulary, hidden) if words else None,
+            bits & ~bad_words.always if bad_words else bits,
+            bad_words,
             self._matcher(shape, words, ends) if shape else None,
             budget,
+            allows_all=not (allowed or words),
         )
 
     def _budget(self, tokens: int | None, reply: Reply | None) -> ThinkingBudget | None:

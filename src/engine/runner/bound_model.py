@@ -1,12 +1,12 @@
 """A model bound to its cache and buffers."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from ...domain.planning.plan import Plan
 from ...models.graph.binding import Step
 from ...models.graph.model import Model
-from ...ports import Command, Program, Runtime, StepShape, Tokenizer
+from ...ports import Command, Device, Runtime, Tokenizer
 from .cache import allocate_cache
 from .lora_batch import LoraBatch
 from .sampler import Sampler
@@ -28,7 +28,9 @@ class BoundModel:
         blocks: int,
         *,
         given: Mapping[str, "Tensor"] | None = None,
+        own_device: Device | None = None,
     ) -> None:
+        """`own_device` is for a `runtime` whose device sends each upload to the other ranks."""
         self.model = model
         self.device = device = runtime.device
         # Drafts run as decode rows of their own, unless each needs the state after the last.
@@ -36,7 +38,7 @@ class BoundModel:
         self.graph_rows = max(plan.limits.graph_buckets) if as_decodes else 0
         self.cache = allocate_cache(device, plan, blocks)
         self.inputs = StepInputs(device, plan, self.cache.pool)
-        self.sampler = sampler = Sampler(device, plan, tokenizer)
+        self.sampler = sampler = Sampler(runtime, plan, tokenizer, own_device or device)
         self.loras = loras = LoraBatch(device, plan, model.loras) if model.loras else None
         body, head, self.incoming, self.outgoing = model.bind(
             Step(
@@ -55,30 +57,6 @@ class BoundModel:
                 given=given or {},
             )
         )
-        sample = runtime.sample.bind(
-            sampler.logits, sampler.settings, sampler.results, vocabulary=sampler.vocabulary
-        )
-        self.head_commands: list[Command] = [*head, sample]
+        self.head_commands: list[Command] = [*head]
         self.step_commands: list[Command] = [*body, *([] if self.outgoing else self.head_commands)]
         """In a pipeline, the head runs only once the step has come back."""
-
-
-class EagerProgram:
-    """Never a graph, whatever the device would compile."""
-
-    def __init__(self, commands: Sequence[Command]) -> None:
-        self._commands = commands
-
-    def run(self, shape: StepShape) -> None:
-        for command in self._commands:
-            command.run(shape)
-
-
-class Programs(NamedTuple):
-    """What rank 0 can have the ranks run."""
-
-    step: Program
-    head: Program
-    send_lora: Program
-    take_back: Program = EagerProgram(())
-    """Waits for the oldest step in a pipeline, and gives its result to the head."""

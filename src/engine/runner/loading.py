@@ -34,8 +34,9 @@ from ...ports.images import OpenImage
 from ...ports.ops.lora import LORA
 from ..parallel.agreement import check_same, check_same_plan, found_in_stage, with_smallest_cache
 from ..parallel.broadcast import BroadcastDevice
-from .bound_model import BoundModel, EagerProgram, Programs
+from .bound_model import BoundModel
 from .cache import Cache
+from .programs import EagerProgram, Programs
 from .replay_check import replay_differs
 
 _Scales = Sequence[tuple[float, float]]
@@ -102,8 +103,8 @@ def load_rank(
             )
         plan = startup.replan(measured)
         plan = with_smallest_cache(ranks, plan) if ranks else plan
-        runtime = attrs.evolve(runtime, device=broadcast or runtime.device)
-        bound = BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks)
+        own, runtime = runtime.device, attrs.evolve(runtime, device=broadcast or runtime.device)
+        bound = BoundModel(model, runtime, plan, tokenizer, plan.memory.blocks, own_device=own)
         step, plan = checked_step(bound, plan, together)
     if together:
         # NCCL cannot end while a graph holds its work, so the graphs go before the ranks do.

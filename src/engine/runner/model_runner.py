@@ -1,6 +1,6 @@
 """Launches a scheduled step, and collects its tokens."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -9,18 +9,24 @@ import attrs
 from ...domain.scheduling.scheduler import Chunk
 from ...ports import NO_TOKEN, Program, StepShape
 from ..requests.completion import Completion
-from .bound_model import BoundModel, Programs
+from .bound_model import BoundModel
+from .programs import Programs
 from .sampler import Sampled, SampleRow
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@attrs.frozen
+@attrs.define
 class LaunchedStep:
-    results: list[Callable[[], list[Sampled]]]
+    shape: StepShape
+    groups: Sequence[Sequence[SampleRow]]
+    """The rows to sample, as many at a time as the head takes."""
     sample_rows: dict[Completion, int] | None
     """Where each new token will be on the device. None if the next step must wait for the host."""
+    results: list[Callable[[], list[Sampled]]] = attrs.Factory(list)
+    taken_back: Collection[Completion] = ()
+    """Their masks came too late, so their results do not count."""
 
 
 class Runner:
@@ -47,16 +53,27 @@ class Runner:
         *,
         wait: bool = False,
     ) -> LaunchedStep:
-        """`before` is a step not yet collected. With `wait`, no step will run ahead of this one."""
+        """Runs the model, up to the logits.
+
+        `before` is a step not yet collected. With `wait`, no step will run ahead of this one.
+        """
         rows, shape = self._write(chunks, (before and before.sample_rows) or {})
-        results: list[Callable[[], list[Sampled]]] = []
-        for group in self._sampler.slices(rows):
-            program = self._programs.head if results else self._programs.step
-            results.append(self._sample(program, shape, group, self._recorded))
-        ahead = self._asynchronous and len(results) == 1 and not wait
-        if ahead and not any(row.completion.needs_host for row in rows):
-            return LaunchedStep(results, {row.completion: index for index, row in enumerate(rows)})
-        return LaunchedStep(results, None)
+        groups = list(self._sampler.slices(rows))
+        self._run(self._programs.step, shape, groups[0])
+        if wait or len(groups) > 1 or not self._asynchronous:
+            return LaunchedStep(shape, groups, None)
+        return LaunchedStep(shape, groups, {row.completion: at for at, row in enumerate(rows)})
+
+    def sample(self, step: LaunchedStep) -> Collection[Completion]:
+        """Call it once the step before is collected. Returns those that are `taken_back`."""
+        for group in step.groups:
+            if step.results:
+                self._run(self._programs.head, step.shape, group)
+            step.results.append(self._sample(group, self._recorded))
+        step.taken_back = {
+            row.completion for group in step.groups for row in group if row.completion.paused
+        }
+        return step.taken_back
 
     def _write(
         self, chunks: Sequence[Chunk[Completion]], in_flight: Mapping[Completion, int]
@@ -69,16 +86,14 @@ class Runner:
         tokens = self._inputs.write(chunks, in_flight, self._sampler.results.tokens)
         return rows, StepShape(tokens, len(chunks))
 
-    def _sample(
-        self,
-        program: Program,
-        shape: StepShape,
-        rows: Sequence[SampleRow],
-        recorded: list["Tensor"] | None,
-    ) -> Callable[[], list[Sampled]]:
-        self._sampler.write(rows)
+    def _run(self, program: Program, shape: StepShape, rows: Sequence[SampleRow]) -> None:
+        self._sampler.select(rows)
         program.run(StepShape(shape.tokens, shape.sequences, len(rows)))
-        result = self._sampler.read(rows)
+
+    def _sample(
+        self, rows: Sequence[SampleRow], recorded: list["Tensor"] | None
+    ) -> Callable[[], list[Sampled]]:
+        result = self._sampler.sample(rows)
         if recorded is not None:
             recorded.append(self._sampler.logits[: len(rows)].to("cpu", copy=True))
         return result
@@ -116,7 +131,9 @@ def _sample_rows(chunks: Sequence[Chunk[Completion]]) -> list[SampleRow]:
             scored = max(completion.reusable, last)
             completion.reusable = None if scored == completion.prompt_length - 1 else scored
         first_row += end - start
-        if samples:
+        if samples and not draft:
+            rows.append(SampleRow(completion, first_row - 1, end, params.logprobs))
+        elif samples:
             for back, draft_token in enumerate((NO_TOKEN, *draft), -len(draft)):
                 row = first_row - 1 + back
                 rows.append(

@@ -88,7 +88,7 @@ def _in_one_block(tokens: list[int], unused: Iterator[int], plan: Plan) -> Token
 
 
 def _outcome(bound: BoundModel, program: Program, bucket: StepShape, rows: int) -> Tensor:
-    """Some logits, and the log-probability that zeroed settings ask the sampler for.
+    """Some logits, and the largest of each row.
 
     A pipeline's stage has neither, so it is given made-up activations, and yields its own.
     """
@@ -100,5 +100,5 @@ def _outcome(bound: BoundModel, program: Program, bucket: StepShape, rows: int) 
     program.run(bucket)
     if bound.outgoing:
         return torch.cat([value[:rows] for value in bound.outgoing], 1).float().cpu()
-    logits, scores = bound.sampler.logits, bound.sampler.results.logprobs
-    return torch.cat((logits[:rows, :_LOGITS_COMPARED], scores[:rows, None]), 1).cpu()
+    logits = bound.sampler.logits[:rows]
+    return torch.cat((logits[:, :_LOGITS_COMPARED], logits.amax(1, keepdim=True)), 1).cpu()

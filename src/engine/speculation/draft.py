@@ -36,7 +36,7 @@ class Draft:
         ruled_out = self.mask is not None and not self.mask >> token & 1
         if ruled_out or self.completion.ends_on(token):
             return False
-        if self.completion.needs_host and not self._look_past(token):
+        if self.completion.follows_tokens and not self._look_past(token):
             return False
         self.tokens.append(token)
         self.chance *= chance

@@ -67,6 +67,8 @@ class Drafter:
         self._pricing.expect(busy, extra, sum(draft.expected for draft in ready), spent)
         in_flight = [draft for index, draft in drafts.items() if draft.start < chunks[index].end]
         wait = bool(extra or spent) or any(award(in_flight, self._proposers, prices))
+        # What a grammar or a budget will force is known only once the host has seen this token.
+        wait |= any(d.completion.filter and d.completion.filter.may_force for d in drafts.values())
         if self._network:
             wait |= self._network.will_follow(chunks, len(self._scheduler.running))
         self._launched = (busy, extra, time.perf_counter())

@@ -113,12 +113,12 @@ class NetworkProposer:
                 rows.append(SampleRow(draft.completion, end - 1, draft.end, 0, draft_token=last))
         rows = next(sampler.slices(rows))
         self._bound.inputs.write(chunks, {}, sampler.results.tokens)
-        sampler.write(rows)
+        sampler.select(rows)
         self._program.run(StepShape(end, len(chunks), len(rows)))
         if not rows:
             return {}
         proposals = {}
-        for draft, (_, token, scores) in zip(owners, sampler.read(rows)(), strict=False):
+        for draft, (_, token, scores) in zip(owners, sampler.sample(rows)(), strict=False):
             if scores and token < self._vocabulary:
                 confidence = math.exp(scores[token].logprob)
                 self._guesses.append(_Guess(draft, draft.end, token, confidence))

@@ -14,6 +14,7 @@ from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
 from hexinfer.adapters.cuda import CudaAdapter
 from hexinfer.self_check import check_kernels
 from hexinfer.wiring import build_engine
+from support import ahead
 from support.logits import LogitRecorder
 from support.models import edit_json, oracle_logprobs, random_prompt
 from support.triton_ops import relative_error
@@ -55,6 +56,14 @@ def test_running_a_step_ahead_follows_transformers_through_preemption(tiny_model
         expected = oracle_logprobs(tiny_model, ids)[range(len(ids) - 1), ids[1:]]
         found = [s[t].logprob for t, s in zip(ids[1:], [*steps, *answer.logprobs], strict=True)]
         assert found == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_penalties_and_masks_that_trail_the_model_give_the_cpus_answers(tiny_model):
+    with LLM(tiny_model, device="cpu") as llm:
+        expected = ahead.answers(llm, ahead.CONSTRAINED)
+    with LLM(tiny_model, device="cuda", **ahead.SMALL) as llm:
+        assert ahead.answers(llm, ahead.CONSTRAINED) == expected
+        assert llm.engine.stats().preemptions
 
 
 @pytest.mark.parametrize("quantization", [None, "w8a8"])

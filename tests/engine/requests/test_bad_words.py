@@ -45,8 +45,9 @@ def test_a_token_is_banned_exactly_if_it_completes_a_word(vocabulary, words, dat
     for unit in data.draw(st.lists(st.sampled_from(units), min_size=6, max_size=12)):
         for token in unit:
             text = tokenizer.decode([each for each in (*said, token) if each != 256])
-            assert bans.banned() >> token & 1 == any(word in text for word in words)
-            if bans.banned() >> token & 1:
+            banned = (bans.always | bans.completing()) >> token & 1
+            assert banned == any(word in text for word in words)
+            if banned:
                 return
             said.append(token)
             bans.advance(token)

@@ -11,7 +11,6 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from hexinfer import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from hexinfer.adapters.grammar import LLGuidanceCompiler
-from hexinfer.adapters.grammar.matchers import GrammarMatcher
 from hexinfer.adapters.io.huggingface import HuggingFaceModel
 from support.logits import Ventriloquist
 from support.models import SMOLLM_135M, edit_json
@@ -171,18 +170,19 @@ def test_the_structure_follows_reasoning_however_its_tags_are_cut(llm, try_to_sa
 
 
 def test_a_slow_grammar_holds_up_only_its_own_answers(llm, monkeypatch):
-    go_on, advance = threading.Event(), GrammarMatcher.advance
+    go_on, advance = threading.Event(), LLGuidanceCompiler.advance
     ambiguous = {"grammar": "start: e\ne: e e | /[a-z ]/"}
     params = SamplingParams(
         n=16, seed=0, max_tokens=12, min_tokens=12, structured_outputs=ambiguous
     )
     expected = [answer.text for answer in llm.generate("Go", params)[0].outputs]
 
-    def slowly(matcher, token):
-        assert llm.engine.tokenizer.decode([token]).isdigit() or go_on.wait(60)
-        advance(matcher, token)
+    def slowly(compiler, steps):
+        text = llm.engine.tokenizer.decode([token for _, token in steps])
+        assert text.isdigit() or go_on.wait(60)
+        return advance(compiler, steps)
 
-    monkeypatch.setattr(GrammarMatcher, "advance", slowly)
+    monkeypatch.setattr(LLGuidanceCompiler, "advance", slowly)
     engine, texts = llm.engine, [""] * 16
     slow = engine.add(engine.prepare("Go", params))
     dropped = engine.add(engine.prepare("Go", params))

@@ -1,7 +1,5 @@
 """Drafts on a CPU that acts as a GPU does: it runs ahead, and pads each step to a graph's size."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from hexinfer.adapters.shared.torch_device import TorchDevice, _CopiedMirror
@@ -11,6 +9,7 @@ from hexinfer.domain.planning.footprint import StepLimits
 from hexinfer.ports import Kernels
 from support.adapters import FakeAdapter
 from support.drafting_devices import assert_drafts
+from support.graphs import capturable
 
 LIMITS = StepLimits(tokens=24, sequences=8)
 
@@ -41,8 +40,9 @@ class Padding(TorchDevice):
 
             return replay
 
-        capturable = [SimpleNamespace(run=each.run, capturable=True) for each in commands]
-        return GraphProgram(capturable, LIMITS.graph_buckets, capture, LIMITS.mixed_buckets)
+        return GraphProgram(
+            capturable(commands), LIMITS.graph_buckets, capture, LIMITS.mixed_buckets
+        )
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
@@ -53,4 +53,4 @@ def test_the_target_and_the_draft_both_replay_graphs(tiny_model, tmp_path, metho
     plan = assert_drafts(method, tiny_model, tmp_path, adapters=[adapter])
     at_start_up = 2 * len(LIMITS.graph_buckets) + len(LIMITS.mixed_buckets)
     assert plan.graphs and plan.draft.graphs
-    assert len(device.replays) == 2 and min(device.replays) > at_start_up
+    assert sum(replays > at_start_up for replays in device.replays) == 2

@@ -40,7 +40,7 @@ def drafted(*proposers, batch=1, row=None, rows=256):
     for step in range(40 if row else 0):
         pricing.steps[batch].note(batch, step % 4, 1 + row * (step % 4))
     answer = SimpleNamespace(
-        tokens=[1], mask=lambda: None, ends_on=lambda _: False, needs_host=False
+        tokens=[1], mask=lambda: None, ends_on=lambda _: False, follows_tokens=False
     )
     drafts = [Draft(answer, 8, None) for _ in range(batch)]
     lengthen(drafts, proposers, pricing.prices(batch), rows)
