@@ -47,7 +47,8 @@ class End:
 
     def __init__(self, arguments: argparse.Namespace, rank: int, meeting: str) -> None:
         torch.set_num_threads(1)
-        logging.getLogger("hexinfer").setLevel(logging.ERROR)
+        # Of the warnings, only the one that says NIXL's figures would be gloo's.
+        logging.getLogger("hexinfer").addFilter(lambda record: "over gloo" in record.getMessage())
         attention = AttentionSpec(arguments.heads, arguments.heads, arguments.head_size)
         self.specs = [CacheSpec(dense_planes(attention, KVDType.BFLOAT16))] * arguments.layers
         self.names = [GLOO, NIXL] if arguments.nixl else [GLOO]

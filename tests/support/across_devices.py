@@ -14,14 +14,14 @@ _SMALL = {"max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory_bytes": "16M
 _TOKENIZER_IDS = 258
 
 
-def check_prefill_to_cpu_decode(model, device, processes, **options):
-    """Prefill runs here, and decode in another process. Returns each prompt with its answer."""
+def check_prefill_to_other_process(model, device, processes, decoder=None, **options):
+    """Prefill runs here, and decode on a CPU unless `decoder` says. Returns prompts and answers."""
     options, answers = _SMALL | {"threads": 1} | options, []
     with kv_transfer.KVRecorder() as recorder, contextlib.ExitStack() as stack:
         own = EngineOptions(device=device, kv_role="prefill", kv_port=0, **options)
         prefill = stack.enter_context(build_engine(model, own))
         options |= {"kv_role": "decode", "kv_peers": prefill.kv_transfer.address, "block_size": 8}
-        decode = RemoteEngine(processes, model, device="cpu", **options)
+        decode = RemoteEngine(processes, model, **options | {"device": "cpu"} | (decoder or {}))
         stack.callback(decode.close)
         decode.call(rank_pool.wait_for_peers)
         for length in (17, 100):

@@ -11,7 +11,7 @@ from hexinfer.domain.kv_transfer.plan import Side
 from support.across_devices import (
     check_cpu_prefill_to_busy_decode,
     check_greedy_tokens,
-    check_prefill_to_cpu_decode,
+    check_prefill_to_other_process,
 )
 from support.bare_caches import check_random_bytes_arrive, paired
 from support.rank_pool import rank_processes
@@ -27,7 +27,19 @@ def processes():
 
 @pytest.mark.parametrize("layout", ["HND", "NHD"])
 def test_cuda_prefill_and_cpu_decode_follow_transformers(tiny_model, processes, layout):
-    answers = check_prefill_to_cpu_decode(tiny_model, "cuda", processes, kv_cache_layout=layout)
+    answers = check_prefill_to_other_process(tiny_model, "cuda", processes, kv_cache_layout=layout)
+    check_greedy_tokens(tiny_model, answers)
+
+
+@pytest.mark.parametrize("layouts", [("HND", "HND"), ("NHD", "HND"), ("HND", "NHD")])
+def test_nixl_reads_another_process_gpu_cache(tiny_model, processes, layouts):
+    pytest.importorskip("nixl")
+    options = {
+        "kv_transfer_config": {"kv_connector": "NixlConnector"},
+        "kv_cache_layout": layouts[0],
+    }
+    decoder = {"device": "cuda", "kv_cache_layout": layouts[1]}
+    answers = check_prefill_to_other_process(tiny_model, "cuda", processes, decoder, **options)
     check_greedy_tokens(tiny_model, answers)
 
 
@@ -36,7 +48,7 @@ def test_narrow_caches_arrive_byte_for_byte(tiny_model, processes, kv_dtype):
     if torch.cuda.get_device_capability() < ((8, 9) if kv_dtype == "fp8" else (8, 0)):
         pytest.skip(f"This GPU has no {kv_dtype}.")
     options = {"dtype": "bfloat16", "kv_cache_dtype": kv_dtype}
-    assert len(check_prefill_to_cpu_decode(tiny_model, "cuda", processes, **options)) == 2
+    assert len(check_prefill_to_other_process(tiny_model, "cuda", processes, **options)) == 2
 
 
 @pytest.mark.parametrize("devices", [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])

@@ -28,6 +28,8 @@ from .staging import Parcel, Spot, open_staging
 from .transport import PATIENCE, Group
 
 NIXL_PROTOCOL = "2"
+# Left to itself, UCX reads another process's GPU memory only where it finds NVLink.
+_CUDA_SETTINGS = ",CUDA_IPC_ENABLE_GET_ZCOPY=on"
 _TAG = 1
 _IN_FLIGHT = 4
 _PROBE_SECONDS = PATIENCE / 2
@@ -89,6 +91,8 @@ class OverNixl:
             settings = "PROTO_EMULATION_ENABLE=n"
             if ipaddress.ip_address(host).is_loopback:  # it would listen on every interface
                 settings += ",NET_DEVICES=lo"
+            if device.type != "cpu":
+                settings += _CUDA_SETTINGS
             self._agent.create_backend("UCX", {"engine_config": settings})
             storages = (each.untyped_storage() for each in (*cache, self._probe, *room))
             regions = {(each.data_ptr(), each.nbytes(), self._place[1], "") for each in storages}
