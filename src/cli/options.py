@@ -27,13 +27,13 @@ _TRANSFER_OPTIONS = (
     "kv_secret",
     "kv_lease",
 )
-_SERVER_OPTIONS = ("data_parallel_size", *_TRANSFER_OPTIONS)
+SERVER_OPTIONS = ("data_parallel_size", *_TRANSFER_OPTIONS)
 _SERVER_COMMANDS = ("serve", "plan")
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's `options: dict` parameter with a flag for each engine option."""
-    omitted = () if command.__name__ in _SERVER_COMMANDS else _SERVER_OPTIONS
+    omitted = () if command.__name__ in _SERVER_COMMANDS else SERVER_OPTIONS
     flags = [_flag(field) for field in attrs.fields(EngineOptions) if field.name not in omitted]
     return gathering(command, "options", flags)
 

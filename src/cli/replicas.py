@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from ..adapters.io.progress import no_progress, terminal_progress
 from ..domain import HexinferError
 from ..server.http.listener import Listener, ListenerSettings
+from ..server.monitoring.requests import is_not_relayed, request_log
 from ..server.router.app import build_router
 from ..server.settings import RouterSettings
 from ..wiring.placement import Placement, place_replicas
@@ -62,6 +63,9 @@ def open_replicas(
         for reports in waiting.keys() & wait(list(waiting)):
             ready[reports] = waiting[reports].report()
     urls, sizes = zip(*(ready[child.reports] for child in children), strict=True)
+    # The replicas share this log, and their lines have the tokens.
+    request_log.addFilter(is_not_relayed)
+    resources.callback(request_log.removeFilter, is_not_relayed)
     return build_router(
         RouterSettings(
             replicas=urls,

@@ -10,6 +10,7 @@ from typer.core import TyperCommand, TyperOption
 
 from ..domain import HexinferError
 from .config_file import MODEL, Given, read_config
+from .options import SERVER_OPTIONS
 
 _CONFIG = "--config"
 _SHORT_FLAGS = {
@@ -44,6 +45,7 @@ _IDLE_FLAGS = (
     "--no-enable-log-requests",
     "--disable-log-stats",
 )
+_SERVER_FLAGS = [f"--{name.replace('_', '-')}" for name in SERVER_OPTIONS]
 _Options = Mapping[str, TyperOption]
 
 
@@ -116,7 +118,9 @@ def _with_model(given: list[Given], operands: list[str]) -> list[str]:
 
 def _faults(given: list[Given], options: _Options, ctx: Any) -> Iterator[str]:
     for flag, values in given:
-        if (option := options.get(flag)) is None:
+        if flag in _SERVER_FLAGS and flag not in options:
+            yield f"{flag} is only for `hexinfer serve` and `plan`. Leave it out here."
+        elif (option := options.get(flag)) is None:
             close = difflib.get_close_matches(flag, options, n=1, cutoff=0.75)
             hint = f"Did you mean {close[0]}?" if close else "--help lists them."
             yield f"There is no flag {flag}. {hint}"

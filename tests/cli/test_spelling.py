@@ -71,6 +71,11 @@ def test_a_file_gives_flags_as_they_are_typed_and_the_command_line_replaces_them
     assert found["enable_prefix_caching"]
 
 
+def test_a_servers_flag_is_not_taken_for_a_misspelling_elsewhere():
+    with pytest.raises(HexinferError, match="--data-parallel-size is only for `hexinfer serve`"):
+        read("generate m Hi -dp 2")
+
+
 def test_all_bad_flags_are_reported_at_once(tmp_path):
     (config := tmp_path / "config.yaml").write_text(
         "host: a\nhost: b\nenforce-eager: maybe\napi-key: #1\nenable-prefix-cachng: false\n"

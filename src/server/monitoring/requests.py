@@ -15,6 +15,7 @@ from .metrics import SECONDS
 
 ID_HEADER = b"x-request-id"
 request_log = logging.getLogger("hexinfer.activity.requests")
+SERVER_NOTE = "server"
 _NOTES = "hexinfer.notes"
 _SAFE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")
@@ -25,6 +26,11 @@ def notes_of(scope: Scope) -> dict[str, object]:
     """What the request's line ends with. It has the request's `id`."""
     notes: dict[str, object] = scope.setdefault(_NOTES, {})
     return notes
+
+
+def is_not_relayed(record: logging.LogRecord) -> bool:
+    """A filter for `request_log`. It drops the requests that a server behind the router has had."""
+    return SERVER_NOTE not in getattr(record, "notes", ())
 
 
 class ObserveRequests:
@@ -72,6 +78,9 @@ class ObserveRequests:
         method = scope["method"] if scope["method"] in _METHODS else "other"
         self._count.labels(handler, method, f"{status // 100}xx").inc()
         self._seconds.labels(handler, method).observe(seconds)
-        notes = " ".join(f"{name}={value}" for name, value in notes_of(scope).items())
+        notes = notes_of(scope)
+        ending = " ".join(f"{name}={value}" for name, value in notes.items())
         path = quote(scope["path"][:_LONGEST_PATH])
-        request_log.info("%s %s %d %.3fs %s", method, path, status, seconds, notes)
+        request_log.info(
+            "%s %s %d %.3fs %s", method, path, status, seconds, ending, extra={"notes": notes}
+        )

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from ..http import events
 from ..http.client import disconnection
 from ..http.errors import ApiError, shut_down
+from ..monitoring.requests import SERVER_NOTE, notes_of
 from ..schema import JsonObject
 from .bodies import TRANSFER_FIELD, SplitBody, WholeBody
 from .keep_alives import KeepAlives
@@ -68,7 +69,7 @@ class Relay(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await _unless(disconnection(receive), self._answer(send))
+            await _unless(disconnection(receive), self._answer(send, notes_of(scope)))
         except (ApiError, asyncio.CancelledError) as cause:
             error = cause if isinstance(cause, ApiError) else shut_down()
             if self._started or self._waiting:
@@ -79,7 +80,7 @@ class Relay(Response):
         finally:
             await self._release()
 
-    async def _answer(self, send: Send) -> None:
+    async def _answer(self, send: Send, notes: dict[str, object]) -> None:
         body, stored = self._body, self._path.startswith("/v1/responses/")
         pool = self._servers.answering
         prompt: Sequence[int] = ()
@@ -106,6 +107,7 @@ class Relay(Response):
 
         busy: httpx2.Response | None = None
         for server in pool.candidates(prompt):
+            notes[SERVER_NOTE] = server.url
             try:
                 with server.in_use():
                     # One that is only down may be draining, and will still answer.
@@ -113,11 +115,13 @@ class Relay(Response):
             except httpx2.HTTPError as error:
                 server.mark(error)
                 answer = None
-            if answer is None and self._started:
-                raise ApiError(502, f"The {server.title} was lost. Ask again.")
-            if answer is not None and answer.status_code not in try_another:
+            if answer is None:
+                del notes[SERVER_NOTE]
+                if self._started:
+                    raise ApiError(502, f"The {server.title} was lost. Ask again.")
+            elif answer.status_code not in try_another:
                 return
-            if answer is not None and (busy is None or answer.status_code != 404):
+            elif busy is None or answer.status_code != 404:
                 busy = answer
         if busy is None:
             raise ApiError(503, f"No {pool.servers[0].title} answers. The router's log says why.")

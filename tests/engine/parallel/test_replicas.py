@@ -56,6 +56,16 @@ def test_each_has_cores_of_its_own_behind_one_servers_routes(server):
         assert client.responses.retrieve(last.id).id == last.id
 
 
+def test_a_request_has_one_line_in_the_log_whoever_answers_it(server):
+    body = {"prompt": "Hi", "max_tokens": 1}
+    for name, key in (("served", "k"), ("refused", "other")):
+        headers = {"Authorization": f"Bearer {key}", "X-Request-Id": name}
+        server.ask("/v1/completions", body, headers=headers)
+        wait_until(lambda name=name: f"id={name}" in server.log)
+    assert server.log.count("id=served") == server.log.count("id=refused") == 1
+    assert re.search(r"Replica \d: POST .*id=served", server.log)
+
+
 def test_interleaved_conversations_stay_with_their_caches(server):
     def converse(number):
         messages, reusable, cached, before = [SYSTEM], 0, 0, 0
