@@ -190,10 +190,10 @@ class Sharding:
         for runs in (even, blocks):
             if all(_keeps_to(run, span) for run in runs for span in spans):
                 return runs
+        whole = "--enable-expert-parallel, or " * (split.place[1] >= self.size)
         raise HexinferError(
             f"{self.size} ranks cannot share the {width} inputs of {split.expert}, which is "
-            f"quantised in blocks of {spans[1]}. Run with --enable-expert-parallel, or a "
-            "smaller --tensor-parallel-size."
+            f"quantised in blocks of {spans[1]}. Run with {whole}a smaller --tensor-parallel-size."
         )
 
     def _part(self, layer: LinearSpec) -> LinearSpec:
