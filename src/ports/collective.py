@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
 from ..domain.errors import HexinferError
@@ -56,6 +57,9 @@ class Ranks(Protocol):
 
     def mark_loaded(self) -> None:
         """Until then, another rank may be silent for minutes."""
+
+    def awaiting_device(self) -> AbstractContextManager[None]:
+        """Around rank 0's waits. An exchange within a graph has no time limit of its own."""
 
     def send(self, order: bytes) -> None:
         """From rank 0 to the others of its stage."""

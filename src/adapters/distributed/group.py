@@ -24,7 +24,7 @@ from ...ports.collective import Collective
 from .channel import LENGTH_BYTES, Channel, as_tensor
 from .collectives import GlooCollective, TorchCollective
 from .gloo import FOREVER, LOOPBACK, open_gloo, sever
-from .heartbeat import Heartbeat
+from .heartbeat import Heartbeat, StallWatch
 
 _log = logging.getLogger("hexinfer")
 MEETING_TIMEOUT = timedelta(seconds=60)
@@ -94,6 +94,7 @@ class TorchRanks:
         # Rank 0 may be suspended at its terminal. If all the ranks are on its machine, they wait.
         if rank == 0 or neighbours < size:
             jobs.append(self._watch_beats)
+        self._stalls = StallWatch(self._ended)
         self._watchers = [threading.Thread(target=job, name=_THREAD, daemon=True) for job in jobs]
         for watcher in self._watchers:
             watcher.start()
@@ -138,10 +139,17 @@ class TorchRanks:
             place = (self._stage.index(self.rank), len(self._stage))
             self._device_group = backend(store, *place, options)
             self._device_group.allreduce([torch.zeros(1, device=where)]).wait()  # it connects now
+        self._watchers.append(
+            threading.Thread(target=self._watch_device, name=_THREAD, daemon=True)
+        )
+        self._watchers[-1].start()
         return TorchCollective(self._device_group, self._guard)
 
     def mark_loaded(self) -> None:
         self._heartbeat.loading = False
+
+    def awaiting_device(self) -> StallWatch:
+        return self._stalls
 
     def send(self, order: bytes) -> None:
         self._orders.send(order)
@@ -208,6 +216,10 @@ class TorchRanks:
             self.abort(
                 f"Rank {peer} of {self.size} has stopped answering: it is frozen or cut off."
             )
+
+    def _watch_device(self) -> None:
+        if self._stalls.wait_for_stall(seconds := _DEVICE_TIMEOUT.total_seconds()):
+            self.abort(f"A step has not ended in {seconds:.0f} s: a GPU or its link has hung.")
 
     def _end(self, reason: str | None) -> bool:
         """Wakes whatever waits for another rank. Returns whether it was the first to."""

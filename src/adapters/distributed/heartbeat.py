@@ -50,3 +50,25 @@ class Heartbeat:
             while not self._ended.wait(BEAT_SECONDS if sends else 0):
                 start([beat], peer, _BEAT_TAG).wait(FOREVER)
                 self._missed[peer] = 0
+
+
+class StallWatch:
+    """Noticing a GPU that hangs in a process whose heart beats. One thread at a time may wait."""
+
+    def __init__(self, ended: threading.Event) -> None:
+        self._ended = ended
+        self._waiting, self._turns = False, 0
+
+    def __enter__(self) -> None:
+        self._waiting, self._turns = True, 0
+
+    def __exit__(self, *error: object) -> None:
+        self._waiting = False
+
+    def wait_for_stall(self, seconds: float) -> bool:
+        """False once `ended` is set."""
+        while not self._ended.wait(BEAT_SECONDS):
+            self._turns += self._waiting
+            if self._turns * BEAT_SECONDS > seconds:
+                return True
+        return False

@@ -122,7 +122,8 @@ class _LeadingMirror:
         wait = self._mirror.download()
 
         def checked() -> HostArray:
-            values = wait()
+            with self._ranks.awaiting_device():
+                values = wait()
             _check(self._ranks)  # a GPU goes on past an aborted exchange, with whatever it had
             return values
 
@@ -136,7 +137,7 @@ class _LeadingProgram:
     _ranks: Ranks
 
     def run(self, shape: StepShape) -> None:
-        with _interrupt_deferred():
+        with _interrupt_deferred(), self._ranks.awaiting_device():
             try:
                 self._order(shape)
                 self._program.run(shape)

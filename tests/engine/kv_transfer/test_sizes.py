@@ -93,6 +93,6 @@ def test_the_state_of_tiled_value_heads_goes_from_two_ranks_to_one(processes, tm
 
 def test_the_gpus_checks_pass_with_a_cpu_staged_as_a_device(processes, tiny_model, monkeypatch):
     monkeypatch.setattr(over_gloo, "open_staging", staging.DeviceStaging)
-    answers = across_devices.check_prefill_to_cpu_decode(tiny_model, "cpu", processes[:1])
+    answers = across_devices.check_prefill_to_other_process(tiny_model, "cpu", processes[:1])
     answers += across_devices.check_cpu_prefill_to_busy_decode(tiny_model, "cpu")
     across_devices.check_greedy_tokens(tiny_model, answers)

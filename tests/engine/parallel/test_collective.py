@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,6 +82,20 @@ def test_a_long_step_is_not_taken_for_a_frozen_rank(stop_beats):
         assert ranks.failure is None
 
     on_each_rank(3, gather_late, apart=True)
+
+
+def test_only_one_long_wait_for_the_device_is_a_stall(monkeypatch):
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 1)
+    turns = []
+
+    def next_turn(seconds):
+        turns.append(seconds)
+        if len(turns) in (3, 5, 7):  # two waits of two turns, and then one that never ends
+            watch.__exit__()
+            watch.__enter__()
+
+    watch = heartbeat.StallWatch(SimpleNamespace(wait=next_turn))
+    assert watch.wait_for_stall(3) and len(turns) == 10
 
 
 def test_a_silent_rank_is_borne_while_it_loads_and_then_fails_a_long_message(stop_beats):
