@@ -158,6 +158,14 @@ class SampleContract:
         tokens = Sampler.of(harness, 45).run(logits, rows)
         assert tokens == [NO_TOKEN] * 6 + [44], f"It sampled {tokens}."
 
+    def test_the_likeliest_tokens_may_lie_any_distance_apart(self, harness: Harness) -> None:
+        logits, sampler = _logits(harness, 17_000), Sampler.of(harness, 17_000)
+        # A kernel that strides by a power of two finds several of them in one lane.
+        top = [16_391, 7, 9, 8199, 4103]
+        logits[top] = harness.put(torch.tensor([22.0, 21, 21, 21, 20]))
+        sampler.run(logits, [Row(temperature=0, logprobs=_LISTED)])
+        assert_close("top_tokens", sampler.results.top_tokens[0], torch.tensor(top))
+
     def test_logprobs_and_ranks_are_those_of_the_unedited_logits(self, harness: Harness) -> None:
         logits, sampler = _logits(harness, 5, 140), Sampler.of(harness, 140, vocabulary=131)
         logits[:, 135] = 9  # padding counts towards the total, and is neither ranked nor listed

@@ -2,7 +2,7 @@
 
 One program takes a row, SPAN logits at a time. It edits a copy, and then finds the top-k and top-p
 cuts by bisection, in a few passes over a row that the L2 cache holds. Each pass reduces across
-threads only at its end.
+threads only at its end. A greedy row with no edits takes one pass, and log-probabilities one more.
 """
 
 import triton
@@ -24,18 +24,42 @@ def _span(logits, first, size, SPAN: tl.constexpr):
 
 
 @triton.jit
-def _copy_allowed(raw, edited, mask, masked, WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    """Gives the highest raw logit, and whether all are finite."""
-    top, broken = tl.full([SPAN], -_INFINITY, tl.float32), tl.zeros([SPAN], tl.int32)
-    for first in range(0, WIDTH, SPAN):
+def _no_leaders(SPAN: tl.constexpr):
+    """For each of a span's lanes, the largest logit that it has had, and the first id of that."""
+    return tl.full([SPAN], -_INFINITY, tl.float32), tl.zeros([SPAN], tl.int32)
+
+
+@triton.jit
+def _leaders(best, best_ids, x, ids, SIZE: tl.constexpr):
+    better = (x > best) & (ids < SIZE)
+    return tl.where(better, x, best), tl.where(better, ids, best_ids)
+
+
+@triton.jit
+def _first_largest(x, ids):
+    top = tl.max(x)
+    return top, tl.min(tl.where(x == top, ids, _NO_ID))
+
+
+@triton.jit
+def _survey(
+    raw, edited, mask, masked, copied,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Gives the highest raw logit, or infinity unless all are finite; and the likeliest allowed."""
+    best, best_ids = _no_leaders(SPAN)
+    raw_top = best
+    for first in tl.range(0, WIDTH, SPAN, num_stages=STAGES):
         ids, x = _span(raw, first, WIDTH, SPAN)
-        top = tl.maximum(top, x)
-        broken |= tl.where((tl.abs(x) < _INFINITY) | (ids >= WIDTH), 0, 1)
-        if masked != 0:
+        finite = (tl.abs(x) < _INFINITY) | (ids >= WIDTH)
+        raw_top = tl.maximum(raw_top, tl.where(finite, x, _INFINITY))
+        if masked:
             words = tl.load(mask + ids // 32, ids < WIDTH, 0)
             x = tl.where((words >> (ids % 32)) & 1 != 0, x, -_INFINITY)
-        tl.store(edited + ids, x, ids < WIDTH)
-    return tl.max(top), tl.max(broken) == 0
+        best, best_ids = _leaders(best, best_ids, x, ids, SIZE)
+        tl.store(edited + ids, x, (ids < WIDTH) & copied)
+    top, token = _first_largest(best, best_ids)
+    return tl.max(raw_top), top, token
 
 
 @triton.jit
@@ -53,15 +77,12 @@ def _edit(edited, settings, row, edits, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _likeliest(logits, below, after, SIZE: tl.constexpr, SPAN: tl.constexpr):
-    """The logit and id that follow (`below`, `after`), by falling logit and then rising id."""
-    best, best_ids = tl.full([SPAN], -_INFINITY, tl.float32), tl.zeros([SPAN], tl.int32)
-    for first in range(0, SIZE, SPAN):
+def _likeliest(logits, SIZE: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr):
+    best, best_ids = _no_leaders(SPAN)
+    for first in tl.range(0, SIZE, SPAN, num_stages=STAGES):
         ids, x = _span(logits, first, SIZE, SPAN)
-        better = (x > best) & ((x < below) | ((x == below) & (ids > after)))
-        best, best_ids = tl.where(better, x, best), tl.where(better, ids, best_ids)
-    top = tl.max(best)
-    return top, tl.min(tl.where(best == top, best_ids, _NO_ID))
+        best, best_ids = _leaders(best, best_ids, x, ids, SIZE)
+    return _first_largest(best, best_ids)
 
 
 @triton.jit
@@ -124,41 +145,55 @@ def _draw(logits, top, temperature, settings, row, SIZE: tl.constexpr, SPAN: tl.
 @triton.jit
 def _score(
     raw, top, token, listed, results, row,
-    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    SPANS: tl.constexpr,
 ):  # fmt: skip
     chosen = tl.load(raw + token)
     total, likelier = tl.zeros([SPAN], tl.float32), tl.zeros([SPAN], tl.int32)
-    for first in range(0, WIDTH, SPAN):
+    best, best_ids = _no_leaders(SPAN)
+    for first in tl.range(0, WIDTH, SPAN, num_stages=STAGES):
         ids, x = _span(raw, first, WIDTH, SPAN)
         total += tl.exp(x - top)
         likelier += tl.where((x > chosen) & (ids < SIZE), 1, 0)
+        best, best_ids = _leaders(best, best_ids, x, ids, SIZE)
     log_total = tl.log(tl.sum(total))
     tl.store(results.logprobs + row, chosen - top - log_total)
     tl.store(results.ranks + row, 1 + tl.sum(likelier))
-    logit, other = top, -1
     for place in range(listed):
-        logit, other = _likeliest(raw, logit, other, SIZE, SPAN)
+        logit, other = _first_largest(best, best_ids)
         tl.store(row_at(results.top_tokens, row) + place, other)
         tl.store(row_at(results.top_logprobs, row) + place, logit - top - log_total)
+        # Only its own lane needs a new leader.
+        lane_ids = other % SPAN + SPAN * tl.arange(0, SPANS)
+        lane = tl.load(raw + lane_ids, lane_ids < SIZE, -_INFINITY)
+        left = (lane < logit) | ((lane == logit) & (lane_ids > other))
+        leader, leader_id = _first_largest(tl.where(left, lane, -_INFINITY), lane_ids)
+        own = tl.arange(0, SPAN) == other % SPAN
+        best, best_ids = tl.where(own, leader, best), tl.where(own, leader_id, best_ids)
 
 
 @triton.jit(do_not_specialize=["edits", "most_listed"])
 def sample(
     logits, copies, settings, results, edits, most_listed,
-    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    SPANS: tl.constexpr,
 ):  # fmt: skip
-    """Ids from SIZE up are padding."""
+    """Ids from SIZE up are padding. SPANS is a power of two of spans that cover a row."""
     row = tl.program_id(0)
     raw, edited = row_at(logits, row), row_at(copies, row)
-    mask, masked = row_at(settings.masks, row), tl.load(settings.masked + row)
-    raw_top, finite = _copy_allowed(raw, edited, mask, masked, WIDTH, SPAN)
-    token = tl.load(settings.target + row)
+    mask, masked = row_at(settings.masks, row), tl.load(settings.masked + row) != 0
+    token, temperature = tl.load(settings.target + row), tl.load(settings.temperature + row)
+    has_edits = tl.load(settings.edit_counts + row) > 0
+    copied = has_edits | (temperature > 0)
+    raw_top, top, likeliest = _survey(raw, edited, mask, masked, copied, WIDTH, SIZE, SPAN, STAGES)
+    finite = raw_top < _INFINITY
     if finite & (token == _NO_TOKEN):
+        token = likeliest
         tl.debug_barrier()  # threads read what others wrote, here and below
-        _edit(edited, settings, row, edits, WIDTH)
-        tl.debug_barrier()
-        top, token = _likeliest(edited, _INFINITY, -1, SIZE, SPAN)
-        temperature = tl.load(settings.temperature + row)
+        if has_edits:
+            _edit(edited, settings, row, edits, WIDTH)
+            tl.debug_barrier()
+            top, token = _likeliest(edited, SIZE, SPAN, STAGES)
         if tl.abs(top) == _INFINITY:
             token = tl.full([], _NO_TOKEN, tl.int32)
         elif temperature > 0:
@@ -167,4 +202,4 @@ def sample(
     tl.store(results.tokens + row, token)
     listed = tl.minimum(tl.load(settings.logprobs + row), most_listed)
     if (token != _NO_TOKEN) & (listed >= 0):
-        _score(raw, raw_top, token, listed, results, row, WIDTH, SIZE, SPAN)
+        _score(raw, raw_top, token, listed, results, row, WIDTH, SIZE, SPAN, STAGES, SPANS)

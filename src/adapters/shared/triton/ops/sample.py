@@ -9,10 +9,11 @@ from torch import Tensor
 from .....ports import Command, SampleResults, SampleSettings, StepShape, check_sample
 from ..arguments import matrix
 from ..kernels.sample import sample
-from ..launch import DeviceCommand, Launch, power_of_two, within
+from ..launch import DeviceCommand, Launch, pieces, power_of_two, within
 from ..target import Target
 
 _WIDEST_SPAN = 8192
+_STAGES = 1
 # Triton takes tuples, so the port's two groups of tensors become tuples with the same names.
 _Settings = namedtuple("_Settings", attrs.fields_dict(SampleSettings))  # type: ignore[misc]
 _Results = namedtuple("_Results", attrs.fields_dict(SampleResults))  # type: ignore[misc]
@@ -40,6 +41,8 @@ class TritonSample:
             WIDTH=width,
             SIZE=vocabulary,
             SPAN=span,
+            STAGES=_STAGES,
+            SPANS=power_of_two(pieces(width, span)),
         )
 
         def queue(shape: StepShape) -> None:
