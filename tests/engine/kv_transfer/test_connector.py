@@ -137,6 +137,17 @@ def test_a_sender_that_freezes_is_timed_out_and_writes_nothing_later(monkeypatch
         assert not decode.planes[0][0]["key"].any()
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_server_that_has_lost_a_rank_stops_pairing(side):
+    """Else it would fill its peer's log, and keep its threads waiting."""
+    with paired(SMALL, Side(2, HND, 16), Side(2, HND, 16)) as (prefill, decode):
+        leader, follower = (prefill, decode)[side]._connectors
+        follower.close()
+        pull = decode.pull(prefill, prefill.hold(16, [0])[0], range(16), [0])
+        assert isinstance(pull.exception(60), ConnectionError)
+        wait_until(lambda: not any(thread.is_alive() for thread in leader._worker._threads))
+
+
 def test_unwanted_prompts_are_released_early_and_forgotten_ones_expire():
     with paired(SMALL, ONE, ONE, kv_lease=1000) as (prefill, decode):
         name, released = prefill.hold(16, [0])

@@ -1,9 +1,11 @@
 """What is particular to NIXL. The connector's own tests run over both transports."""
 
 import os
+import re
 import signal
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,6 +128,12 @@ def test_windows_and_state_cross(tmp_path, save):
         output = decode(receiver, prompt, params, prefill(sender, prompt))
         assert output.outputs == run(sender, sender.prepare(prompt, params)).outputs
     assert output.num_cached_tokens >= 64
+
+
+def test_ucx_leaves_sighup_to_the_process():
+    with paired(WIDE, ONE, ONE, **NIXL):
+        caught = re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())[1]
+    assert not int(caught, 16) & (1 << (signal.SIGHUP - 1))
 
 
 def test_vllms_roles_are_read_and_the_rest_is_refused_by_name(tiny_model, monkeypatch):

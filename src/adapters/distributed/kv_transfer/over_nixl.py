@@ -9,6 +9,7 @@ import base64
 import contextlib
 import ipaddress
 import logging
+import os
 import secrets
 import threading
 import time
@@ -46,6 +47,8 @@ class Packing(NamedTuple):
 
 
 def import_nixl() -> Any:
+    # UCX would take SIGHUP as an order to log everything, and outlive its terminal.
+    os.environ.setdefault("UCX_DEBUG_SIGNO", "0")
     try:
         import nixl
     except ImportError as error:
@@ -79,7 +82,7 @@ class OverNixl:
         # A prefill rank fills one of a peer's two buffers while the peer reads the other.
         count = 2 * len(peers) * packing.prefill if sends else int(packing.decode)
         room = self._staging.buffer_by_cache(count * MESSAGE_BYTES).view(count, MESSAGE_BYTES)
-        self._buffers = {
+        self._buffers: dict[int, deque[Tensor]] = {
             peer: deque(room[at :: len(peers)] if sends else room) for at, peer in enumerate(peers)
         }
         self._reads: deque[Any] = deque()

@@ -71,8 +71,12 @@ class TransferWorker:
 
     def order(self, tag: int, values: Mapping[str, object]) -> None:
         if group := self.group:
-            for other in range(1, group.size):
-                group.say(other, tag, values, FOREVER)
+            try:
+                for other in range(1, group.size):
+                    group.say(other, tag, values, FOREVER)
+            except ConnectionError:
+                self.closed.set()  # one of its own ranks has gone, so no pairing can work again
+                raise
 
     @contextlib.contextmanager
     def awaiting(self, tag: int) -> Iterator[None]:
