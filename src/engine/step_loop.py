@@ -1,5 +1,6 @@
 """The order of a step's work, and how far the device runs ahead of the host."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -52,8 +53,9 @@ class StepLoop:
         if before and (not launched or len(self._launched) + 1 >= self._stages):
             self._collect(self._launched.popleft(), deltas)
         if launched:
-            for completion in runner.sample(launched):
-                self._scheduler.take_back(completion)
+            runner.sample(launched)
+            if self._workers.busy:
+                self._take_back_late(launched)
         self._transfer_blocks.start_fetches()
         if may_rest and not (launched or before or self._workers.wait()):
             self._transfer_blocks.settle(_PATIENCE)
@@ -63,7 +65,8 @@ class StepLoop:
                 self._drafter.note_time()
         elif launched:
             self._launched.append(launched)
-        deltas += self._workers.finished()
+        if self._workers.busy:
+            deltas += self._workers.finished()
         return deltas
 
     def reset(self) -> None:
@@ -86,6 +89,12 @@ class StepLoop:
         """Then a pipeline has nothing else to run, and can wait for a step with drafts."""
         sampling = sum(chunk.samples for chunk in chunks)
         return sampling == len(self._scheduler.running) and not self._scheduler.waiting
+
+    def _take_back_late(self, step: LaunchedStep) -> None:
+        rows = itertools.chain(*step.groups)
+        step.taken_back = {row.completion for row in rows if row.completion.paused}
+        for completion in step.taken_back:
+            self._scheduler.take_back(completion)
 
     def _collect(self, step: LaunchedStep, deltas: Accepted) -> None:
         structured: list[NewToken] = []

@@ -142,25 +142,26 @@ class Scheduler(Generic[S]):
             self._deferred.clear()
         self._share_batch()
         preemptions = self.preemptions
-        ready = [
-            sequence
-            for sequence in list(self.running)
-            if not (sequence.paused or (sequence.in_flight and self._stages > 1))
-            and sequence.length < sequence.max_length
-            and sequence in self.running
-            and self._grow(sequence)
-        ]
+        ready, prefill = [], None
+        for sequence in list(self.running):
+            if sequence.paused or (sequence.in_flight and self._stages > 1):
+                continue
+            length = sequence.length
+            if length < sequence.max_length and sequence in self.running and self._grow(sequence):
+                ready.append(sequence)
+                if prefill is None and length - sequence.computed > 1:
+                    prefill = sequence
         may_admit = self.preemptions == preemptions
         room = self._limits.tokens
         if self._stages > 1:
             ready = self._share_of_stage(ready)
-        if prefill := next((sequence for sequence in ready if sequence.remaining > 1), None):
+        if prefill:
             chunks = self._around_prefill(prefill, ready, may_admit)
             room -= sum(chunk.end - chunk.start for chunk in chunks)
         else:
             chunks = [self._take(sequence, 1) for sequence in ready[:room]]
             room -= len(chunks)
-        while may_admit and room and (admitted := self._admit()):
+        while may_admit and room and self.waiting and (admitted := self._admit()):
             chunks.append(chunk := self._take(admitted, room))
             room -= chunk.end - chunk.start
         if self._loras:  # rows that lie together share one pass over their adapter's weights

@@ -25,6 +25,7 @@ class Detokenizer:
         self._open = tokenizer if isinstance(tokenizer, OpenTokenizer) else None
         self._hidden = hidden
         self._bytes = codecs.getincrementaldecoder("utf-8")("replace")
+        self._mid_character = False
         self._window: list[int] = []
         self._settled = self._released = 0
         window = [token for token in prompt[-_CONTEXT:] if token not in hidden]
@@ -43,12 +44,17 @@ class Detokenizer:
             self._window.pop()
             if not self._window:
                 self._restart(ordinary_context(self._tokenizer))
+            self._mid_character = True
             return self._bytes.decode(partial)
-        return self._bytes.decode(b"", final=True) + self._release(text, len(text))
+        return self._end_character() + self._release(text, len(text))
 
     def flush(self) -> str:
         """What was held back as a character that now will never be completed."""
-        return self._bytes.decode(b"", final=True) + self._decode(self._window)[self._released :]
+        return self._end_character() + self._decode(self._window)[self._released :]
+
+    def _end_character(self) -> str:
+        held, self._mid_character = self._mid_character, False
+        return self._bytes.decode(b"", final=True) if held else ""
 
     def _release(self, text: str, whole: int) -> str:
         fresh = text[self._released : whole]

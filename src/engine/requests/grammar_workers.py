@@ -27,9 +27,11 @@ class GrammarWorkers:
         self._pool, self._process = self._new_pool(), os.getpid()
         self._jobs: dict[_Job, Sequence[NewToken]] = {}
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
     def submit(self, tokens: Sequence[NewToken]) -> None:
-        if not tokens:
-            return
         assert self._grammars
         batches: dict[object, list[NewToken]] = {}
         for new in tokens:
@@ -57,7 +59,7 @@ class GrammarWorkers:
     def wait(self) -> bool:
         """For a step with nothing to run. Returns whether there was anything to wait for."""
         wait(self._jobs, _PATIENCE, FIRST_COMPLETED)
-        return bool(self._jobs)
+        return self.busy
 
     def finished(self) -> Iterator[tuple[Completion, OutputDelta]]:
         for job in [job for job in self._jobs if job.done()]:

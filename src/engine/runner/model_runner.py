@@ -64,16 +64,12 @@ class Runner:
             return LaunchedStep(shape, groups, None)
         return LaunchedStep(shape, groups, {row.completion: at for at, row in enumerate(rows)})
 
-    def sample(self, step: LaunchedStep) -> Collection[Completion]:
-        """Call it once the step before is collected. Returns those that are `taken_back`."""
+    def sample(self, step: LaunchedStep) -> None:
+        """Call it once the step before is collected."""
         for group in step.groups:
             if step.results:
                 self._run(self._programs.head, step.shape, group)
             step.results.append(self._sample(group, self._recorded))
-        step.taken_back = {
-            row.completion for group in step.groups for row in group if row.completion.paused
-        }
-        return step.taken_back
 
     def _write(
         self, chunks: Sequence[Chunk[Completion]], in_flight: Mapping[Completion, int]

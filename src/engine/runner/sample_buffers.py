@@ -1,7 +1,6 @@
 """The sampling op's settings, masks and results, on their way to and from the device."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,16 +22,17 @@ class SettingRows:
     def __init__(self, device: Device, rows: int, fields: int, dtype: DType) -> None:
         self._mirror = device.mirror(fields, rows, dtype)
         self._by_row = self._mirror.host.T
-        self._sent: Sequence[tuple[float, ...]] = ()
+        self._sent: Sequence[tuple[float, ...]] = [()] * rows
         self.tensor = self._mirror.tensor
 
     def write(self, settings: Sequence[tuple[float, ...]]) -> None:
-        if settings != self._sent:
-            values = np.fromiter(itertools.chain(*settings), self._by_row.dtype)
-            self._by_row[: len(settings)] = values.reshape(len(settings), -1)
-            self._by_row[len(settings) :] = 0  # a graph also runs the rows that pad it
-            self._mirror.upload()
-            self._sent = settings
+        if settings == self._sent:
+            return
+        self._by_row[: len(settings)] = settings
+        if len(settings) < len(self._sent):  # a graph also runs the rows that pad it
+            self._by_row[len(settings) :] = 0
+        self._mirror.upload()
+        self._sent = settings
 
 
 class MaskRows:
