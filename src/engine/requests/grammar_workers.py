@@ -1,4 +1,4 @@
-"""Following grammars beside the steps, so that a slow one holds up only its own answers."""
+"""Following grammars beside the steps, so that a slow one does not hold up the batch."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence

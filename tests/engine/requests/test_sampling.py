@@ -1,10 +1,12 @@
 import math
+import pickle
 from collections import Counter
 
 import pytest
 import torch
 
 from hexinfer import LLM, SamplingParams
+from hexinfer.domain.requests.outputs import Logprob, PackedLogprobs
 from support.models import TINY_VOCABULARY, edit_json, oracle_logprobs, random_prompt
 
 PROMPT = random_prompt(20)
@@ -145,3 +147,10 @@ def test_an_answer_ends_where_the_context_does(tiny_model):
     llm = LLM(tiny_model, device="cpu", max_model_len=25)
     answer = llm.generate(PROMPT, SamplingParams(max_tokens=None, ignore_eos=True))[0].outputs[0]
     assert (len(answer.token_ids), answer.finish_reason) == (5, "length")
+
+
+def test_a_positions_logprobs_read_and_pickle_as_a_dict_does():
+    position = PackedLogprobs(2, (7, 4, 7, 9), (-2.0, -1.0, -2.0, -3.0), "baba")
+    expected = {7: Logprob(-2, 2, "b"), 4: Logprob(-1, 1, "a"), 9: Logprob(-3, 3, "a")}
+    assert position == expected == pickle.loads(pickle.dumps(position))
+    assert [*position] == [7, 4, 9] and len(position) == 3 and position.get(5) is None
