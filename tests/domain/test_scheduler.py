@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -211,9 +212,18 @@ def test_the_longest_unused_cached_block_is_evicted_first():
     blocks = [pool.allocate(), pool.allocate()]
     for block in blocks:
         pool.publish(block, ROOT, (block,))
-        pool.release(block)
-    pool.share(blocks[0])
-    pool.release(blocks[0])
+        pool.release([block])
+    pool.share(blocks[:1])
+    pool.release(blocks[:1])
     assert pool.allocate() == blocks[1]
-    assert pool.find(ROOT, (blocks[1],)) is None
-    assert pool.find(ROOT, (blocks[0],)).block == blocks[0]
+    assert pool.find([(blocks[1],)]) == ([], ROOT)
+    assert pool.find([(blocks[0],)])[0] == blocks[:1]
+
+
+@pytest.mark.parametrize("long_rope", [False, True])
+@pytest.mark.parametrize("keys", [(), (b"salt", 1, 2, 3, b"image", 5), tuple(range(100, 111))])
+def test_a_sequence_names_its_blocks_alike_singly_and_in_turn(keys, long_rope):
+    sequence = TokenSequence(list(range(11)), 20, keys=keys, long_rope=long_rope)
+    for size in (1, 4, 16):
+        singly = [sequence.block_tokens(index, size) for index in range(11 // size)]
+        assert list(sequence.tokens_by_block(size)) == singly

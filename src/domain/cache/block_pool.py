@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 ROOT = 0
@@ -14,7 +14,7 @@ CacheKey = int | bytes
 _Content = tuple[int, tuple[CacheKey, ...]]
 
 
-class CachedBlock(NamedTuple):
+class _CachedBlock(NamedTuple):
     block: int
     prefix: int
     """Stands for every token up to this block's end. It is never reused, so nothing collides."""
@@ -29,7 +29,7 @@ class BlockPool:
         self._untouched = max(self._references, default=-1) + 1
         self._empty = [block for block in range(self._untouched) if block not in self._references]
         self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._by_content: dict[_Content, CachedBlock] = {}
+        self._by_content: dict[_Content, _CachedBlock] = {}
         self._contents: dict[int, _Content] = {}
         self._prefixes = itertools.count(ROOT + 1)
 
@@ -52,26 +52,45 @@ class BlockPool:
         self._references[block] = 1
         return block
 
-    def share(self, block: int) -> None:
-        self._evictable.pop(block, None)
-        self._references[block] = self.references(block) + 1
+    def in_use(self, blocks: Iterable[int]) -> int:
+        return sum(map(self._references.__contains__, blocks))
 
-    def release(self, block: int) -> None:
-        self._references[block] -= 1
-        if self._references[block] == 0:
-            del self._references[block]
-            if block in self._contents:
+    # These take many blocks in a call, since a long prompt's first token waits for thousands.
+
+    def share(self, blocks: Iterable[int]) -> None:
+        references = self._references
+        for block in blocks:
+            if block in references:
+                references[block] += 1
+            else:
+                references[block] = 1
+                del self._evictable[block]
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """The last goes first, so that a prefix outlives what follows it."""
+        references = self._references
+        for block in reversed(blocks):
+            if left := references.pop(block) - 1:
+                references[block] = left
+            elif block in self._contents:
                 self._evictable[block] = None
             else:
                 self._empty.append(block)
 
-    def find(self, prefix: int, tokens: tuple[CacheKey, ...]) -> CachedBlock | None:
-        return self._by_content.get((prefix, tokens))
+    def find(self, tokens: Iterable[tuple[CacheKey, ...]]) -> tuple[list[int], int]:
+        """The cached blocks that a sequence starts with, and the prefix that ends with them."""
+        blocks, prefix, cached = [], ROOT, self._by_content.get
+        for each in tokens:
+            if (hit := cached((prefix, each))) is None:
+                break
+            blocks.append(hit.block)
+            prefix = hit.prefix
+        return blocks, prefix
 
     def publish(self, block: int, prefix: int, tokens: tuple[CacheKey, ...]) -> int:
         """Offers a full block for reuse, and returns the prefix that ends with it."""
         content = (prefix, tokens)
         if content not in self._by_content:
-            self._by_content[content] = CachedBlock(block, next(self._prefixes))
+            self._by_content[content] = _CachedBlock(block, next(self._prefixes))
             self._contents[block] = content
         return self._by_content[content].prefix

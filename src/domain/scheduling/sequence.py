@@ -2,7 +2,8 @@
 
 import bisect
 from array import array
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from itertools import chain, islice
 
 import attrs
 
@@ -125,6 +126,12 @@ class TokenSequence:
         keys = self.keys[start:end]
         mark = (b"long rope",) if self.long_rope and not index else ()
         return (*mark, *keys, *self.tokens[start + len(keys) : end])
+
+    def tokens_by_block(self, block_size: int) -> Iterator[tuple[CacheKey, ...]]:
+        """`block_tokens` of each full block in turn, in a fraction of the time."""
+        keys = chain(self.keys, islice(self.tokens, len(self.keys), None))
+        blocks = zip(*[keys] * block_size, strict=False)
+        return chain([self.block_tokens(0, block_size)] if next(blocks, None) else [], blocks)
 
     def reusable_blocks(self, block_size: int) -> int:
         # The last token always runs: its logits are not in the cache.

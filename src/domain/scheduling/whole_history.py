@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from ..cache.block_pool import ROOT, BlockPool, CachedBlock
+from ..cache.block_pool import ROOT, BlockPool
 from .allocator import Hit
 from .sequence import TokenSequence
 
@@ -16,20 +16,15 @@ class WholeHistory:
         self._holds: dict[int, Sequence[int]] = {}
 
     def look_up(self, sequence: TokenSequence) -> Hit:
-        hits: list[CachedBlock] = []
-        for index in range(sequence.reusable_blocks(self._block_size)):
-            prefix = hits[-1].prefix if hits else ROOT
-            hit = self.pool.find(prefix, sequence.block_tokens(index, self._block_size))
-            if hit is None:
-                break
-            hits.append(hit)
-        return Hit(len(hits), functools.partial(self._admit, sequence, hits))
+        size = self._block_size
+        reusable = itertools.islice(sequence.tokens_by_block(size), sequence.reusable_blocks(size))
+        hits, prefix = self.pool.find(reusable)
+        return Hit(len(hits), functools.partial(self._admit, sequence, hits, prefix))
 
     def grow(self, sequence: TokenSequence) -> bool:
         blocks, needed = sequence.blocks, -(-sequence.length // self._block_size)
         if needed < len(blocks):  # rejected draft tokens had the rest
-            for block in reversed(blocks[needed:]):
-                self.pool.release(block)
+            self.pool.release(blocks[needed:])
             sequence.blocks = blocks[:needed]
         return needed <= len(blocks) or self.stretch(sequence, sequence.length) == sequence.length
 
@@ -44,32 +39,26 @@ class WholeHistory:
         sequence.prefix = self.pool.publish(sequence.blocks[index], sequence.prefix, tokens)
 
     def release(self, sequence: TokenSequence) -> None:
-        # Last block first, so that a prefix outlives what follows it.
-        for block in reversed(sequence.blocks):
-            self.pool.release(block)
+        self.pool.release(sequence.blocks)
         sequence.blocks, sequence.prefix = [], ROOT
 
     def hold(self, number: int, sequence: TokenSequence, tokens: int) -> tuple[int, ...]:
         blocks = self._holds[number] = tuple(sequence.blocks[: -(-tokens // self._block_size)])
-        for block in blocks:
-            self.pool.share(block)
+        self.pool.share(blocks)
         return blocks
 
     def drop_hold(self, number: int) -> None:
-        for block in reversed(self._holds.pop(number, ())):
-            self.pool.release(block)
+        self.pool.release(self._holds.pop(number, ()))
 
     def reset(self) -> None:
         self.pool = BlockPool(self.pool.total, itertools.chain(*self._holds.values()))
 
-    def _admit(self, sequence: TokenSequence, hits: Sequence[CachedBlock]) -> bool:
+    def _admit(self, sequence: TokenSequence, hits: list[int], prefix: int) -> bool:
         needed = -(-sequence.length // self._block_size)
-        if needed - sum(self.pool.references(hit.block) > 0 for hit in hits) > self.pool.free:
+        if needed > self.pool.free and needed - self.pool.in_use(hits) > self.pool.free:
             return False
-        for hit in hits:
-            self.pool.share(hit.block)
-        sequence.blocks = [hit.block for hit in hits]
+        self.pool.share(hits)
         # In order, so that neighbours can be sent or read as one run.
-        sequence.blocks += sorted(self.pool.allocate() for _ in range(needed - len(hits)))
-        sequence.prefix = hits[-1].prefix if hits else ROOT
+        sequence.blocks = hits + sorted(self.pool.allocate() for _ in range(needed - len(hits)))
+        sequence.prefix = prefix
         return True

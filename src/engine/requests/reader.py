@@ -1,11 +1,15 @@
 """Turning what a caller hands in into a checked request. All of it is safe on any thread."""
 
+import contextlib
 import functools
+import operator
+from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Protocol, cast
 
 import attrs
+import numpy as np
 
 from ...domain.cache.block_pool import CacheKey
 from ...domain.cache.resume import message_ends
@@ -335,10 +339,11 @@ class RequestReader:
             raise RequestError("The prompt is empty. Give at least one token.")
         if len(tokens) >= self.max_model_len:
             raise self._too_long(len(tokens))
-        if set(map(type, tokens)) == {int}:
+        if operator.countOf(map(type, tokens), int) == len(tokens):
             whole = tuple(cast(list[int], tokens))
-            if min(whole) >= 0 and max(whole) < self.vocab_size:
-                return whole
+            with contextlib.suppress(OverflowError):  # one is negative, or huge
+                if np.asarray(array("I", whole)).max() < self.vocab_size:
+                    return whole
         return tuple(self._check_id("A prompt token id", token) for token in tokens)
 
     def _check_id(self, name: str, token: object) -> int:

@@ -3,7 +3,7 @@
 So it can fall behind its target at no cost, whatever that keeps: windows, state or fetched blocks.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from ...domain.cache.block_pool import CacheKey
 from ...domain.planning.plan import Plan
@@ -25,6 +25,9 @@ class DraftSequence(TokenSequence):
     def block_tokens(self, index: int, block_size: int) -> tuple[CacheKey, ...]:
         """The target's, so that a salt or an API key keeps these blocks apart too."""
         return self.completion.block_tokens(index, block_size)
+
+    def tokens_by_block(self, block_size: int) -> Iterator[tuple[CacheKey, ...]]:
+        return self.completion.tokens_by_block(block_size)
 
 
 class DraftCache:
