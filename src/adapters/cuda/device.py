@@ -8,8 +8,9 @@ import torch
 from ...domain.dtypes import DType
 from ...domain.units import MIB
 from ...ports import Command, Mirror, Program
-from ..shared.torch_device import PinnedMirror, TorchDevice, memory_errors
+from ..shared.torch_device import TorchDevice, memory_errors
 from ..shared.triton.graphs import GraphProgram, ScopedProgram, Work
+from .mirror import MappedMirror
 
 # The driver's share shows only in the device's free memory, which other processes move too.
 # It is believed between these bounds.
@@ -29,7 +30,7 @@ class CudaDevice(TorchDevice):
         self._capture_stream = torch.cuda.Stream()
 
     def mirror(self, rows: int, columns: int, dtype: DType) -> Mirror:
-        return PinnedMirror(self.zeros((rows, columns), dtype), self._mark)
+        return MappedMirror(self.zeros((rows, columns), dtype), self._mark)
 
     def compile(self, commands: Sequence[Command]) -> Program:
         pool = torch.cuda.graph_pool_handle()

@@ -74,9 +74,26 @@ class TensorCoreTuning(Tuning):
     def gemv(self, job: MatmulJob) -> GemvTiles | None:
         if not self.hopper or job.inputs % 16:
             return None
-        outputs, deepest = (8, 2048) if job.operand_bytes == 1 else (4, 4096)
+        outputs = 8 if job.operand_bytes == 1 else 4
+        # Gains take registers, and with fewer programs resident, less is read ahead.
+        deepest = 2048 if job.operand_bytes == 1 or job.normed else 4096
         depth = min(max(power_of_two(job.inputs * job.operand_bytes), _WARP_BYTES), deepest)
         return GemvTiles(outputs, depth, warps=min(4, depth // _WARP_BYTES))
+
+    def skinny(self, job: MatmulJob) -> dict[int, GemvTiles]:
+        if not self.hopper or job.operand_bytes != 2 or job.inputs % 16:
+            return {}
+        wide = self._fills(job, 128)
+        if wide:
+            few = GemvTiles(32, 512, warps=4)
+        elif job.inputs > 4096 and not self._fills(job, 32):
+            few = GemvTiles(16, 2048, warps=8)
+        else:
+            few = GemvTiles(16, 1024, warps=4)
+        # With more rows, every program's reading of the inputs undoes the gain on other layers.
+        if job.outputs <= job.inputs or self._fills(job, 256):
+            return {8: few}
+        return {8: few, 16: GemvTiles(16, 256, warps=2) if wide else GemvTiles(16, 512, warps=4)}
 
     def library_rows(self, job: MatmulJob) -> int:
         """cuBLAS wins, but for few rows of a very wide layer, or a small one that gains by PDL."""

@@ -118,6 +118,16 @@ class DeviceContract:
         assert_close("The second download", torch.tensor(second()), values)
         assert_close("The tensor", mirror.tensor, values)
 
+    def test_queued_transfers_keep_their_own_values(self, harness: Harness) -> None:
+        mirror, downloads = harness.runtime.device.mirror(3, 2000, DType.INT32), []
+        for turn in range(12):
+            mirror.host[:, :-1] = turn
+            mirror.upload(columns=1999)
+            downloads.append(mirror.download())
+        for turn, download in enumerate(downloads):
+            expected = torch.tensor([turn] * 1999 + [0]).expand(3, -1)
+            assert_close(f"Download {turn}", torch.tensor(download()), expected)
+
     @over(Axis.CACHES, spread=True)
     def test_replay_with_changed_inputs_equals_a_fresh_bind(self, harness: Harness) -> None:
         model = _Model(harness)

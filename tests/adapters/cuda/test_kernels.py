@@ -191,6 +191,20 @@ def test_each_head_size_attends_within_a_window(runtime, size, kv_dtype):
     hold_attention(Workload(runtime, spec, spans, torch.bfloat16, kv_dtype, Layout.HND))
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(3000, 2064), (2040, 8208), (16_390, 1040)])
+def test_few_rows_sum_exactly_in_each_layer_s_tiles(runtime, outputs, inputs):
+    torch.manual_seed(0)
+    x, weights = (torch.randint(-4, 5, (rows, inputs)).half().cuda() for rows in (18, outputs))
+    residual = torch.randint(-4, 5, (18, outputs)).float().cuda()
+    exact, out = x.double() @ weights.double().T + residual, torch.empty_like(residual)
+    packed = runtime.linear.pack([Weight(values=weights)])
+    command = runtime.linear.bind(x, packed, out, residual=residual)
+    for rows in (1, 2, 8, 9, 16, 17):
+        out.fill_(torch.nan)
+        command.run(StepShape(rows))
+        assert out[:rows].double().equal(exact[:rows]) and out[rows:].isnan().all()
+
+
 def test_a_tensor_on_the_host_is_refused(runtime):
     tokens, out = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 8, device="cuda")
     with pytest.raises(HexinferError, match="cpu and cuda"):

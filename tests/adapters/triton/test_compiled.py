@@ -12,7 +12,9 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from hexinfer.adapters.cuda.kernels.copy import copy_corner
 from hexinfer.adapters.cuda.tuning import choose_tuning
+from hexinfer.adapters.shared.triton.launch import Launch
 from hexinfer.domain import (
     AttentionSpec,
     ClampedGate,
@@ -159,6 +161,12 @@ def test_attention_with_horizons_fits(runtime):
     workload = Workload(runtime, AttentionSpec(32, 8, 128), [(40, 2)], torch.float16, "float16")
     workload.batch = attrs.evolve(workload.batch, horizons=workload.batch.positions)
     workload.bind_attend()
+
+
+@pytest.mark.parametrize("gpu", ["sm_75", "gfx942"])
+@pytest.mark.parametrize("up", [True, False])
+def test_a_mirror_s_copies_fit(compiled, up):
+    Launch(copy_corner, warps=4, matrix=torch.zeros(7, 64, dtype=torch.int32), stride=64, UP=up)
 
 
 @pytest.mark.parametrize(("gpu", "dtype"), eligible(MODEL_DTYPES))

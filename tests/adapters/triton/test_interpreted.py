@@ -26,6 +26,9 @@ class OurMatmuls(Tuning):
     def gemv(self, job):
         return GemvTiles(64, 256, warps=1) if job.operand_bytes > 1 else None
 
+    def skinny(self, job):
+        return {8: GemvTiles(64, 256, warps=2)} if job.operand_bytes == 2 else {}
+
     def library_rows(self, job):
         return 17
 

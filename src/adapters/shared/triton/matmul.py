@@ -1,5 +1,7 @@
 """One panel's product: by our kernel, or by torch's library where that is the faster."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +12,14 @@ from .arguments import gains, matrix, triton_dtype
 from .kernels.gemv import gemv
 from .kernels.matmul import matmul
 from .kernels.rows import finish
+from .kernels.skinny import skinny_matmul
 from .launch import Launch, Step, by_rows, pieces
 from .packing import Panel, Prepared, bind_prepare
 from .target import Target
 from .tuning import GemvTiles, MatmulJob, MatmulTiles
 
 _FINISH_SPAN = 1024
+_Binder = Callable[[], Step]
 
 
 class Epilogue(NamedTuple):
@@ -44,23 +48,35 @@ def bind_matmul(target: Target, x: Prepared, panel: Panel, epilogue: Epilogue) -
     plain = panel.scales is None and x.values.dtype == panel.values.dtype
     suits = plain and epilogue.suits_library(target, panel.values.dtype)
     library_rows = tuning.library_rows(job) if suits else None
-    steps = {
-        fewest: _bind_tiles(target, x, panel, epilogue, operand, tuning.fit_matmul(job, tiles))
+    tiled = partial(_bind_tiles, target, x, panel, epilogue, operand)
+    binders: dict[int, _Binder] = {
+        fewest: partial(tiled, tuning.fit_matmul(job, tiles))
         for fewest, tiles in tuning.matmuls(job).items()
-        if fewest <= capacity and (library_rows is None or fewest < library_rows)
+        if library_rows is None or fewest < library_rows
     }
-    if library_rows is not None and library_rows <= capacity:
-        steps[library_rows] = bind_library(target, x.values[:capacity], panel, epilogue)
-    if steps and (row_tiles := tuning.gemv(job)):
-        steps |= {2: steps.get(2, steps[1]), 1: _bind_gemv(target, x, panel, epilogue, row_tiles)}
-    return by_rows(steps)
+    if library_rows is not None:
+        binders[library_rows] = partial(bind_library, target, x.values[:capacity], panel, epilogue)
+    for most, tiles in reversed(tuning.skinny(job).items()) if plain else ():
+        binders = _up_to(
+            most, partial(_bind_skinny, target, x, panel, epilogue, tiles, most), binders
+        )
+    if row_tiles := tuning.gemv(job):
+        binders = _up_to(1, partial(_bind_gemv, target, x, panel, epilogue, row_tiles), binders)
+    return by_rows({fewest: bind() for fewest, bind in binders.items() if fewest <= capacity})
+
+
+def _up_to(most: int, binder: _Binder, others: Mapping[int, _Binder]) -> dict[int, _Binder]:
+    """It takes over so many rows. Each binder is under the fewest rows that it serves."""
+    later = {max(fewest, most + 1): others[fewest] for fewest in sorted(others)}
+    return {1: binder, **later}
 
 
 def bind_normed_row(
     target: Target, x: Tensor, panel: Panel, epilogue: Epilogue, norm: Norm
 ) -> Step | None:
     """A single row's norm and float product in one launch, if the device has that kernel."""
-    tiles = target.tuning.gemv(MatmulJob(len(panel.values), panel.inputs, panel.values.itemsize))
+    job = MatmulJob(len(panel.values), panel.inputs, panel.values.itemsize, normed=True)
+    tiles = target.tuning.gemv(job)
     # One program may write while another still reads.
     apart = x.untyped_storage().data_ptr() != epilogue.out.untyped_storage().data_ptr()
     if not (tiles and apart):
@@ -127,6 +143,21 @@ def _bind_gemv(
         **_arguments(target, x, panel, epilogue),
     )
     return lambda _: launch(pieces(len(panel.values), tiles.outputs))
+
+
+def _bind_skinny(
+    target: Target, x: Prepared, panel: Panel, epilogue: Epilogue, tiles: GemvTiles, rows: int
+) -> Step:
+    launch = Launch(
+        skinny_matmul,
+        warps=tiles.warps,
+        ROWS=rows,
+        OUTPUTS=tiles.outputs,
+        DEPTH=tiles.depth // panel.values.itemsize,
+        SLICES=tiles.warps,
+        **_arguments(target, x, panel, epilogue),
+    )
+    return lambda rows: launch(pieces(len(panel.values), tiles.outputs), rows)
 
 
 def bind_library(target: Target, x: Tensor, panel: Panel, epilogue: Epilogue) -> Step:

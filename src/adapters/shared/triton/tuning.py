@@ -60,6 +60,8 @@ class MatmulJob:
     outputs: int
     inputs: int
     operand_bytes: int
+    normed: bool = False
+    """Whether the kernel norms its inputs too."""
 
 
 @attrs.frozen
@@ -84,7 +86,7 @@ class MatmulTiles:
 
 @attrs.frozen
 class GemvTiles:
-    """For the product of a single row."""
+    """For the product of a single row, or a few."""
 
     outputs: int
     depth: int
@@ -133,6 +135,10 @@ class Tuning:
     def gemv(self, job: MatmulJob) -> GemvTiles | None:
         """None leaves a single row to `matmuls`."""
         return None
+
+    def skinny(self, job: MatmulJob) -> dict[int, GemvTiles]:
+        """Tiles for 16-bit products, by the most rows that they serve, rising."""
+        return {}
 
     def library_rows(self, job: MatmulJob) -> int:
         """The fewest rows at which torch's float product is the faster."""

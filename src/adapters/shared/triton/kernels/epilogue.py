@@ -18,6 +18,14 @@ def read_layer(scales, sums, bias, n):
 
 
 @triton.jit
+def _columns(first_output, OUTPUTS: tl.constexpr, N: tl.constexpr, PAIRS: tl.constexpr):
+    """A tile's columns of the result, and which exist."""
+    STEP: tl.constexpr = 2 if PAIRS else 1
+    columns = first_output // STEP + tl.arange(0, OUTPUTS // STEP)
+    return columns[None, :], (columns < N // STEP)[None, :]
+
+
+@triton.jit
 def gate_pairs(
     y, first_output, N: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr,
     CLAMP: tl.constexpr = None,
@@ -28,29 +36,46 @@ def gate_pairs(
     if PAIRS:
         gates, ups = tl.split(tl.reshape(y, [ROWS, OUTPUTS // 2, 2]))
         y = gated(gates, ups, GELU, CLAMP)
-        outputs = first_output // 2 + tl.arange(0, OUTPUTS // 2)
-    else:
-        outputs = first_output + tl.arange(0, OUTPUTS)
-    return y, outputs[None, :], (outputs < (N // 2 if PAIRS else N))[None, :]
+    columns, exist = _columns(first_output, OUTPUTS, N, PAIRS)
+    return y, columns, exist
+
+
+@triton.jit
+def read_row(
+    scales, zeros, residual, first_output,
+    OUTPUTS: tl.constexpr, N: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    """What `write_tile` needs of a single row. Read before the product, it costs no wait."""
+    columns, exist = _columns(first_output, OUTPUTS, N, PAIRS)
+    return (
+        1.0 if scales is None else tl.load(scales),
+        0 if zeros is None else tl.load(zeros),
+        0.0 if residual is None else tl.load(residual.data + columns, exist, 0.0),
+    )
 
 
 @triton.jit
 def write_tile(
     sums, count, rows, first_output, scales, zeros, layer, gate, residual, out,
-    N: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr = False,
+    N: tl.constexpr, PAIRS: tl.constexpr, GELU: tl.constexpr = False, row=None,
 ):  # fmt: skip
-    """With PAIRS, gate and up alternate in `sums`. Else `gate` may hold the gate's result."""
+    """With PAIRS, gate and up alternate in `sums`. Else `gate` may hold the gate's result.
+
+    `row` is from `read_row`.
+    """
     m = tl.minimum(rows, count - 1)
     weight_scales, weight_sums, bias = layer
     if scales is not None:
-        sums = (sums - tl.load(zeros + m)[:, None] * weight_sums).to(tl.float32)
-        sums *= tl.load(scales + m)[:, None] * weight_scales
+        scale = tl.load(scales + m)[:, None] if row is None else row[0]
+        zero = tl.load(zeros + m)[:, None] if row is None else row[1]
+        sums = (sums - zero * weight_sums).to(tl.float32) * (scale * weight_scales)
     y, columns, exist = gate_pairs(sums + bias, first_output, N, PAIRS, GELU)
     live = (rows < count)[:, None] & exist
     if gate is not None:
         y = gated(tl.load(row_at(gate, rows)[:, None] + columns, live, 0.0), y, GELU)
     if residual is not None:
-        y += tl.load(row_at(residual, rows)[:, None] + columns, live, 0.0).to(tl.float32)
+        at = row_at(residual, rows)[:, None] + columns
+        y += (tl.load(at, live, 0.0) if row is None else row[2]).to(tl.float32)
     tl.store(row_at(out, rows)[:, None] + columns, y, live)
 
 

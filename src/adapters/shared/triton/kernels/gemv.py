@@ -10,7 +10,7 @@ Every program reads the whole of `x`, so it can norm floats too, which saves a l
 import triton
 import triton.language as tl
 
-from .epilogue import read_layer, write_pairs, write_tile
+from .epilogue import read_layer, read_row, write_pairs, write_tile
 from .experts import expert_of
 from .numbers import inverse_rms
 from .pdl import await_inputs, let_next_start
@@ -34,7 +34,7 @@ def _products(x, w):
 
 
 @triton.jit
-def _read(at, k, left, WHOLE: tl.constexpr, POLICY: tl.constexpr):
+def read_turn(at, k, left, WHOLE: tl.constexpr, POLICY: tl.constexpr):
     if WHOLE:
         found = tl.load(at + k, eviction_policy=POLICY)
     else:
@@ -43,13 +43,10 @@ def _read(at, k, left, WHOLE: tl.constexpr, POLICY: tl.constexpr):
 
 
 @triton.jit
-def _row_sums(x, norm, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr):
-    """[1, outputs], with rows `n` of the weights. It awaits its inputs."""
+def _first_turn(norm, weights, n, K: tl.constexpr, DEPTH: tl.constexpr):
+    """Starts on rows `n` of the weights. It needs no input."""
     PACKED: tl.constexpr = 4 if weights.dtype.element_ty.is_int8() else 1
-    if PACKED > 1:
-        x_at, weights_at = x.to(_WORDS), weights.to(_WORDS)
-    else:
-        x_at, weights_at = x, weights
+    weights_at = weights.to(_WORDS) if PACKED > 1 else weights
     WORDS: tl.constexpr = K // PACKED
     TURN: tl.constexpr = DEPTH // PACKED
     HELD: tl.constexpr = 128 // weights_at.dtype.element_ty.primitive_bitwidth
@@ -57,18 +54,26 @@ def _row_sums(x, norm, weights, n, K: tl.constexpr, DEPTH: tl.constexpr, PDL: tl
     # In this order of axes, each thread gets 16 bytes of every output's row.
     k = tl.arange(0, TURN // HELD)[:, None, None] * HELD + tl.arange(0, HELD)[None, None, :]
     weights_at += n.to(tl.int64)[None, :, None] * WORDS
+    w = read_turn(weights_at, k, WORDS, WHOLE, "evict_first")
+    return weights_at, k, w, 1.0 if norm is None else read_turn(norm.data, k, WORDS, WHOLE, "")
 
-    w = _read(weights_at, k, WORDS, WHOLE, "evict_first")
-    if norm is not None:
-        gains, squares = _read(norm.data, k, WORDS, WHOLE, ""), tl.zeros(k.shape, tl.float32)
-    await_inputs(PDL)
-    a = _read(x_at, k, WORDS, WHOLE, "")
-    sums = tl.zeros([TURN // HELD, n.shape[0]], tl.int32 if PACKED > 1 else tl.float32)
+
+@triton.jit
+def _row_sums(x, norm, first_turn, K: tl.constexpr, DEPTH: tl.constexpr):
+    """[1, outputs]"""
+    weights_at, k, w, gains = first_turn
+    PACKED: tl.constexpr = 4 if w.dtype == tl.int32 else 1
+    WORDS: tl.constexpr = K // PACKED
+    TURN: tl.constexpr = DEPTH // PACKED
+    WHOLE: tl.constexpr = WORDS % TURN == 0
+    x_at = x.to(_WORDS) if PACKED > 1 else x
+    a, squares = read_turn(x_at, k, WORDS, WHOLE, ""), tl.zeros(k.shape, tl.float32)
+    sums = tl.zeros([w.shape[0], w.shape[1]], tl.int32 if PACKED > 1 else tl.float32)
     for done in range(TURN, WORDS, TURN):
-        next_w = _read(weights_at + done, k, WORDS - done, WHOLE, "evict_first")
-        next_a = _read(x_at + done, k, WORDS - done, WHOLE, "")
+        next_w = read_turn(weights_at + done, k, WORDS - done, WHOLE, "evict_first")
+        next_a = read_turn(x_at + done, k, WORDS - done, WHOLE, "")
         if norm is not None:
-            next_gains = _read(norm.data + done, k, WORDS - done, WHOLE, "")
+            next_gains = read_turn(norm.data + done, k, WORDS - done, WHOLE, "")
             sums += _products(a * gains, w)
             squares += a.to(tl.float32) * a
             gains = next_gains
@@ -91,11 +96,14 @@ def gemv(
 ):  # fmt: skip
     BYTES: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth // 8 * N * K
     let_next_start(PDL and BYTES < _FEW_BYTES)
-    first, row = tl.program_id(0) * OUTPUTS, tl.arange(0, 1)
+    first, rows = tl.program_id(0) * OUTPUTS, tl.arange(0, 1)
     n = tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
     layer = read_layer(weight_scales, weight_sums, bias, n)
-    sums = _row_sums(x.data, norm, weights, n, K, DEPTH, PDL)
-    write_tile(sums, 1, row, first, scales, zeros, layer, gate, residual, out, N, PAIRS, GELU)
+    first_turn = _first_turn(norm, weights, n, K, DEPTH)
+    await_inputs(PDL)
+    row = read_row(scales, zeros, residual, first, OUTPUTS, N, PAIRS)
+    sums = _row_sums(x.data, norm, first_turn, K, DEPTH)
+    write_tile(sums, 1, rows, first, scales, zeros, layer, gate, residual, out, N, PAIRS, GELU, row)
 
 
 @triton.jit
@@ -110,8 +118,9 @@ def pair_gemv(
     pair, first = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
     expert = expert_of(pair, experts, ROUTED, PDL)
     n = expert.to(tl.int64) * N + tl.minimum(first + tl.arange(0, OUTPUTS), N - 1)
-    y = _row_sums(row_at(x, pair // SHARED), norm, weights, n, K, DEPTH, PDL and ROUTED)
-    y = y.to(tl.float32)
+    first_turn = _first_turn(norm, weights, n, K, DEPTH)
+    await_inputs(PDL and ROUTED)
+    y = _row_sums(row_at(x, pair // SHARED), norm, first_turn, K, DEPTH).to(tl.float32)
     if scales is not None:
         y *= tl.load(scales + pair // SHARED) * tl.load(weight_scales + n)[None, :]
     pairs = pair + tl.arange(0, 1)
