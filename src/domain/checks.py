@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Collection, Iterable, Mapping
 
-from .errors import HexinferError
+from .errors import HexinferError, RequestError
 
 
 def whole_number(
@@ -49,6 +49,18 @@ def switch(name: str, value: object, error: type[HexinferError] = HexinferError)
     if not isinstance(value, bool):
         raise error(f"{name} must be true or false, not {brief(value)}.")
     return value
+
+
+def unicode_text(name: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        before = text[max(0, error.start - 20) : error.start]
+        raise RequestError(
+            f"{name} has a lone surrogate at character {error.start}, after {before!r}, which is "
+            "not valid Unicode. Remove it, or decode the text with the right encoding."
+        ) from None
+    return text
 
 
 def one_of(name: str, value: object, choices: Iterable[str]) -> str:
