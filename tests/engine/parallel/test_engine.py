@@ -3,12 +3,14 @@
 import os
 import shutil
 import signal
+import threading
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from hexinfer import LLM, EngineOptions, HexinferError, SamplingParams
+from hexinfer.adapters.shared.native.commands import NativeCommand
 from hexinfer.adapters.shared.torch_device import TorchDevice, _CopiedMirror
 from hexinfer.domain import Platform, StructuredOutputsParams
 from hexinfer.ports import Kernels
@@ -17,7 +19,6 @@ from hexinfer.wiring import plan_model
 from support import ranks
 from support.adapters import FakeAdapter
 from support.families import GEMMA_4_LARGE, contract
-from support.logits import LogitHook
 from support.models import edit_json, oracle_logprobs, random_prompt, save_tiny_model
 from support.ranks import threaded_llm
 
@@ -166,29 +167,22 @@ def test_one_ranks_loading_error_is_raised_on_rank_0(tiny_model, model_copy):
         pass
 
 
-class Interrupter(LogitHook):
-    presses = 0
+def test_ctrl_c_waits_for_the_step_and_a_second_ends_the_ranks(tiny_model, monkeypatch):
+    presses, run = [], NativeCommand.run
 
-    def open(self, settings):
-        """Each rank gets a hook of its own."""
-        hook = LogitHook()
-        hook.visit = self.visit
-        return hook.open(settings)
+    def interrupted(command, shape):
+        while threading.current_thread() is threading.main_thread() and presses:
+            signal.raise_signal(presses.pop())
+        run(command, shape)
 
-    def visit(self, logits):
-        while self.presses:
-            self.presses -= 1
-            signal.raise_signal(signal.SIGINT)
-
-
-def test_ctrl_c_waits_for_the_step_and_a_second_ends_the_ranks(tiny_model):
-    adapter = Interrupter()
-    with threaded_llm(tiny_model, 2, adapters=[adapter]) as llm:
-        expected, adapter.presses = answers(llm), 1
+    monkeypatch.setattr(NativeCommand, "run", interrupted)
+    with threaded_llm(tiny_model, 2) as llm:
+        expected = answers(llm)
+        presses.append(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             answers(llm)
         assert answers(llm) == expected
-        adapter.presses = 2
+        presses += [signal.SIGINT] * 2
         with pytest.raises(KeyboardInterrupt):
             answers(llm)
         with pytest.raises(HexinferError, match="left a step unfinished"):
