@@ -9,6 +9,7 @@ from ..domain.chat.conversation import Conversation
 from ..domain.chat.images import image_sources, prompt_with_images
 from ..domain.chat.messages import tool_calls
 from ..domain.chat.reply import Reply
+from ..domain.checks import unicode_text
 from ..domain.requests.isolation import with_owner, with_salt
 from ..engine import Engine, Request
 from ..engine.pooling.core import PoolingEngine
@@ -54,10 +55,7 @@ class TextReader:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """The text need not fit the context, unlike that of `Engine.prepare`."""
         self.client.check_present()
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The text has a lone surrogate, which is not Unicode.") from None
+        unicode_text("The text", text)
         limit = max(MAX_TEXT_TOKENS, self.engine.plan.max_model_len)
         if not count_past(self.tokenizer, text, limit):
             tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)

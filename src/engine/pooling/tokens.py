@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ...domain.checks import unicode_text
 from ...domain.errors import RequestError
 from ...domain.requests.context import ContextLengthError
 from ...ports import PairTokenizer
@@ -50,12 +51,12 @@ def leading_tokens(
         # A text with a lone surrogate is refused in its turn, below.
         heads = [text[:size].encode(errors="ignore").decode() for text in group]
         for text, ids in zip(group, tokenizer.encode_batch(heads), strict=True):
-            read = len(_unicode(text[:size]))
+            read = len(unicode_text("A text", text[:size]))
             while len(ids) < enough and read < len(text):
                 if read >= most:
                     raise RequestError(f"The input has over {most} characters. Split it.")
                 read = min(most, 4 * read)
-                (ids,) = tokenizer.encode_batch([_unicode(text[:read])])
+                (ids,) = tokenizer.encode_batch([unicode_text("A text", text[:read])])
             yield ids
 
 
@@ -73,14 +74,3 @@ def _groups(texts: Sequence[str], size: int) -> Iterator[Sequence[str]]:
         count = sum(total <= _CHARACTERS_AT_ONCE for total in itertools.accumulate(lengths)) or 1
         yield texts[start : start + count]
         start += count
-
-
-def _unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(
-            f"A text has a lone surrogate after {text[max(0, error.start - 20) : error.start]!r}, "
-            "which is not valid Unicode. Remove it, or decode the text with the right encoding."
-        ) from None
-    return text

@@ -15,7 +15,7 @@ from ...domain.cache.block_pool import CacheKey
 from ...domain.cache.resume import message_ends
 from ...domain.chat.parser import ReplyParser
 from ...domain.chat.reply import Phase, Reply
-from ...domain.checks import as_list, brief, whole_number
+from ...domain.checks import as_list, brief, unicode_text, whole_number
 from ...domain.errors import RequestError
 from ...domain.requests.context import ContextLengthError
 from ...domain.requests.isolation import with_salt
@@ -320,13 +320,7 @@ class RequestReader:
         tokenizer = self.need_tokenizer("A text prompt")
         if not text:
             return []
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The prompt has a lone surrogate at character {error.start}, which is not valid "
-                "Unicode. Remove it, or decode the text with the right encoding."
-            ) from None
+        unicode_text("The prompt", text)
         if at_least := count_past(tokenizer, text, self.max_model_len):
             raise self._too_long(at_least, "more than ")
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
