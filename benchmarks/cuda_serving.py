@@ -3,8 +3,8 @@
     python benchmarks/cuda_serving.py 1b|8b|moe [--quantization w8a8] [--only ROW ...]
 
 The shapes are Llama-3.2-1B's, Llama-3.1-8B's and DeepSeek-V2-Lite's, with random weights. Every
-figure is a median, through the public API. The rows are `first`, `prefix`, `traffic`, `penalties`,
-`logprobs` and `grammar`. The last three decode their text too, with a made-up tokenizer.
+figure is a median, through the public API. The rows are `share`, `first`, `prefix`, `traffic`,
+`penalties`, `logprobs` and `grammar`. The last three decode text, with a made-up tokenizer.
 """
 
 import argparse
@@ -16,10 +16,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from cuda_model import CONFIG, new_prompts, timed
+from cuda_model import CONFIG, bandwidth, new_prompts, timed
 from structured import json_settings, write_tokenizer
 
 from hexinfer import LLM, SamplingParams
+from hexinfer.domain.planning.decode_speed import decode_bytes
 
 SHAPES = {
     "8b": CONFIG,
@@ -106,6 +107,12 @@ def traffic(llm: LLM) -> tuple[float, float, float]:
     return rate, 1000 * decode, 1000 * mixed
 
 
+def show_share(llm: LLM) -> None:
+    limit, ms = bandwidth(), step_ms(llm, 1)
+    share = 1000 * decode_bytes(llm.plan) / ms / limit
+    print(f"one sequence: {1000 / ms:.0f} tokens/s, {share:.1%} of {limit / 1e12:.2f} TB/s")
+
+
 def show_first(llm: LLM) -> None:
     one = step_ms(llm, 1)
     first = median_ms(lambda: generate(llm, new_prompts(1, 16), 1), 9)
@@ -146,7 +153,7 @@ def show_grammar(llm: LLM) -> None:
     compare(llm, "a JSON schema", **json_settings(quote, llm.plan.model.vocab_size))
 
 
-ID_ROWS = {"first": show_first, "prefix": show_prefix, "traffic": show_traffic}
+ID_ROWS = {"share": show_share, "first": show_first, "prefix": show_prefix, "traffic": show_traffic}
 TEXT_ROWS = {"penalties": show_penalties, "logprobs": show_logprobs, "grammar": show_grammar}
 
 
