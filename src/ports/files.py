@@ -67,6 +67,15 @@ class OpenTokenizer(Tokenizer, Protocol):
 
 
 @runtime_checkable
+class BytewiseTokenizer(Tokenizer, Protocol):
+    """A tokenizer that can say if a text is just its tokens' bytes. Those stream faster."""
+
+    @property
+    def token_text(self) -> Callable[[int], str] | None:
+        """A quick `decode([token])`, or None unless a token reads the same after any other."""
+
+
+@runtime_checkable
 class PairTokenizer(Tokenizer, Protocol):
     """A tokenizer that shows its special tokens' places. A pooling model needs one."""
 

@@ -1,6 +1,7 @@
 """What requests give back, whole or as it comes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal
 
 import attrs
@@ -25,28 +26,39 @@ TokenLogprobs = Mapping[int, Logprob]
 class PackedLogprobs(TokenLogprobs):
     """It makes each `Logprob` as it is read. Kept, so many would bring on full collections."""
 
-    __slots__ = ("_logprobs", "_rank", "_texts", "_tokens")
+    __slots__ = ("_packed", "_spell")
 
-    def __init__(
-        self, rank: int, tokens: Sequence[int], logprobs: Sequence[float], texts: Sequence[str]
-    ) -> None:
-        """The position's own token comes first, and then the likeliest, which may have it too."""
-        self._rank, self._tokens, self._logprobs, self._texts = rank, tokens, logprobs, texts
+    def __init__(self, packed: bytes, spell: Callable[[int], str]) -> None:
+        """An int32 rank, and then pairs of an int32 token and its float32 log-probability.
+
+        The position's own token comes first, and then the likeliest, which may have it too.
+        """
+        self._packed, self._spell = packed, spell
 
     def __getitem__(self, token: int) -> Logprob:
-        if token not in self._tokens:
+        rank, tokens = self._integers()
+        if token not in tokens:
             raise KeyError(token)
-        place = self._tokens.index(token)
-        return Logprob(self._logprobs[place], place or self._rank, self._texts[place])
+        place = tokens.index(token)
+        [logprob] = struct.unpack_from("f", self._packed, 8 + 8 * place)
+        return Logprob(logprob, place or rank, self._spell(tokens[place]))
 
     def __iter__(self) -> Iterator[int]:
-        return iter(dict.fromkeys(self._tokens))
+        return iter(dict.fromkeys(self._integers()[1]))
 
     def __len__(self) -> int:
-        return len({*self._tokens})
+        return len({*self._integers()[1]})
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy is a plain dict, which needs no tokenizer."""
+        return dict, (dict(self),)
+
+    def _integers(self) -> tuple[int, list[int]]:
+        words = memoryview(self._packed).cast("i")
+        return words[0], words[1::2].tolist()
 
 
 @attrs.define(kw_only=True)

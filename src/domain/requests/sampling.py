@@ -4,7 +4,7 @@ import copy
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import attrs
 
@@ -159,13 +159,16 @@ _REAL_RANGES = (
 )
 
 
-def uniform(seed: int, choice: int, position: int) -> float:
-    """The draw in [0, 1) for one token. It is a hash, so batching and preemption cannot move it."""
-    state = _mix(_mix(seed & _MASK64) + (choice << 32) + position)
+def uniform(seed: int, choice: int, position: Any) -> Any:
+    """The draw in [0, 1) for one token. It is a hash, so batching and preemption cannot move it.
+
+    An array of uint64 positions gives an array of draws.
+    """
+    state = _mix(((_mix(seed & _MASK64) + (choice << 32)) & _MASK64) + position)
     return (state >> 40) / (1 << 24)  # 24 bits survive float32
 
 
-def _mix(state: int) -> int:
+def _mix(state: Any) -> Any:
     # SplitMix64's step.
     state = (state + 0x9E3779B97F4A7C15) & _MASK64
     state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK64

@@ -9,6 +9,7 @@ from ...models.lora.adapter import Lora
 from ...models.vision.vision import Floats
 from ...ports import NO_TOKEN, Matcher, Tokenizer
 from .detokenizer import Detokenizer
+from .draws import Draws
 from .lookahead import Constraints, Lookahead
 from .model_rules import AnswerRules, ModelRules
 from .reader import Request
@@ -47,7 +48,7 @@ class Completion(TokenSequence):
         self.request_id = request_id
         self.index = index
         self.params = params
-        self.seed = seed
+        self.draws = Draws(seed, index)
         self.prompt_length = len(prompt)
         self.finished = False
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None

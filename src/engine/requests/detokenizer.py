@@ -1,9 +1,10 @@
 """Text from tokens as they come, never splitting a character."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ...ports import OpenTokenizer, Tokenizer
+from ...ports.files import BytewiseTokenizer
 
 REPLACEMENT = "\ufffd"
 _CONTEXT = 6
@@ -23,7 +24,7 @@ class Detokenizer:
     ) -> None:
         self._tokenizer, self._decode = tokenizer, tokenizer.decode
         self._open = tokenizer if isinstance(tokenizer, OpenTokenizer) else None
-        self._hidden = hidden
+        self._hidden, self._token_text = hidden, token_text(self._open)
         self._bytes = codecs.getincrementaldecoder("utf-8")("replace")
         self._mid_character = False
         self._window: list[int] = []
@@ -36,6 +37,8 @@ class Detokenizer:
     def push(self, token: int) -> str:
         if token in self._hidden:
             return ""
+        if self._token_text and REPLACEMENT not in (text := self._token_text(token)):
+            return self._end_character() + text if self._mid_character else text
         self._window.append(token)
         text = self._decode(self._window)
         if self._open is None:
@@ -73,6 +76,11 @@ class Detokenizer:
     def _restart(self, window: list[int]) -> None:
         self._window, self._settled = window, len(window)
         self._released = len(self._decode(window))
+
+
+def token_text(tokenizer: Tokenizer | None) -> Callable[[int], str] | None:
+    """Where a token's text does not depend on the one before it."""
+    return tokenizer.token_text if isinstance(tokenizer, BytewiseTokenizer) else None
 
 
 def ordinary_context(tokenizer: Tokenizer) -> list[int]:

@@ -1,16 +1,17 @@
 """The sampling op's settings, masks and results, on their way to and from the device."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ...domain.dtypes import DType
 from ...domain.requests.outputs import PackedLogprobs, TokenLogprobs
 from ...domain.requests.sampling import MAX_LOGPROBS
 from ...ports import NO_TOKEN, Device, HostArray, SampleResults, Tokenizer
+from ..requests.detokenizer import token_text
+from ..requests.logit_edits import LogitEdits
 from ..requests.lookahead import Constraints
 
 _Results = tuple[list[int], Sequence[TokenLogprobs | None]]
@@ -33,6 +34,25 @@ class SettingRows:
             self._by_row[len(settings) :] = 0
         self._mirror.upload()
         self._sent = settings
+
+
+class EditLists:
+    """The rows' edits end to end. They are sent in one transfer, and only if they have changed."""
+
+    def __init__(self, device: Device, capacity: int) -> None:
+        import torch
+
+        self._mirror, self._sent = device.mirror(3, capacity, DType.INT32), b""
+        self.tokens = self._mirror.tensor[0]
+        self.penalties, self.biases = self._mirror.tensor[1:].view(torch.float32)
+
+    def write(self, edits: Sequence[LogitEdits]) -> None:
+        lists = [each.tokens for each in edits], [each.penalties for each in edits]
+        packed = b"".join(itertools.chain(*lists, [each.biases for each in edits]))
+        if packed != self._sent:
+            words, self._sent = np.frombuffer(packed, np.int32).reshape(3, -1), packed
+            self._mirror.host[:, : words.shape[1]] = words
+            self._mirror.upload(columns=words.shape[1])
 
 
 class MaskRows:
@@ -72,7 +92,7 @@ class ResultRows:
     def __init__(self, device: Device, rows: int, tokenizer: Tokenizer | None) -> None:
         import torch
 
-        self._spell = functools.cache(functools.partial(_spell, tokenizer))
+        self._spell = token_text(tokenizer) or functools.cache(functools.partial(_spell, tokenizer))
         self._tokens = device.mirror(1, rows, DType.INT32)
         # One transfer brings back all that log-probabilities need.
         self._scores = device.mirror(2, (1 + MAX_LOGPROBS) * rows, DType.INT32)
@@ -100,28 +120,19 @@ class ResultRows:
     def _read(
         self, scores: HostArray, tokens: Sequence[int], listed: Sequence[int]
     ) -> list[TokenLogprobs | None]:
-        def by_row(values: HostArray, own: ArrayLike) -> Any:
-            top = values[: self._split].reshape(-1, MAX_LOGPROBS)[:rows, :most]
-            return np.column_stack((own, top)).tolist()
-
-        rows, most, spell = len(tokens), max(listed), self._spell
-        floats, own = scores[1].view(np.float32), slice(self._split, self._split + rows)
-        found: list[TokenLogprobs | None] = []
-        # As lists, all at once: slicing an array for each row would take longer than the step.
-        for count, rank, ids, values in zip(
-            listed,
-            scores[0, own].tolist(),
-            by_row(scores[0], tokens),
-            by_row(floats, floats[own]),
-            strict=True,
-        ):
-            if count < 0 or ids[0] == NO_TOKEN:
-                found.append(None)
-                continue
-            if count < most:
-                del ids[count + 1 :], values[count + 1 :]
-            found.append(PackedLogprobs(rank, tuple(ids), tuple(values), tuple(map(spell, ids))))
-        return found
+        rows, most = len(tokens), max(listed)
+        top = scores[:, : self._split].reshape(2, -1, MAX_LOGPROBS)[:, :rows, :most]
+        ranks, logprobs = scores[:, self._split : self._split + rows]
+        words = np.empty((rows, 3 + 2 * most), np.int32)
+        words[:, 0], words[:, 1], words[:, 2] = ranks, tokens, logprobs
+        words[:, 3::2], words[:, 4::2] = top
+        packed, spell = words.tobytes(), self._spell
+        return [
+            PackedLogprobs(packed[start : start + 12 + 8 * count], spell)
+            if count >= 0 and token != NO_TOKEN
+            else None
+            for start, count, token in zip(itertools.count(0, words.strides[0]), listed, tokens)
+        ]
 
 
 def _spell(tokenizer: Tokenizer | None, token: int) -> str:

@@ -3,18 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ...domain.dtypes import DType
 from ...domain.planning.plan import Plan
 from ...domain.requests.outputs import TokenLogprobs
-from ...domain.requests.sampling import uniform
 from ...ports import NO_TOKEN, Device, Runtime, SampleSettings, StepShape, Tokenizer
 from ..requests.completion import Completion
-from ..requests.logit_edits import LogitEdits
 from ..requests.lookahead import Constraints
 from .programs import EagerProgram
-from .sample_buffers import MaskRows, ResultRows, SettingRows
+from .sample_buffers import EditLists, MaskRows, ResultRows, SettingRows
 
 # Below this, dividing by the temperature overflows float32, and the choice is all but greedy.
 _COLDEST = 1e-6
@@ -60,8 +56,7 @@ class Sampler:
         self._selected = SettingRows(runtime.device, rows, 1, DType.INT32)
         self._floats = SettingRows(own_device, rows, len(_GREEDY), DType.FLOAT32)
         self._integers = SettingRows(own_device, rows, 6, DType.INT32)
-        self._edit_tokens = own_device.mirror(1, width, DType.INT32)
-        self._edit_values = own_device.mirror(2, width, DType.FLOAT32)
+        self._edits = EditLists(own_device, width)
         self._masks = MaskRows(own_device, rows, width)
         self._results = ResultRows(runtime.device, rows, tokenizer)
 
@@ -80,9 +75,9 @@ class Sampler:
             masked=masked,
             edit_starts=starts,
             edit_counts=counts,
-            edit_tokens=self._edit_tokens.tensor[0],
-            edit_penalties=self._edit_values.tensor[0],
-            edit_biases=self._edit_values.tensor[1],
+            edit_tokens=self._edits.tokens,
+            edit_penalties=self._edits.penalties,
+            edit_biases=self._edits.biases,
             masks=self._masks.tensor,
         )
         command = runtime.sample.bind(
@@ -121,10 +116,10 @@ class Sampler:
         """Returns how many of the likeliest tokens each row lists."""
         floats, integers, edited, start, vocabulary = [], [], [], 0, self._vocabulary
         for index, row in enumerate(rows):
-            completion, _, position, logprobs, target, _ = row
+            completion, _, position, logprobs, target, draft_token = row
             params, count, masked = completion.params, 0, False
             if target == NO_TOKEN:
-                constraints = row.constraints
+                constraints = completion if draft_token == NO_TOKEN else row.constraints
                 if count := len((edits := constraints.edits).tokens):
                     if edits.bans and position - completion.prompt_length >= params.min_tokens:
                         edits.allow_eos()
@@ -134,7 +129,7 @@ class Sampler:
             if params.temperature < _COLDEST or params.top_p < _NARROWEST:
                 floats.append(_GREEDY)
             else:
-                draw = uniform(completion.seed, completion.index, position)
+                draw = completion.draws[position]
                 floats.append((params.temperature, params.top_p, params.min_p, draw))
             top_k = params.top_k if 0 < params.top_k < vocabulary else 0
             listed = -1 if logprobs is None else min(logprobs, vocabulary)
@@ -144,16 +139,5 @@ class Sampler:
         self._integers.write(integers)
         self._masks.upload()
         if edited:
-            self._write_edits(edited, start)
+            self._edits.write(edited)
         return [each[1] for each in integers]
-
-    def _write_edits(self, edited: Sequence[LogitEdits], count: int) -> None:
-        tokens, (penalties, biases) = self._edit_tokens.host[0], self._edit_values.host
-        for host, parts in (
-            (tokens, [each.tokens for each in edited]),
-            (penalties, [each.penalties for each in edited]),
-            (biases, [each.biases for each in edited]),
-        ):
-            host[:count] = np.frombuffer(b"".join(parts), host.dtype)
-        self._edit_tokens.upload(columns=count)
-        self._edit_values.upload(columns=count)

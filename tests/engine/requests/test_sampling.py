@@ -1,5 +1,6 @@
 import math
 import pickle
+import struct
 from collections import Counter
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 from hexinfer import LLM, SamplingParams
 from hexinfer.domain.requests.outputs import Logprob, PackedLogprobs
+from hexinfer.domain.requests.sampling import uniform
+from hexinfer.engine.requests.draws import Draws
 from support.models import TINY_VOCABULARY, edit_json, oracle_logprobs, random_prompt
 
 PROMPT = random_prompt(20)
@@ -149,8 +152,14 @@ def test_an_answer_ends_where_the_context_does(tiny_model):
     assert (len(answer.token_ids), answer.finish_reason) == (5, "length")
 
 
+@pytest.mark.parametrize("seed", [0, -1, 2**63, 2**70 + 5])
+def test_draws_that_are_hashed_together_are_those_hashed_alone(seed):
+    draws, positions = Draws(seed, 3), [*range(40, 300), 7]
+    assert [draws[at] for at in positions] == [uniform(seed, 3, at) for at in positions]
+
+
 def test_a_positions_logprobs_read_and_pickle_as_a_dict_does():
-    position = PackedLogprobs(2, (7, 4, 7, 9), (-2.0, -1.0, -2.0, -3.0), "baba")
-    expected = {7: Logprob(-2, 2, "b"), 4: Logprob(-1, 1, "a"), 9: Logprob(-3, 3, "a")}
+    position = PackedLogprobs(struct.pack("i" + "if" * 4, 2, 7, -2, 4, -1, 7, -2, 9, -3), str)
+    expected = {7: Logprob(-2, 2, "7"), 4: Logprob(-1, 1, "4"), 9: Logprob(-3, 3, "9")}
     assert position == expected == pickle.loads(pickle.dumps(position))
     assert [*position] == [7, 4, 9] and len(position) == 3 and position.get(5) is None

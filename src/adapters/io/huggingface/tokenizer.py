@@ -2,11 +2,11 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from ....domain.errors import RequestError
 from ....domain.json_fields import Fields
@@ -44,6 +44,11 @@ class FastTokenizer:
         )
         self.end_id: int | None = ids.get("eos_token")
         self._fill_token = named.get("fill_token")
+        self.token_text: Callable[[int], str] | None = None
+        if isinstance(tokenizer.decoder, decoders.ByteLevel):
+            self.token_text = functools.cache(
+                lambda token: tokenizer.decode([token], skip_special_tokens=False)
+            )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if self._fill_token and self._fill_token in text:
