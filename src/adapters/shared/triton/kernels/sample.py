@@ -1,8 +1,9 @@
 """Sampling from float32 [rows, WIDTH] logits, with no sort.
 
-One program takes a row, SPAN logits at a time. It edits a copy, and then finds the top-k and top-p
-cuts by bisection, in a few passes over a row that the L2 cache holds. Each pass reduces across
-threads only at its end. A greedy row with no edits takes one pass, and log-probabilities one more.
+A few programs share a row's first pass, SPAN logits at a time, which is all that a greedy row with
+no edits needs. The last to finish does the rest. It edits a copy, and then finds the top-k and
+top-p cuts by bisection, in a few passes over a row that the L2 cache holds. Log-probabilities take
+one more. Each pass reduces across threads only at its end.
 """
 
 import triton
@@ -43,13 +44,14 @@ def _first_largest(x, ids):
 
 @triton.jit
 def _survey(
-    raw, edited, mask, masked, copied,
-    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    raw, edited, mask, masked, copied, part, parts,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """Gives the highest raw logit, or infinity unless all are finite; and the likeliest allowed."""
     best, best_ids = _no_leaders(SPAN)
     raw_top = best
-    for first in tl.range(0, WIDTH, SPAN, num_stages=STAGES):
+    for index in range(part, (WIDTH + SPAN - 1) // SPAN, parts):
+        first = index * SPAN
         ids, x = _span(raw, first, WIDTH, SPAN)
         finite = (tl.abs(x) < _INFINITY) | (ids >= WIDTH)
         raw_top = tl.maximum(raw_top, tl.where(finite, x, _INFINITY))
@@ -77,9 +79,9 @@ def _edit(edited, settings, row, edits, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _likeliest(logits, SIZE: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr):
+def _likeliest(logits, SIZE: tl.constexpr, SPAN: tl.constexpr):
     best, best_ids = _no_leaders(SPAN)
-    for first in tl.range(0, SIZE, SPAN, num_stages=STAGES):
+    for first in range(0, SIZE, SPAN):
         ids, x = _span(logits, first, SIZE, SPAN)
         best, best_ids = _leaders(best, best_ids, x, ids, SIZE)
     return _first_largest(best, best_ids)
@@ -145,13 +147,13 @@ def _draw(logits, top, temperature, settings, row, SIZE: tl.constexpr, SPAN: tl.
 @triton.jit
 def _score(
     raw, top, token, listed, results, row,
-    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr,
     SPANS: tl.constexpr,
 ):  # fmt: skip
     chosen = tl.load(raw + token)
     total, likelier = tl.zeros([SPAN], tl.float32), tl.zeros([SPAN], tl.int32)
     best, best_ids = _no_leaders(SPAN)
-    for first in tl.range(0, WIDTH, SPAN, num_stages=STAGES):
+    for first in range(0, WIDTH, SPAN):
         ids, x = _span(raw, first, WIDTH, SPAN)
         total += tl.exp(x - top)
         likelier += tl.where((x > chosen) & (ids < SIZE), 1, 0)
@@ -172,20 +174,34 @@ def _score(
         best, best_ids = tl.where(own, leader, best), tl.where(own, leader_id, best_ids)
 
 
-@triton.jit(do_not_specialize=["edits", "most_listed"])
+@triton.jit(do_not_specialize=["parts", "edits", "most_listed"])
 def sample(
-    logits, copies, settings, results, edits, most_listed,
-    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
-    SPANS: tl.constexpr,
+    parts, logits, copies, surveys, settings, results, edits, most_listed,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr,
 ):  # fmt: skip
     """Ids from SIZE up are padding. SPANS is a power of two of spans that cover a row."""
-    row = tl.program_id(0)
+    row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     raw, edited = row_at(logits, row), row_at(copies, row)
     mask, masked = row_at(settings.masks, row), tl.load(settings.masked + row) != 0
     token, temperature = tl.load(settings.target + row), tl.load(settings.temperature + row)
     has_edits = tl.load(settings.edit_counts + row) > 0
-    copied = has_edits | (temperature > 0)
-    raw_top, top, likeliest = _survey(raw, edited, mask, masked, copied, WIDTH, SIZE, SPAN, STAGES)
+    listed = tl.minimum(tl.load(settings.logprobs + row), most_listed)
+    raw_top, top, likeliest = _survey(
+        raw, edited, mask, masked, has_edits | (temperature > 0), part, parts, WIDTH, SIZE, SPAN
+    )
+    tl.store(surveys.raw_tops + row * SPANS + part, raw_top)
+    tl.store(surveys.tops + row * SPANS + part, top)
+    tl.store(surveys.tokens + row * SPANS + part, likeliest)
+    tl.debug_barrier()  # every thread has stored before one of them says so
+    if tl.atomic_add(surveys.finished + row, 1, sem="acq_rel") < parts - 1:
+        return
+    tl.store(surveys.finished + row, 0)
+    at, live = row * SPANS + tl.arange(0, SPANS), tl.arange(0, SPANS) < parts
+    raw_tops = tl.load(surveys.raw_tops + at, live, -_INFINITY, cache_modifier=".cg")
+    tops = tl.load(surveys.tops + at, live, -_INFINITY, cache_modifier=".cg")
+    tokens = tl.load(surveys.tokens + at, live, _NO_ID, cache_modifier=".cg")
+    raw_top = tl.max(raw_tops)
+    top, likeliest = _first_largest(tops, tokens)
     finite = raw_top < _INFINITY
     if finite & (token == _NO_TOKEN):
         token = likeliest
@@ -193,13 +209,12 @@ def sample(
         if has_edits:
             _edit(edited, settings, row, edits, WIDTH)
             tl.debug_barrier()
-            top, token = _likeliest(edited, SIZE, SPAN, STAGES)
+            top, token = _likeliest(edited, SIZE, SPAN)
         if tl.abs(top) == _INFINITY:
             token = tl.full([], _NO_TOKEN, tl.int32)
         elif temperature > 0:
             token = _draw(edited, top, temperature, settings, row, SIZE, SPAN)
     token = tl.where(finite & (token >= 0) & (token < WIDTH), token, _NO_TOKEN)
     tl.store(results.tokens + row, token)
-    listed = tl.minimum(tl.load(settings.logprobs + row), most_listed)
     if (token != _NO_TOKEN) & (listed >= 0):
-        _score(raw, raw_top, token, listed, results, row, WIDTH, SIZE, SPAN, STAGES, SPANS)
+        _score(raw, raw_top, token, listed, results, row, WIDTH, SIZE, SPAN, SPANS)

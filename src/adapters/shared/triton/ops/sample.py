@@ -1,6 +1,7 @@
 """The sampling op."""
 
 from collections import namedtuple
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -13,10 +14,18 @@ from ..launch import DeviceCommand, Launch, pieces, power_of_two, within
 from ..target import Target
 
 _WIDEST_SPAN = 8192
-_STAGES = 1
 # Triton takes tuples, so the port's two groups of tensors become tuples with the same names.
 _Settings = namedtuple("_Settings", attrs.fields_dict(SampleSettings))  # type: ignore[misc]
 _Results = namedtuple("_Results", attrs.fields_dict(SampleResults))  # type: ignore[misc]
+
+
+class _Surveys(NamedTuple):
+    """What each program found in its part of a row, and how many of a row's have finished."""
+
+    raw_tops: Tensor
+    tops: Tensor
+    tokens: Tensor
+    finished: Tensor
 
 
 @attrs.frozen
@@ -29,11 +38,20 @@ class TritonSample:
         check_sample(logits, settings, results, vocabulary)
         rows, width = logits.shape
         span = min(power_of_two(width), _WIDEST_SPAN)
+        spans, scratch = pieces(width, span), self._target.scratch
+        places, processors = power_of_two(spans), self._target.tuning.processors
+        surveys = _Surveys(
+            raw_tops=scratch("highest logits", (rows * places,), torch.float32),
+            tops=scratch("highest allowed logits", (rows * places,), torch.float32),
+            tokens=scratch("likeliest tokens", (rows * places,), torch.int32),
+            finished=scratch("finished surveys", (rows,), torch.int32),
+        )
         launch = Launch(
             sample,
             warps=self._target.tuning.row_warps(span),
             logits=matrix(logits),
-            copies=matrix(self._target.scratch("edited logits", (rows, width), torch.float32)),
+            copies=matrix(scratch("edited logits", (rows, width), torch.float32)),
+            surveys=surveys,
             settings=_Settings(*_arguments(settings)),
             results=_Results(*_arguments(results)),
             edits=len(settings.edit_tokens),
@@ -41,13 +59,13 @@ class TritonSample:
             WIDTH=width,
             SIZE=vocabulary,
             SPAN=span,
-            STAGES=_STAGES,
-            SPANS=power_of_two(pieces(width, span)),
+            SPANS=places,
         )
 
         def queue(shape: StepShape) -> None:
             if within(shape.samples, rows):
-                launch(shape.samples)
+                parts = max(1, min(spans, processors // shape.samples))
+                launch(shape.samples * parts, parts)
 
         return DeviceCommand(queue)
 
