@@ -13,7 +13,8 @@ from .matchers import GrammarMatcher
 if TYPE_CHECKING:
     from llguidance import LLExecutor
 
-_MOST_THREADS = 8
+# Most masks take 20 µs, and waking a thread takes longer. The threads are for the dear ones.
+_MOST_THREADS = 4
 # For fewer, waking the threads takes longer than the masks do.
 _FEWEST_MATCHERS = 4
 

@@ -211,6 +211,9 @@ class Completion(TokenSequence):
     def _write(self, token: int | None, delta: OutputDelta) -> None:
         if self._text is None or self._tokenizer is None:
             return
+        if token is not None and not (delta.finish_reason or self.params.stop):
+            delta.text = self._text.push(token)
+            return
         stops = self._stops
         may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
         may_stop &= delta.finish_reason != "error"

@@ -38,9 +38,17 @@ class LogitEdits:
 
     def count(self, token: int) -> None:
         """Notes a token of the answer."""
-        if self._penalised:
+        if not self._penalised:
+            return
+        params = self._params
+        if token in self._places or token in self._shared_places:
             self._counts[token] = self._counts.get(token, 0) + 1
-            self.penalties[self._update(token)] = self._params.repetition_penalty
+            self.penalties[self._update(token)] = params.repetition_penalty
+        else:  # so it has no bias or ban
+            self._places[token], self._counts[token] = len(self.tokens), 1
+            self.tokens.append(token)
+            self.penalties.append(params.repetition_penalty)
+            self.biases.append(0.0 - (params.frequency_penalty + params.presence_penalty))
 
     def set_model_biases(self, biases: Mapping[int, float]) -> None:
         """Replaces the last ones, which must have had the same tokens."""

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -39,20 +39,35 @@ class SettingRows:
 class EditLists:
     """The rows' edits end to end. They are sent in one transfer, and only if they have changed."""
 
-    def __init__(self, device: Device, capacity: int) -> None:
+    def __init__(self, device: Device, rows: int, capacity: int) -> None:
         import torch
 
-        self._mirror, self._sent = device.mirror(3, capacity, DType.INT32), b""
-        self.tokens = self._mirror.tensor[0]
-        self.penalties, self.biases = self._mirror.tensor[1:].view(torch.float32)
+        # The first columns have each row's start and count.
+        self._mirror, self._rows = device.mirror(3, rows + capacity, DType.INT32), rows
+        self.starts, self.counts, _ = self._mirror.tensor[:, :rows]
+        self.tokens, *values = self._mirror.tensor[:, rows:]
+        self.penalties, self.biases = (each.view(torch.float32) for each in values)
+        self._sent: tuple[Mapping[int, int], bytes] = ({}, b"")
 
-    def write(self, edits: Sequence[LogitEdits]) -> None:
-        lists = [each.tokens for each in edits], [each.penalties for each in edits]
-        packed = b"".join(itertools.chain(*lists, [each.biases for each in edits]))
-        if packed != self._sent:
-            words, self._sent = np.frombuffer(packed, np.int32).reshape(3, -1), packed
-            self._mirror.host[:, : words.shape[1]] = words
-            self._mirror.upload(columns=words.shape[1])
+    def write(self, edits: Mapping[int, LogitEdits]) -> None:
+        """By row, for those that have any."""
+        if not (edits or self._sent[0]):
+            return
+        lists = edits.values()
+        parts = [each.tokens for each in lists], [each.penalties for each in lists]
+        packed = b"".join(itertools.chain(*parts, [each.biases for each in lists]))
+        sizes = dict(zip(edits, map(len, parts[0]), strict=True))
+        if (sizes, packed) == self._sent:
+            return
+        self._sent = (sizes, packed)
+        host, words = self._mirror.host, np.frombuffer(packed, np.int32).reshape(3, -1)
+        starts, counts, _ = host[:, : self._rows]
+        counts[:] = 0
+        counts[list(sizes)] = list(sizes.values())
+        starts[1:] = counts[:-1].cumsum()
+        end = self._rows + words.shape[1]
+        host[:, self._rows : end] = words
+        self._mirror.upload(columns=end)
 
 
 class MaskRows:

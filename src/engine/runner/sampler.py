@@ -55,15 +55,15 @@ class Sampler:
         self._vocabulary = min(width, tokenizer.vocabulary) if tokenizer else width
         self._selected = SettingRows(runtime.device, rows, 1, DType.INT32)
         self._floats = SettingRows(own_device, rows, len(_GREEDY), DType.FLOAT32)
-        self._integers = SettingRows(own_device, rows, 6, DType.INT32)
-        self._edits = EditLists(own_device, width)
+        self._integers = SettingRows(own_device, rows, 4, DType.INT32)
+        self._edits = EditLists(own_device, rows, width)
         self._masks = MaskRows(own_device, rows, width)
         self._results = ResultRows(runtime.device, rows, tokenizer)
 
         self.logits = runtime.device.zeros((rows, width), DType.FLOAT32)
         [self.rows], self.results = self._selected.tensor, self._results.tensors
         temperature, top_p, min_p, draws = self._floats.tensor
-        top_k, logprobs, target, masked, starts, counts = self._integers.tensor
+        top_k, logprobs, target, masked = self._integers.tensor
         settings = SampleSettings(
             temperature=temperature,
             top_p=top_p,
@@ -73,8 +73,8 @@ class Sampler:
             logprobs=logprobs,
             target=target,
             masked=masked,
-            edit_starts=starts,
-            edit_counts=counts,
+            edit_starts=self._edits.starts,
+            edit_counts=self._edits.counts,
             edit_tokens=self._edits.tokens,
             edit_penalties=self._edits.penalties,
             edit_biases=self._edits.biases,
@@ -114,16 +114,16 @@ class Sampler:
 
     def _write(self, rows: Sequence[SampleRow]) -> list[int]:
         """Returns how many of the likeliest tokens each row lists."""
-        floats, integers, edited, start, vocabulary = [], [], [], 0, self._vocabulary
+        floats, integers, edited, vocabulary = [], [], {}, self._vocabulary
         for index, row in enumerate(rows):
             completion, _, position, logprobs, target, draft_token = row
-            params, count, masked = completion.params, 0, False
+            params, masked = completion.params, False
             if target == NO_TOKEN:
                 constraints = completion if draft_token == NO_TOKEN else row.constraints
-                if count := len((edits := constraints.edits).tokens):
+                if (edits := constraints.edits).tokens:
                     if edits.bans and position - completion.prompt_length >= params.min_tokens:
                         edits.allow_eos()
-                    edited.append(edits)
+                    edited[index] = edits
                 if completion.masked and not completion.paused:
                     masked = self._masks.write(index, constraints)
             if params.temperature < _COLDEST or params.top_p < _NARROWEST:
@@ -133,11 +133,9 @@ class Sampler:
                 floats.append((params.temperature, params.top_p, params.min_p, draw))
             top_k = params.top_k if 0 < params.top_k < vocabulary else 0
             listed = -1 if logprobs is None else min(logprobs, vocabulary)
-            integers.append((top_k, listed, target, masked, start, count))
-            start += count
+            integers.append((top_k, listed, target, masked))
         self._floats.write(floats)
         self._integers.write(integers)
         self._masks.upload()
-        if edited:
-            self._edits.write(edited)
+        self._edits.write(edited)
         return [each[1] for each in integers]
