@@ -4,25 +4,20 @@
     python benchmarks/riscv_kernels.py grouped        the same for Q4_0, Q4_K and Q6_K
     python benchmarks/riscv_kernels.py cycles         replays W8A8's instructions in llvm-mca
 
-RISCV_COMPILER=gcc measures GCC's build and not clang's.
+CROSS_COMPILER=gcc measures GCC's build and not clang's.
 """
 
 import argparse
 import functools
 import itertools
 import math
-import os
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-CACHE = ROOT / ".cache/riscv"
-BUILD = CACHE / f"build-{os.environ.get('RISCV_COMPILER', 'clang')}"
-LLVM = CACHE / "mca/usr/lib/llvm-22/bin"
-MATMUL, PLUGIN = BUILD / "riscv_matmul", BUILD / "riscv_plugin.so"
+from emulation import GROUPED_LAYERS, SCRIPTS, TOOLS, Matmul, run
+
+LLVM = TOOLS / "mca/usr/lib/llvm-22/bin"
 
 # SmolLM2-135M's, as inputs and outputs.
 LAYERS = {
@@ -32,8 +27,6 @@ LAYERS = {
     "down": (1536, 576),
     "head": (576, 49152),
 }
-# A K type's inputs are a multiple of 256: SmolLM2-135M's down, and SmolLM2-1.7B's o.
-GROUPED_LAYERS = ((1536, 576), (2048, 2048))
 GROUPED_TARGETS = {"q4_0": 3, "q4_k": 3, "q6_k": 2}
 ROWS = (1, 32)
 TARGETS = {"ggml": 3, "onednn": 10}
@@ -43,27 +36,9 @@ MODELLED_LAYER = LAYERS["o"]
 LONGEST_PIECE = 4000
 
 
-def run(*command: object, text: str | None = None) -> str:
-    done = subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stderr}")
-    return done.stdout
-
-
-def build() -> None:
-    run(ROOT / "scripts/riscv/build")
-    run(ROOT / "scripts/riscv/fetch", "ggml", "counter", "mca")
-    ggml = CACHE / "ggml/usr/lib/riscv64-linux-gnu"
-    system = CACHE / "sysroot/usr/lib/riscv64-linux-gnu"
-    run(
-        *(ROOT / "scripts/riscv/c++", "-std=c++20", "-O2", "-o", MATMUL, f"-I{ROOT}/csrc/cpu"),
-        *("-idirafter", CACHE / "ggml/usr/include", ROOT / "benchmarks/riscv_matmul.cpp"),
-        *(ROOT / "csrc/cpu/onednn/matmul.cpp", BUILD / "csrc/cpu/libcpu_core.a"),
-        *(ggml / "ggml/backends0/libggml-cpu-riscv64_v.so", ggml / "libggml-base.so"),
-        *(system / "libdnnl.so", system / "libgomp.so.1"),
-        f"-Wl,--allow-shlib-undefined,-rpath,{ggml}:{ggml}/ggml/backends0,--disable-new-dtags",
-    )
-    run("c++", "-O2", "-shared", "-fPIC", "-o", PLUGIN, ROOT / "benchmarks/riscv_plugin.cpp")
+@functools.cache
+def matmul() -> Matmul:
+    return Matmul("riscv64", "riscv64_v")
 
 
 def emulate(
@@ -71,14 +46,11 @@ def emulate(
     side: str,
     rows: int,
     layer: tuple[int, int],
-    options: str = "",
     weights: str = "w8a8",
+    trace: bool = False,
 ) -> str:
-    return run(
-        *(CACHE / "counter/usr/bin/qemu-riscv64", "-L", CACHE / "sysroot"),
-        *("-cpu", f"rv64,v=true,vext_spec=v1.0,vlen={vlen}", "-E", "OMP_NUM_THREADS=1"),
-        *("-plugin", f"{PLUGIN}{options}", MATMUL, side, weights, rows, *layer),
-    )
+    cpu = f"rv64,v=true,vext_spec=v1.0,vlen={vlen}"
+    return matmul().executed(cpu, side, weights, rows, layer, trace)
 
 
 def count_instructions(layers: list[str], peers: list[str]) -> bool:
@@ -144,7 +116,7 @@ def peak(core: str) -> float:
 
 
 def executed(core: str, side: str, rows: int) -> list[str]:
-    trace = emulate(CORES[core], side, rows, MODELLED_LAYER, ",trace=on")
+    trace = emulate(CORES[core], side, rows, MODELLED_LAYER, trace=True)
     disassemble = (LLVM / "llvm-mc", "--disassemble", "-triple=riscv64", f"-mcpu={core}")
     return list(pieces(run(*disassemble, text=trace)))
 
@@ -178,8 +150,8 @@ def main() -> None:
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--peers", nargs="+", choices=TARGETS, default=list(TARGETS))
     arguments = parser.parse_args()
-    build()
     if arguments.measure == "cycles":
+        run(SCRIPTS / "fetch", "mca", CROSS_TARGET="riscv64")
         model_cycles()
     elif arguments.measure == "grouped":
         if not count_grouped_instructions():

@@ -1,6 +1,5 @@
 """Run by scripts/write-w8a8-checkpoints, where llmcompressor is installed."""
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support.models import SMOLLM_135M, random_prompt, save_byte_tokenizer, save_tiny_model
+from support.models import random_prompt, save_byte_tokenizer, save_tiny_model
 
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
 # The weights' strategy; whether activations are dynamic, and symmetric; the KV scheme.
@@ -43,15 +42,10 @@ def write(source, target, strategy, dynamic, symmetric, cache):
     )
     oneshot(model=model, processor=tokenizer, recipe=recipe, **calibration)
     model.save_pretrained(target, save_compressed=True)
-    return tokenizer
 
 
-if sys.argv[1] == "smollm":
-    folder = Path(".cache/w8a8/dynamic")
-    write(SMOLLM_135M, folder, *TINY["dynamic-symmetric"]).save_pretrained(folder)
-else:
-    shape = {"hidden_size": 48, "intermediate_size": 72, "tie_word_embeddings": True}
-    with tempfile.TemporaryDirectory() as source:
-        save_byte_tokenizer(save_tiny_model(source, "qwen2", dtype=torch.bfloat16, **shape))
-        for name, scheme in TINY.items():
-            write(source, Path("tests/data/llmcompressor") / name, *scheme)
+shape = {"hidden_size": 48, "intermediate_size": 72, "tie_word_embeddings": True}
+with tempfile.TemporaryDirectory() as source:
+    save_byte_tokenizer(save_tiny_model(source, "qwen2", dtype=torch.bfloat16, **shape))
+    for name, scheme in TINY.items():
+        write(source, Path("tests/data/llmcompressor") / name, *scheme)

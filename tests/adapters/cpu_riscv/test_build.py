@@ -1,27 +1,19 @@
 """What needs no Python in the emulator: the vector types, the detection and the build's option."""
 
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
+from adapters.emulated.tools import FLAGS, ROOT, SCRIPTS, hold_vector_types, output_of, run
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[2]
-SCRIPTS = ROOT / "scripts/riscv"
-FLAGS = ("-std=c++20", "-O2", "-Wall", "-Werror", "-ffp-contract=off", f"-I{ROOT}/csrc/cpu")
 RATIFIED, ILLEGAL = 0xC0, 1 << 63
 
 
-def run(*command, **variables):
-    environment = os.environ | {name: str(value) for name, value in variables.items()}
-    return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
-
-
-def output_of(*command, **variables):
-    done = run(*command, **variables)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+@pytest.fixture(autouse=True, scope="module")
+def _target():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CROSS_TARGET", "riscv64")
+        yield
 
 
 @pytest.mark.parametrize("compiler", ["clang", "gcc"])
@@ -31,13 +23,8 @@ def output_of(*command, **variables):
 )
 def test_the_vector_types_equal_scalar_arithmetic(compiler, vlen, extensions, tmp_path):
     march = "_".join([f"-march=rv64gcv_zvl{vlen}b", *extensions.split()])
-    output_of(
-        *(SCRIPTS / "c++", *FLAGS, "-Wno-unused-function", "-Wno-unused-const-variable", march),
-        *("-mrvv-vector-bits=zvl", '-DHEXINFER_ISA_HEADER="isa/rvv_types.h"'),
-        *(HERE / "vector_types.cpp", "-o", tmp_path / "test"),
-        RISCV_COMPILER=compiler,
-    )
-    output_of(SCRIPTS / "emulate", tmp_path / "test", VLEN=vlen, RISCV_EXTENSIONS=extensions)
+    core = {"CROSS_COMPILER": compiler, "VLEN": vlen, "RISCV_EXTENSIONS": extensions}
+    hold_vector_types("rvv_types.h", (march, "-mrvv-vector-bits=zvl"), tmp_path, **core)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +54,7 @@ def test_only_what_every_hart_can_run_is_used(vector_unit, has_v, vtype, harts, 
 
 
 def configure(folder, length):
-    return run(*(SCRIPTS / "configure", folder), HEXINFER_RVV_VLEN=length, RISCV_COMPILER="clang")
+    return run(*(SCRIPTS / "configure", folder), HEXINFER_RVV_VLEN=length, CROSS_COMPILER="clang")
 
 
 @pytest.mark.parametrize("length", ["64", "192", "-128", "wide", "OFF", "131072"])
@@ -87,10 +74,10 @@ def test_a_length_narrows_the_build(tmp_path):
 
 
 def test_the_runner_refuses_a_length_that_it_cannot_emulate():
-    done = run(ROOT / "scripts/riscv-run", "--help", VLEN=96)
+    done = run(SCRIPTS / "run", "--help", VLEN=96)
     assert done.returncode == 2
     assert "VLEN is '96'" in done.stderr
 
 
 def test_the_runner_runs_the_command_line():
-    assert "generate" in output_of(ROOT / "scripts/riscv-run", "--help", VLEN=0)
+    assert "generate" in output_of(SCRIPTS / "run", "--help", VLEN=0)

@@ -51,15 +51,19 @@ def products(isa, weight, x, counts):
         yield out[:rows, :-1].view(torch.int32).clone()
 
 
+def assert_portable_bits(isa, name, counts):
+    weight, x = grouped_weight(Draws(), 33, 560, FORMATS[name]), torch.randn(counts[-1], 560)
+    # The largest codes and inputs, which would overflow a sum that is too narrow.
+    weight.values[0], x[0], x[1] = weight.values.max(), 3, -3
+    (expected,) = products("portable", weight, x, counts[-1:])
+    for found in products(isa, weight, x, counts):
+        assert torch.equal(found, expected[: len(found)]), f"{len(found)} rows"
+
+
 @pytest.mark.parametrize("isa", usable_isas())
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_batch_has_the_portable_bits(isa, name):
-    weight, x = grouped_weight(Draws(), 33, 560, FORMATS[name]), torch.randn(max(ROWS), 560)
-    # The largest codes and inputs, which would overflow a sum that is too narrow.
-    weight.values[0], x[0], x[1] = weight.values.max(), 3, -3
-    (expected,) = products("portable", weight, x, ROWS[-1:])
-    for found in products(isa, weight, x, ROWS):
-        assert torch.equal(found, expected[: len(found)]), f"{len(found)} rows"
+    assert_portable_bits(isa, name, ROWS)
 
 
 @pytest.mark.parametrize("isa", usable_isas())

@@ -1,4 +1,4 @@
-"""Generations whose log-probabilities must have the same bits on RISC-V as on x86.
+"""Generations whose log-probabilities must have the same bits on Arm and RISC-V as on x86.
 
 Run as a program, on x86, it writes the tiny models and what each scenario gives there.
 """
@@ -12,9 +12,10 @@ from hexinfer import LLM, SamplingParams
 from support.models import SMOLLM_135M, random_prompt, save_tiny_model
 
 ROOT = Path(__file__).resolve().parents[3]
-RECORDS = ROOT / ".cache/riscv/x86"
+RECORDS = ROOT / ".cache/cross/x86"
 _FLOAT, _WRITTEN = RECORDS / "tiny", ROOT / "tests/data/llmcompressor"
 _DEEP, _QUANTIZED = RECORDS / "deep", ROOT / "tests/data/quantized"
+_GGUF = ROOT / "tests/data/gguf"
 _AT_LOAD = {"quantization": "w8a8"}
 
 TINY = {
@@ -28,6 +29,9 @@ TINY = {
     "awq": (_QUANTIZED / "awq", {}),
     "fp8-block": (_QUANTIZED / "fp8-block", {}),
     "gemma2": (RECORDS / "gemma2", {}),
+    "experts-and-mla": (_GGUF / "deepseek_v3.gguf", {"quantization": "w8a8"}),
+    "mxfp4-experts": (_GGUF / "gpt_oss-mxfp4.gguf", {}),
+    "delta-rule": (_GGUF / "qwen3_5_text.gguf", {}),
     "turboquant-4bit": (_DEEP, {"kv_cache_dtype": "turboquant_4bit_nc"}),
     "turboquant-k3v4": (_DEEP, {"kv_cache_dtype": "turboquant_k3v4_nc"}),
     "dynamic-symmetric": (_WRITTEN / "dynamic-symmetric", {}),
@@ -35,10 +39,7 @@ TINY = {
     "static-symmetric": (_WRITTEN / "static-symmetric", {"quantize_lm_head": True}),
     "static-asymmetric": (_WRITTEN / "static-asymmetric", {}),
 }
-REAL = {
-    "smollm-checkpoint": (ROOT / ".cache/w8a8/dynamic", {}),
-    "smollm-at-load": (RECORDS / "smollm", _AT_LOAD),
-}
+REAL = {"smollm": (RECORDS / "smollm", _AT_LOAD)}
 
 
 def generate(name, **more_options):
@@ -48,7 +49,7 @@ def generate(name, **more_options):
         params = SamplingParams(temperature=0, max_tokens=6, logprobs=5)
     else:
         # The float model's prompt crosses attention's segments of 128.
-        prompt = random_prompt(133) if model == _FLOAT else random_prompt(23, vocabulary=32)
+        prompt = random_prompt(133) if model == _FLOAT else random_prompt(23, vocabulary=24)
         params = SamplingParams(
             max_tokens=4, ignore_eos=True, seed=1, top_p=0.9, top_k=50, logprobs=5
         )

@@ -1,6 +1,8 @@
-// Usage: riscv_matmul hexinfer|onednn|ggml w8a8|q4_0|q4_k|q6_k ROWS INPUTS OUTPUTS
-// One layer on one thread, from float inputs to float outputs, so that every side pays for its
-// quantising and scaling. Weights are packed beforehand. Calls of getppid mark the measured run.
+// Usage: emulated_matmul hexinfer|onednn|ggml|ggml-plain w8a8|q8_0|q4_0|q4_k|q6_k ROWS INPUTS
+// OUTPUTS One layer on one thread, from float inputs to float outputs, so that every side pays for
+// its quantising and scaling. Weights are packed beforehand. Calls of getppid mark the measured
+// run.
+#include <ggml-alloc.h>
 #include <ggml-cpu.h>
 #include <unistd.h>
 
@@ -9,10 +11,12 @@
 #include <cstdio>
 #include <random>
 
-#include "onednn/matmul.h"
 #include "ops/ops.h"
 #include "runtime/dispatch.h"
 #include "runtime/executor.h"
+#ifdef __riscv
+#include "onednn/matmul.h"
+#endif
 
 using namespace hexinfer;
 
@@ -26,6 +30,7 @@ struct Format {
 
 const std::map<std::string, Format> kFormats = {
     {"w8a8", {GGML_TYPE_Q8_0, {}}},
+    {"q8_0", {GGML_TYPE_Q8_0, {{8, 128, {}, false, 32, 32, "float16", {}, {}}}}},
     {"q4_0", {GGML_TYPE_Q4_0, {{4, 8, {}, false, 32, 32, "float16", {}, {}}}}},
     {"q4_k", {GGML_TYPE_Q4_K, {{4, 0, {}, false, 32, 256, "float16", "int8", "minimums"}}}},
     {"q6_k", {GGML_TYPE_Q6_K, {{6, 32, {}, false, 16, 256, "float16", "int8", {}}}}},
@@ -100,11 +105,13 @@ void run_int8(Problem& p, const Kernels& kernels, bool onednn) {
   layer.scales = view(scales, Type::f32), layer.sums = view(sums, Type::i32);
   const auto pack = bind_pack(kernels, view(p.weights, Type::f32, p.inputs), layer, onednn);
   executor.run({&pack, 1}, {}, nullptr);
+#ifdef __riscv
   if (onednn) {
     layer.panels.reset();
     layer.matmul = std::make_shared<OneDnnMatmul>(std::make_shared<OneDnnSession>(1), panels.data(),
                                                   p.outputs, p.inputs, true);
   }
+#endif
   run_layer(p, kernels, executor, layer);
 }
 
@@ -140,16 +147,32 @@ void run_grouped(Problem& p, const Kernels& kernels, const GroupFormat& format) 
   run_layer(p, kernels, executor, layer);
 }
 
+// With `repack` they are as llama.cpp has them: repacked, if ggml does that for their type here.
+ggml_tensor* ggml_weights(const Problem& p, ggml_type type, bool repack) {
+  const auto in_buffer = [&](ggml_backend_buffer_type_t buffer) {
+    ggml_context* context = ggml_init({ggml_tensor_overhead(), nullptr, true});
+    ggml_tensor* weights = ggml_new_tensor_2d(context, type, p.inputs, p.outputs);
+    ggml_backend_alloc_ctx_tensors_from_buft(context, buffer);
+    return weights;
+  };
+  const auto extra_buffers =
+      reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(ggml_backend_reg_get_proc_address(
+          ggml_backend_cpu_reg(), "ggml_backend_dev_get_extra_bufts"));
+  for (auto* buffer = extra_buffers(nullptr); repack && *buffer; ++buffer)
+    if (ggml_tensor* weights = in_buffer(*buffer); weights->extra) return weights;
+  return in_buffer(ggml_backend_cpu_buffer_type());
+}
+
 // On random blocks, which replace the problem's weights. Bytes below 64 make finite scales.
-void run_ggml(Problem& p, ggml_type type) {
+void run_ggml(Problem& p, ggml_type type, bool repack) {
   ggml_cpu_init();
-  require(ggml_cpu_has_riscv_v(), "This ggml was built without RVV.");
-  const std::size_t bytes = 4 * (p.weights.size() + p.x.size() + p.out.size()) + (16 << 20);
+  require(ggml_cpu_has_riscv_v() || ggml_cpu_has_neon(), "This ggml has no vector kernels.");
+  const std::size_t bytes = 4 * (p.x.size() + p.out.size()) + (16 << 20);
   ggml_context* context = ggml_init({bytes, nullptr, false});
-  ggml_tensor* weights = ggml_new_tensor_2d(context, type, p.inputs, p.outputs);
-  std::ranges::copy(draw<std::uint8_t>(Index(ggml_nbytes(weights)), 0, 64),
-                    static_cast<std::uint8_t*>(weights->data));
-  ggml_get_type_traits(type)->to_float(weights->data, p.weights.data(), p.outputs * p.inputs);
+  ggml_tensor* weights = ggml_weights(p, type, repack);
+  const auto blocks = draw<std::uint8_t>(Index(ggml_nbytes(weights)), 0, 64);
+  ggml_backend_tensor_set(weights, blocks.data(), 0, blocks.size());
+  ggml_get_type_traits(type)->to_float(blocks.data(), p.weights.data(), p.outputs * p.inputs);
   ggml_tensor* x = ggml_new_tensor_2d(context, GGML_TYPE_F32, p.inputs, p.rows);
   std::ranges::copy(p.x, static_cast<float*>(x->data));
   ggml_tensor* out = ggml_mul_mat(context, weights, x);
@@ -166,14 +189,14 @@ void run_ggml(Problem& p, ggml_type type) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  require(count == 6, "Usage: riscv_matmul SIDE FORMAT ROWS INPUTS OUTPUTS");
-  require(usable_kernels().size() > 1, "There are no RVV kernels for this processor.");
+  require(count == 6, "Usage: emulated_matmul SIDE FORMAT ROWS INPUTS OUTPUTS");
+  require(usable_kernels().size() > 1, "There are no vector kernels for this processor.");
   const Kernels& kernels = *usable_kernels().front();
   const std::string side = arguments[1];
   const Format& format = kFormats.at(arguments[2]);
   Problem problem = {std::stol(arguments[3]), std::stol(arguments[4]), std::stol(arguments[5])};
-  if (side == "ggml")
-    run_ggml(problem, format.ggml);
+  if (side.starts_with("ggml"))
+    run_ggml(problem, format.ggml, side == "ggml");
   else if (format.groups)
     run_grouped(problem, kernels, *format.groups);
   else

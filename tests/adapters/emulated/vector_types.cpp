@@ -1,4 +1,4 @@
-// The RVV vector types against scalar arithmetic. Built for one length, and run at that length.
+// An ISA's vector types against scalar arithmetic.
 #include <sys/mman.h>
 
 #include <algorithm>
