@@ -5,8 +5,8 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # Tests run two at a time, so idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadscope
 DISTRIBUTED := tests/engine/parallel tests/engine/kv_transfer
-CORE := $(addprefix --ignore=,$(DISTRIBUTED) tests/adapters/cuda tests/adapters/cpu_riscv tests/adapters/triton tests/adapters/xpu tests/page)
-LANES := test-sanitizers test-package test-floors test-examples test-page test-clients test-triton test-riscv test-cuda test-xpu
+CORE := $(addprefix --ignore=,$(DISTRIBUTED) $(addprefix tests/adapters/,cpu_arm cpu_riscv cuda emulated triton xpu) tests/page)
+LANES := test-sanitizers test-package test-floors test-examples test-page test-clients test-triton test-arm test-riscv test-cuda test-xpu
 
 .PHONY: install demo test test-slow test-distributed lint format check-xpu-spills $(LANES)
 

@@ -5,7 +5,7 @@ import re
 import attrs
 import pytest
 
-from hexinfer.adapters import cpu_riscv, cuda, xpu
+from hexinfer.adapters import cpu_arm, cpu_riscv, cuda, xpu
 from hexinfer.domain import EngineOptions, Fields, HexinferError, make_plan
 from hexinfer.models import Llama
 
@@ -31,7 +31,9 @@ LLAMA_1B = LLAMA_3B | {"hidden_size": 2048, "num_hidden_layers": 16, "num_attent
 
 PROFILES = {
     profile.name: (platform, profile.device)
-    for platform in (module.hexinfer_adapter().platform for module in (cuda, xpu, cpu_riscv))
+    for platform in (
+        module.hexinfer_adapter().platform for module in (cuda, xpu, cpu_arm, cpu_riscv)
+    )
     for profile in platform.profiles
 }
 

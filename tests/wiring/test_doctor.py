@@ -26,7 +26,8 @@ def test_it_lists_each_adapter_with_its_isa_or_the_reason(tiny_model):
     result, chosen = doctor(), plan_model(tiny_model).platform.name
     lines = dict(line.split(maxsplit=1) for line in result.stdout.splitlines() if line)
     assert result.exit_code == 0 and lines.pop("--device") == f"auto takes {chosen}."
-    assert set(lines) == {"cpu_portable", "cpu_riscv", "cpu_x86", "cuda", "reference", "xpu"}
+    processors = ("cpu_arm", "cpu_portable", "cpu_riscv", "cpu_x86")
+    assert set(lines) == {*processors, "cuda", "reference", "xpu"}
     assert all("cannot run: " in line or "self-check passed" in line for line in lines.values())
     assert any(usable_isas()[0] in line for line in lines.values())
 

@@ -67,13 +67,6 @@ struct Codes {
   }
 };
 
-// Calls `body(Count<0>)` to `body(Count<End - 1>)`.
-template <int End, typename Body>
-HEXINFER_INLINE void unrolled(Body body) {
-  if constexpr (End > 1) unrolled<End - 1>(body);
-  body(Count<End - 1>{});
-}
-
 // Finishes a vector here. The compilers would otherwise mix unpacking with multiplying, and change
 // vtype at each turn.
 template <typename Vector>

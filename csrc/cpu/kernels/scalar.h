@@ -47,6 +47,13 @@ struct Count {
   static constexpr int value = N;
 };
 
+// Calls `body(Count<0>)` to `body(Count<End - 1>)`.
+template <int End, typename Body>
+HEXINFER_INLINE void unrolled(Body body) {
+  if constexpr (End > 1) unrolled<End - 1>(body);
+  body(Count<End - 1>{});
+}
+
 // Calls `body(Count<count>)`, for a count from 1 to Most.
 template <int Most, typename Body>
 HEXINFER_INLINE void with_count(Index count, Body body) {

@@ -25,6 +25,7 @@ void fill_table(const std::vector<int>& levels, GroupLayout& layout) {
   require(*low >= -128 && *high <= 127, "A table's levels must fit int8.");
   layout.zero = -*low;
   layout.value_bits = int(std::bit_width(unsigned(*high - *low)));
+  if (layout.value_bits == 7) layout.value_bits = 8;  // as with codes, no kernel tells them apart
   for (std::size_t i = 0; i < 16; ++i) layout.table[i] = std::uint8_t(levels[i] - *low);
 }
 

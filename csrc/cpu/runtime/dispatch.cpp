@@ -7,6 +7,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
+#ifdef HEXINFER_HAS_neon
+#include "runtime/arm.h"
+#endif
 #ifdef HEXINFER_RVV_TABLES
 #include "runtime/riscv.h"
 #endif
@@ -14,7 +17,8 @@
 namespace hexinfer {
 
 extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels,
-    avx512_vnni_kernels, amx_kernels, amx_model_kernels;
+    avx512_vnni_kernels, amx_kernels, amx_model_kernels, neon_kernels, neon_dotprod_kernels,
+    neon_i8mm_kernels;
 
 #ifdef HEXINFER_HAS_avx2
 namespace {
@@ -89,6 +93,12 @@ std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #ifdef HEXINFER_HAS_avx2
   add_x86(usable);
+#endif
+#ifdef HEXINFER_HAS_neon
+  const ArmFeatures arm = arm_features();
+  if (arm.dotprod && arm.i8mm) usable.push_back(&neon_i8mm_kernels);
+  if (arm.dotprod) usable.push_back(&neon_dotprod_kernels);
+  usable.push_back(&neon_kernels);
 #endif
 #ifdef HEXINFER_RVV_TABLES
   add_riscv(usable);

@@ -23,7 +23,7 @@ void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // most cores do not pause for `yield`
 #elif defined(__riscv)
   asm volatile(".insn i 0x0f, 0, x0, x0, 0x010");  // pause, which is a harmless fence without it
 #endif

@@ -27,10 +27,10 @@ def plan(*arguments):
     return runner.invoke(app, ["plan", *arguments], catch_exceptions=False).stdout
 
 
-def test_the_built_in_profiles_are_the_ten_that_are_documented():
+def test_the_built_in_profiles_are_those_that_are_documented():
     assert set(PROFILES) == {
         *("t4", "a100", "rtx3090", "l4", "h100", "h200"),
-        *("mi300x", "arc-b580", "max-1550", "spacemit-k1"),
+        *("mi300x", "arc-b580", "max-1550", "raspberry-pi-5", "graviton3", "spacemit-k1"),
     }
 
 

@@ -23,10 +23,27 @@ constexpr Index code_place(Index input, Index channel) {
 // Bits are the sum of one plane's width or two.
 constexpr int low_plane(int bits) { return bits == 3 ? 2 : bits == 5 || bits == 6 ? 4 : bits; }
 
+// An ISA whose products are signed flips the top bit of values that fill a byte. It has those
+// stored flipped, packed or unpacked, so that the compiler drops both flips.
+template <typename Vector>
+HEXINFER_INLINE Vector flip_for_isa(const Vector& bytes) {
+  if constexpr (requires { bytes.flipped(); }) return bytes.flipped();
+  return bytes;
+}
+
+inline void flip_for_isa(std::uint8_t* bytes, Index count) {
+  for (Index i = 0; i < count; i += Codes::kCount)
+    flip_for_isa(Codes::load(bytes + i)).store(bytes + i);
+}
+
+template <int ValueBits>
 struct UnpackedSlice {
   const std::uint8_t* values;
 
-  HEXINFER_INLINE Codes operator()(Index place) const { return Codes::load(values + place); }
+  HEXINFER_INLINE Codes operator()(Index place) const {
+    const Codes stored = Codes::load(values + place);
+    return ValueBits == 8 ? flip_for_isa(stored) : stored;
+  }
 };
 
 template <int Bits, bool Table>
@@ -46,7 +63,7 @@ struct PackedSlice {
   static HEXINFER_INLINE Codes field(const std::uint8_t* plane, Index place, int width, int to) {
     const int first_bit = int(place / kLine) * width;
     const Codes bytes = Codes::load(plane + first_bit / 8 * kLine + place % kLine);
-    return width == 8 ? bytes : bytes.field(first_bit % 8, width, to);
+    return width == 8 ? flip_for_isa(bytes) : bytes.field(first_bit % 8, width, to);
   }
 };
 
@@ -70,6 +87,7 @@ HEXINFER_INLINE void with_packing(const GroupLayout& layout, Body body) {
 // values[slices][kSliceCodes]. It is one of the fetcher's passes, if there is one.
 inline void unpack(const Chunk& chunk, ChunkFetcher* ahead, std::uint8_t* __restrict values) {
   with_packing(chunk.layout, [&](auto bits, auto table) {
+    const bool whole = bits.value == 8 || (table.value && chunk.layout.value_bits == 8);
     SliceCursor codes(chunk);
     for (Index slice = 0; slice < chunk.slices; ++slice, codes.advance()) {
       const PackedSlice<bits.value, table.value> packed = {codes.get(), chunk.layout.table};
@@ -81,7 +99,8 @@ inline void unpack(const Chunk& chunk, ChunkFetcher* ahead, std::uint8_t* __rest
         for (Index line = 0; line < 8; ++line) lines[line] = column(line * kLine);
         HEXINFER_UNROLL
         for (Index line = 0; line < 8; ++line)
-          lines[line].store(values + slice * kSliceCodes + line * kLine + first);
+          (whole ? flip_for_isa(lines[line]) : lines[line])
+              .store(values + slice * kSliceCodes + line * kLine + first);
       }
     }
   });

@@ -4,16 +4,24 @@
 #include "kernels/groups/abi.h"
 #include "kernels/quantize.h"
 
+#include HEXINFER_GROUPS_HEADER
+
 namespace hexinfer {
 namespace {
+
+// The largest size, from `floor` up, or infinity if one is NaN. An ISA may overload it.
+template <typename Vector>
+HEXINFER_INLINE float peak_of(const Vector& left, const Vector& right, float floor) {
+  const Vector sizes = max(max(abs(left), abs(right)), all(floor));
+  const Vector finite = (left - left) + (right - right);
+  return max_of(if_less(finite, all(1), sizes, all(kInfinity)));
+}
 
 // A slice has one scale. If it is not finite that is NaN, so that it cannot pass for a result.
 HEXINFER_INLINE void quantize_slice(const float* x, const InputScheme& scheme, std::int8_t* out,
                                     InputGroup* groups) {
   const FP32Vec16 left = load(x), right = load(x + kLanes);
-  const FP32Vec16 sizes = max(max(abs(left), abs(right)), all(0x1p-100f));
-  const FP32Vec16 finite = (left - left) + (right - right);
-  const float peak = max_of(if_less(finite, all(1), sizes, all(kInfinity)));
+  const float peak = peak_of(left, right, 0x1p-100f);
   const float scale = peak < kInfinity ? peak / 127 : __builtin_nanf("");
   const auto rounded = [&](const FP32Vec16& half, std::int8_t* bytes) {
     const FP32Vec16 whole = fma(half, all(127 / peak), all(kRounder)) - all(kRounder);

@@ -6,6 +6,10 @@
 #ifdef HEXINFER_MATRIX_UNIT
 #include "kernels/groups/matrix.h"
 #endif
+#ifdef HEXINFER_NEON_DOT
+#include "isa/neon_one_row.h"
+#include "isa/neon_row_pairs.h"
+#endif
 
 namespace hexinfer {
 namespace {
@@ -24,11 +28,19 @@ void multiply_int8(const ChunkRows& at, Index rows, const Chunk& chunk) {
   multiply_rows<Inputs>(at, rows, chunk);
 }
 
+template <int Inputs>
+ChunkKernel int8_kernel(const GroupLayout& layout, Index rows) {
+#ifdef HEXINFER_NEON_DOT
+  return rows == 1 ? lone_row_kernel<Inputs>(layout) : row_pairs_kernel<Inputs>(layout);
+#else
+  return rows == 1 ? one_row_kernel<Inputs>(layout) : multiply_int8<Inputs>;
+#endif
+}
+
 inline ChunkKernel kernel_for(const GroupLayout& layout, Index rows) {
   if (layout.fp8) return multiply_fp8;
-  if (1 << layout.group_shift < kSlice)
-    return rows == 1 ? one_row_kernel<16>(layout) : multiply_int8<16>;
-  return rows == 1 ? one_row_kernel<32>(layout) : multiply_int8<32>;
+  const bool halves = 1 << layout.group_shift < kSlice;
+  return halves ? int8_kernel<16>(layout, rows) : int8_kernel<32>(layout, rows);
 }
 
 void multiply_groups(const Factor& factor, Index panel, Index first_row, Index rows,

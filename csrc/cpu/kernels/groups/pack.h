@@ -41,6 +41,7 @@ void pack_groups(const GroupTensors& from, const Panels& panels, Index panel) {
       alignas(64) std::uint8_t codes[kSliceCodes] = {};
       (layout.fp8 ? gather_slice<1> : gather_slice<kCodeRun>)(from, panel, first + slice * kSlice,
                                                               layout.inputs, codes);
+      if (layout.bits == 8 && !layout.fp8) flip_for_isa(codes, kSliceCodes);
       pack_slice(codes, layout.bits, planes.get());
     }
     const auto gather = [&](const ByteRows& rows, Index size, int shift, Index place) {
@@ -65,6 +66,7 @@ void read_row(const Panels& panels, Index channel, float* out) {
     decode_scales(chunk, decoded);
     alignas(64) std::uint8_t values[kChunkSlices * kSliceCodes];
     unpack(chunk, nullptr, values);
+    if (layout.value_bits == 8 && !layout.fp8) flip_for_isa(values, chunk.slices * kSliceCodes);
     const Index first = chunk.number * kChunk, count = least(kChunk, layout.inputs - first);
     for (Index k = 0; k < count; k += kLanes) {
       std::uint8_t run[kLanes];

@@ -10,8 +10,8 @@
 namespace hexinfer {
 namespace {
 
-template <bool HasOffsets, typename Vector>
-HEXINFER_INLINE Vector add_group(const Vector& total, const Vector& sums, const InputGroup& input,
+template <bool HasOffsets, typename Vector, typename Input>
+HEXINFER_INLINE Vector add_group(const Vector& total, const Vector& sums, const Input& input,
                                  const Vector& scale, const Vector& offset) {
   if constexpr (HasOffsets) return fma(input.sum, offset, fma(sums * input.scale, scale, total));
   return fma(fma(input.scale, sums, Vector::all(input.sum)), scale, total);
@@ -98,7 +98,8 @@ __attribute__((noinline)) void multiply_tile(const ChunkRows at, const std::uint
                                              Index slices, ChunkFetcher& ahead) {
   for (Index slice = 0; slice < slices; ++slice) {
     ahead.advance();
-    multiply_slice<Rows, Inputs, ValueBits>(at, slice, UnpackedSlice{values + slice * kSliceCodes});
+    multiply_slice<Rows, Inputs, ValueBits>(at, slice,
+                                            UnpackedSlice<ValueBits>{values + slice * kSliceCodes});
   }
 }
 
