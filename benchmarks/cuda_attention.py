@@ -1,14 +1,17 @@
-"""Paged attention beside FlashInfer, in turns, at Llama-3.1-8B's head shapes.
+"""Paged attention at Llama-3.1-8B's head shapes, in shuffled pages under graph replay.
 
-    python benchmarks/cuda_attention.py
+    python benchmarks/cuda_attention.py [--no-peer]
 
-It needs flashinfer-python, whose first compile takes minutes. Both sides read the same shuffled
-pages under graph replay. In decode the peer's figure is that of its fastest backend.
+Prefill with an fp8 cache or a window is timed in turns with our own plain prefill, and counts only
+the keys that each query sees. The rest is timed in turns with FlashInfer, on the same pages, and in
+decode with its fastest backend. That needs flashinfer-python, whose first compile takes minutes.
 """
 
+import argparse
 import statistics
 from collections.abc import Callable, Sequence
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -19,6 +22,8 @@ from hexinfer.wiring import open_runtime
 SPEC, PAGE = AttentionSpec(32, 8, 128), 16
 DECODES = ((1, 32768), (16, 4096), (64, 1024), (64, 4096), (256, 2048))
 PREFILLS = ((8, 1024), (1, 8192))
+EXTENSION = (1, 32768, 32)
+VARIANTS = ((KVDType.FP8_E4M3, None), (KVDType.BFLOAT16, 4096), (KVDType.BFLOAT16, 1024))
 STORED = {KVDType.BFLOAT16: torch.bfloat16, KVDType.FP8_E4M3: torch.float8_e4m3fn}
 # A replay goes through this many caches, so that the L2 holds none of them.
 LAYERS = 8
@@ -27,7 +32,10 @@ Work = Callable[[], object]
 
 
 class Case:
-    def __init__(self, sequences: int, length: int, queries: int, dtype: KVDType) -> None:
+    def __init__(
+        self, sequences: int, length: int, queries: int, dtype: KVDType, window: int | None = None
+    ) -> None:
+        self.spec = attrs.evolve(SPEC, window=window)
         self.sequences, self.length, self.dtype = sequences, length, dtype
         pages = sequences * length // PAGE
         size = (pages, PAGE, SPEC.kv_heads, SPEC.head_size)
@@ -42,7 +50,8 @@ class Case:
         self.q = torch.randn(size, device="cuda", dtype=torch.bfloat16)
         self.out = torch.empty_like(self.q)
         self.bytes = sum(plane.nbytes for plane in self.layers[0])
-        self.flops = 2 * sequences * length**2 * SPEC.heads * SPEC.head_size
+        seen = sum(min(length - back, window or length) for back in range(queries))
+        self.flops = 4 * sequences * seen * SPEC.heads * SPEC.head_size
 
     def ours(self, runtime: Runtime) -> Work:
         batch = AttentionBatch(
@@ -55,7 +64,7 @@ class Case:
         )
         attend, q = runtime.attention["triton_attn"].attend, self.q.flatten(1)
         caches = [LayerCache(self.dtype, {"key": k, "value": v}) for k, v in self.layers]
-        commands = [attend(q, SPEC, batch, cache, self.out.flatten(1)) for cache in caches]
+        commands = [attend(q, self.spec, batch, cache, self.out.flatten(1)) for cache in caches]
         return lambda: [each.run(StepShape(len(q), self.sequences)) for each in commands]
 
     def peer(self, backend: str) -> Work:
@@ -114,9 +123,23 @@ def compare(runtime: Runtime, case: Case, backends: Sequence[str], amount: int, 
     return ratio
 
 
-def main() -> None:
-    runtime = open_runtime("cuda")
-    print(torch.cuda.get_device_name())
+def beside_our_own(runtime: Runtime) -> None:
+    print("prefill, as a share of our own with a bfloat16 cache and no window")
+    for count, length in PREFILLS:
+        kinds = [(KVDType.BFLOAT16, None), *(v for v in VARIANTS if (v[1] or 0) < length)]
+        cases = [Case(count, length, length, *kind) for kind in kinds]
+        times = replay_seconds([case.ours(runtime) for case in cases])
+        rates = [c.flops * LAYERS / seconds / 1e12 for c, seconds in zip(cases, times, strict=True)]
+        for (dtype, window), rate in zip(kinds, rates, strict=True):
+            name = f"{count} x {length}, {dtype}" + (f", window {window}" if window else "")
+            print(f"  {name}: {rate:.0f} TFLOP/s; {rate / rates[0]:.2f}x")
+    case = Case(*EXTENSION, KVDType.BFLOAT16)
+    seconds = replay_seconds([case.ours(runtime)])[0] / LAYERS
+    rate = case.bytes / seconds / 1e12
+    print(f"{len(case.q)} queries on {case.length} keys: {seconds * 1e6:.1f} us, {rate:.2f} TB/s")
+
+
+def beside_flashinfer(runtime: Runtime) -> None:
     for dtype in STORED:
         print(f"decode, {dtype}")
         backends = ("plain", "fa2") if dtype.uses_fp8 else ("plain", "fa2", "fa3")
@@ -127,6 +150,16 @@ def main() -> None:
     cases = (Case(count, length, length, KVDType.BFLOAT16) for count, length in PREFILLS)
     ratios = [compare(runtime, case, ("fa3",), case.flops, "TFLOP/s") for case in cases]
     print(f"  geometric mean: {statistics.geometric_mean(ratios):.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--no-peer", action="store_true", help="leave FlashInfer out")
+    alone, runtime = parser.parse_args().no_peer, open_runtime("cuda")
+    print(torch.cuda.get_device_name())
+    beside_our_own(runtime)
+    if not alone:
+        beside_flashinfer(runtime)
 
 
 if __name__ == "__main__":

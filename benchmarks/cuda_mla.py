@@ -65,7 +65,7 @@ class Case:
         dtype: KVDType = KVDType.BFLOAT16,
     ) -> None:
         self.spec, self.shape = spec, StepShape(sequences * queries, sequences)
-        self.name = f"{spec.heads} heads, {sequences} x {length}, {dtype}"
+        self.name = f"{spec.heads} heads, {sequences} x {length}, {dtype}, {queries} new"
         self._where, pages = runtime.device.torch_device, sequences * length // PAGE
         self.caches = [
             LayerCache(
@@ -150,7 +150,7 @@ def show(name: str, case: Case, runtime: Runtime, limit: float) -> float:
 def show_sparse(runtime: Runtime, *shape: int) -> None:
     case = Case(runtime, SPARSE, *shape)
     select, attend = (1e6 * each / LAYERS for each in replay_seconds(case.sparse(runtime)))
-    print(f"  {case.name}, {case.shape.tokens} tokens: {select:.1f} us and {attend:.1f} us")
+    print(f"  {case.name}: {select:.1f} us and {attend:.1f} us")
 
 
 def show_experts(runtime: Runtime, spec: ExpertsSpec, batches: Sequence[int], limit: float) -> None:
@@ -196,7 +196,7 @@ def with_tiles(runtime: Runtime, tiles: LatentTiles) -> Runtime:
 def sweep(runtime: Runtime, limit: float) -> None:
     for shape, choices in (((64, 4096), DECODE_TILES), ((4, 2048, 2048), PREFILL_TILES)):
         case = Case(runtime, LITE, *shape)
-        print(f"{case.name}, {case.shape.tokens} tokens")
+        print(f"{case.name}")
         for tiles in (LatentTiles(*choice) for choice in choices):
             try:
                 show(str(tiles), case, with_tiles(runtime, tiles), limit)
@@ -226,12 +226,13 @@ def main() -> None:
     measure(FULL, 64, 4096)
     print("prefill")
     measure(LITE, 4, 2048, 2048)
+    measure(LITE, 1, 32768, 32)
     print("sparse: selecting and attending")
     show_sparse(runtime, 64, 8192)
     show_sparse(runtime, 1, 131_072)
     show_sparse(runtime, 1, 16_384, 1024)
     print("DeepSeek-V2-Lite's experts")
-    show_experts(runtime, EXPERTS, (1, 64, 4096), limit)
+    show_experts(runtime, EXPERTS, (1, 32, 64, 4096), limit)
     if share < TARGET:
         sys.exit(f"Decode reads its cache at {share:.0%} of the bandwidth, below {TARGET:.0%}.")
 

@@ -12,7 +12,7 @@ from hexinfer.domain import DeviceFacts, KVDType, Layout
 from hexinfer.domain.cache.spec import CacheSpec, dense_planes
 from hexinfer.domain.model.quantization.at_load import FP8, W4, W6
 from hexinfer.domain.units import GIB
-from hexinfer.ports import AttentionBatch, LayerCache, StepShape, allocate_planes
+from hexinfer.ports import AttentionBatch, LayerCache, Norm, StepShape, allocate_planes
 from support.adapters import FakeAdapter
 
 BLOCK = 16
@@ -20,17 +20,26 @@ BLOCK = 16
 
 def host_adapter(tuning, capability=None):
     """The CUDA adapter's declaration and ops, with no GPU."""
-    from hexinfer.adapters.cuda.prefill import bind_hopper_prefill
+    from hexinfer.adapters.cuda.prefill import bind_hopper_prefill, hopper_latent_prefill
     from hexinfer.adapters.shared.triton.runtime import triton_kernels
 
     facts = DeviceFacts(name="Host", total_memory=8 * GIB, cuda_capability=capability)
     platform = attrs.evolve(CudaAdapter.platform, name="host", graphs_by_default=False)
-    make = partial(triton_kernels, TorchDevice(), facts, tuning, bind_hopper_prefill)
+    own = (bind_hopper_prefill, hopper_latent_prefill)
+    make = partial(triton_kernels, TorchDevice(), facts, tuning, *own)
     return FakeAdapter(platform, make, facts)
 
 
 def relative_error(found, expected):
     return float((found.double() - expected).norm() / expected.norm())
+
+
+def spoil_unused_slots(workload):
+    for (length, _), table in zip(
+        workload.spans, workload.batch.block_tables.tolist(), strict=True
+    ):
+        for plane in workload.cache.planes.values():
+            plane[table[(length - 1) // BLOCK], (length - 1) % BLOCK + 1 :] = torch.nan
 
 
 class Workload:
@@ -80,6 +89,29 @@ class Workload:
         rope = rope.expand(int(self.batch.lengths.max()), -1)
         return self.backend.store(qkv, self.spec, self.batch, self.cache, rope=rope, **norms)
 
+    def fused_error(self, normed=False, **sinks):
+        """Of one token's store and attend as one command, against the two: result and cache."""
+        spec, where = self.spec, self.out.device
+        qkv = torch.randn(1, (spec.heads + 2 * spec.kv_heads) * spec.head_size)
+        qkv, gains = qkv.to(self.out), torch.rand(2, spec.head_size, device=where) + 0.5
+        angles = 6 * torch.rand(int(self.batch.lengths.max()), spec.head_size // 2, device=where)
+        given = {"rope": torch.cat([angles.cos(), angles.sin()], 1)}
+        if normed:
+            given |= {"query_norm": Norm(gains[0], 1e-6), "key_norm": Norm(gains[1], 1e-5)}
+        self.queries = qkv[:, : self.out.shape[1]]
+        store = self.backend.store(qkv, spec, self.batch, self.cache, **given)
+        attend, slots, results = self.bind_attend(**sinks), self.batch.slots, []
+        planes = [plane.flatten(0, 1) for plane in self.cache.planes.values()]
+        for commands in ([attend.after(store)], [store, attend]):
+            self.out.fill_(torch.nan)
+            for plane in planes:
+                plane[int(slots[0]) : int(slots[0]) + 1] = torch.nan
+            for command in commands:
+                command.run(self.shape)
+            results.append([self.out.double(), *(plane.double()[slots] for plane in planes)])
+        errors = [relative_error(*pair) for pair in zip(*results, strict=True)]
+        return float(torch.tensor(errors).max())
+
     def held(self, name, sequence):
         """A sequence's keys or values in float64: [length, heads, size]."""
         length = self.spans[sequence][0]
@@ -89,7 +121,7 @@ class Workload:
             values *= self.cache.planes[f"{name}_scale"][blocks]
         return values.flatten(0, 1)[:length]
 
-    def worst_error(self):
+    def worst_error(self, sinks=None):
         """Of any sequence's output, against float64."""
         spec, errors = self.spec, []
         counts = [count for _, count in self.spans]
@@ -102,7 +134,10 @@ class Workload:
             behind = seen[-len(q) :, None] - seen
             scores = torch.einsum("qhgd,khd->hgqk", q, keys) * spec.scale
             scores.masked_fill_((behind < 0) | (behind >= (spec.window or len(keys))), -torch.inf)
-            expected = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values)
+            total = scores.logsumexp(-1, keepdim=True)
+            if sinks is not None:
+                total = total.logaddexp(sinks.double().view(spec.kv_heads, -1, 1, 1))
+            expected = torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), values)
             errors.append(relative_error(found, expected.flatten(1)))
         return float(torch.tensor(errors).max())  # unlike max(), it keeps a NaN
 

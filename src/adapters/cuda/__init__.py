@@ -54,7 +54,7 @@ class CudaAdapter:
 
         from ..shared.triton.runtime import triton_kernels
         from .device import CudaDevice
-        from .prefill import bind_hopper_prefill
+        from .prefill import bind_hopper_prefill, hopper_latent_prefill
         from .tuning import choose_tuning
 
         facts, device = probe_gpu(), CudaDevice(settings.graph_buckets, settings.mixed_buckets)
@@ -62,7 +62,7 @@ class CudaAdapter:
         tuning = choose_tuning(
             facts.cuda_capability, limits["max_shared_mem"], limits["multiprocessor_count"]
         )
-        return triton_kernels(device, facts, tuning, bind_hopper_prefill)
+        return triton_kernels(device, facts, tuning, bind_hopper_prefill, hopper_latent_prefill)
 
 
 @hookimpl

@@ -44,3 +44,8 @@ class TensorCoreLatentTuning(LatentTuning):
         """For a few tokens, a tile is as deep as a latent, so that all its loads overlap."""
         tiles = super().projections(job)
         return {1: (16, 32, 1024), 33: tiles[1]} if self.hopper else tiles
+
+    def one_token(self, job: LatentJob) -> tuple[LatentTiles, int, int] | None:
+        if not self.hopper or job.heads > 32 or job.operand_bytes == 4:
+            return None
+        return LatentTiles(16, 32, warps=8, stages=5, residents=1), 32, 8

@@ -55,6 +55,14 @@ class TensorCoreTuning(Tuning):
             return self.prefill(job)
         return self.fit_attention(job, AttentionTiles(128, 64, warps=8, stages=5, residents=1))
 
+    def one_token(self, job: AttentionJob) -> tuple[AttentionTiles, int] | None:
+        if not self.hopper or job.width > 128 or (job.operand_bytes, job.stored_bytes) != (2, 2):
+            return None
+        # With more than 48 KiB of shared memory, it would slow the matmuls that start beside it.
+        if job.width <= 64:
+            return AttentionTiles(16, 64, warps=8, stages=5), 256
+        return AttentionTiles(16, 32, warps=4, stages=5), 64
+
     def matmuls(self, job: MatmulJob) -> dict[int, MatmulTiles]:
         if job.operand_bytes == 4:
             # A router has few outputs, and wider tiles would leave most processors idle.
@@ -79,6 +87,11 @@ class TensorCoreTuning(Tuning):
         deepest = 2048 if job.operand_bytes == 1 or job.normed else 4096
         depth = min(max(power_of_two(job.inputs * job.operand_bytes), _WARP_BYTES), deepest)
         return GemvTiles(outputs, depth, warps=min(4, depth // _WARP_BYTES))
+
+    def expert_gemv(self, job: MatmulJob) -> GemvTiles | None:
+        """A program waits for its expert's number before its weights, so it takes more of them."""
+        tiles = self.gemv(job)
+        return attrs.evolve(tiles, outputs=8) if tiles and job.normed else tiles
 
     def skinny(self, job: MatmulJob) -> dict[int, GemvTiles]:
         if not self.hopper or job.operand_bytes != 2 or job.inputs % 16:

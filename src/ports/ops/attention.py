@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Protocol, TypeGuard, runtime_checkable
 
 import attrs
 
@@ -139,3 +139,19 @@ def bind_attention(
             "Declare sinks=False, or choose another --attention-backend."
         )
     return backend.attend(queries, spec, batch, cache, out, sinks=sinks)
+
+
+@runtime_checkable
+class FusingCommand(Command, Protocol):
+    """What an `attend` may return, dense or latent, to save a launch."""
+
+    def after(self, store: Command) -> Command | None:
+        """One command for the layer's `store` and then itself. None if it cannot fuse that one.
+
+        Each token's slot is then its place in its sequence, and the queries may stay unrotated.
+        """
+
+
+def fused(store: Command, attend: Command) -> list[Command]:
+    both = attend.after(store) if isinstance(attend, FusingCommand) else None
+    return [both] if both else [store, attend]

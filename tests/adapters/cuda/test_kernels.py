@@ -14,7 +14,7 @@ from hexinfer.testing.contracts.sample import Sampler
 from hexinfer.testing.harness.harness import Harness
 from hexinfer.testing.harness.variants import Variant
 from hexinfer.testing.oracles.sample import Row
-from support.triton_ops import BLOCK, Workload, relative_error
+from support.triton_ops import BLOCK, Workload, relative_error, spoil_unused_slots
 
 LLAMA = AttentionSpec(32, 8, 128)
 # Rounding the weights and then the output to 16 bits.
@@ -28,10 +28,10 @@ def require(*dtypes):
             pytest.skip(refusal)
 
 
-def hold_attention(workload):
-    command = workload.bind_attend()
+def hold_attention(workload, **sinks):
+    command = workload.bind_attend(**sinks)
     command.run(workload.shape)
-    assert workload.worst_error() < ERROR[workload.out.dtype]
+    assert workload.worst_error(**sinks) < ERROR[workload.out.dtype]
     first = workload.out.clone()
     for _ in range(20):
         workload.out.fill_(torch.nan)
@@ -55,11 +55,44 @@ def test_a_few_queries_on_a_long_context_match_float64(runtime, spec, kv_dtype):
         hold_attention(Workload(runtime, spec, spans, torch.bfloat16, kv_dtype))
 
 
-@pytest.mark.parametrize("window", [5, 128, 700])
-def test_prompts_see_only_their_window(runtime, window):
-    spans = [(3000, 3000), (130, 130), (900, 257), (40, 1), (2, 2)]
+@pytest.mark.parametrize(
+    ("window", "kv_dtype"),
+    [(5, "float16"), (512, "fp8_e4m3"), (700, "float16"), (1500, "fp8_e5m2")],
+)
+def test_prompts_see_only_their_window(runtime, window, kv_dtype):
+    require(kv_dtype)
+    spans = [(3000, 3000), (130, 130), (900, 257), (40, 1), (2, 2), (4000, 90)]
     spec = AttentionSpec(6, 2, 128, window)
-    hold_attention(Workload(runtime, spec, spans, torch.float16, "float16"))
+    hold_attention(Workload(runtime, spec, spans, torch.float16, kv_dtype))
+
+
+def test_each_row_of_a_prompt_has_its_sink_once(runtime):
+    spec, spans = AttentionSpec(16, 2, 64, sinks=True), [(300, 300), (5000, 9), (70, 1)]
+    workload = Workload(runtime, spec, spans, torch.float16, "float16")
+    hold_attention(workload, sinks=torch.linspace(0, 9, 16, device="cuda"))
+
+
+@pytest.mark.parametrize("kv_dtype", ["fp8_e4m3", "fp8_e5m2"])
+def test_prompts_read_every_fp8_code_and_no_unused_slot(runtime, kv_dtype):
+    require(torch.bfloat16, kv_dtype)
+    spec = attrs.evolve(LLAMA, scale=LLAMA.scale / (100 if kv_dtype == "fp8_e4m3" else 10_000))
+    workload = Workload(runtime, spec, [(333, 333), (129, 2)], torch.bfloat16, kv_dtype)
+    for plane in workload.cache.planes.values():
+        codes = torch.randint(256, plane.shape, device="cuda").byte().view(plane.dtype)
+        plane.copy_(codes.float().nan_to_num(0, 0, 0))
+    spoil_unused_slots(workload)
+    hold_attention(workload)
+
+
+@pytest.mark.parametrize(
+    "spec", [LLAMA, AttentionSpec(32, 8, 64), AttentionSpec(14, 2, 96, window=777, sinks=True)]
+)
+def test_one_token_stores_and_attends_as_one_command(runtime, spec):
+    require(torch.bfloat16)
+    sinks = {"sinks": torch.linspace(0, 5, spec.heads, device="cuda")} if spec.sinks else {}
+    for length in (1, 17, 257, 1000, 20_000):
+        workload = Workload(runtime, spec, [(length, 1)], torch.bfloat16, "bfloat16")
+        assert workload.fused_error(normed=spec.sinks, **sinks) < 2 * ERROR[torch.bfloat16]
 
 
 @pytest.mark.parametrize("layout", Layout)
@@ -70,9 +103,7 @@ def test_prompts_that_end_anywhere_in_a_tile_ignore_the_unused_slots(runtime, sp
     edges = [(n, n) for n in (2, 31, 33, 127, 128, 129, 257)] + [(128, 2), (129, 2), (3000, 1500)]
     spans = [span for edge in edges for span in (edge, (7, 1))]
     workload = Workload(runtime, spec, spans, dtype, str(dtype).removeprefix("torch."), layout)
-    for (length, _), table in zip(spans, workload.batch.block_tables, strict=True):
-        for plane in workload.cache.planes.values():
-            plane[table[(length - 1) // BLOCK], (length - 1) % BLOCK + 1 :] = torch.nan
+    spoil_unused_slots(workload)
     hold_attention(workload)
 
 

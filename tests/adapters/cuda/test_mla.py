@@ -12,7 +12,7 @@ from hexinfer.ports import Expert, Norm, Router, StepShape
 from hexinfer.testing import AdapterContract
 from support.mla import V2_LITE, V2_LITE_EXPERTS, V32, LatentWorkload
 from support.models import oracle_logprobs, random_prompt, save_tiny_model
-from support.triton_ops import BLOCK, relative_error
+from support.triton_ops import BLOCK, relative_error, spoil_unused_slots
 
 RAGGED = [(4096, 1), (1, 1), (700, 130), (9000, 1), (2100, 67), (33, 1)]
 
@@ -36,6 +36,21 @@ def test_a_ragged_batch_of_latents_matches_float64(runtime, heads, kv_dtype):
     first = workload.out.clone()
     workload.run(command)
     assert workload.worst_error() < 0.01 and workload.out.equal(first)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_latents_are_stored_and_read_by_one_command_at_any_length(runtime, dtype):
+    crowd = [(1100 + 61 * n, 2 + 3 * n) for n in range(20)]
+    edges = [(n, n) for n in (2, 5, 63, 64, 65, 300)]
+    for spans in ([(1, 1)], [(100, 1)], [(20_000, 1)], [(20_001, 32)], crowd, edges):
+        workload = LatentWorkload(runtime, V2_LITE, spans, dtype, str(dtype).removeprefix("torch."))
+        spoil_unused_slots(workload)
+        command = workload.bind_attend().after(*workload.bind_stores())
+        workload.run(command)
+        first = workload.out.clone()
+        workload.run(command)
+        assert (workload.held("latent", workload.batch.slots) == 1).all()
+        assert workload.worst_error() < 0.01 and workload.out.equal(first)
 
 
 @pytest.mark.parametrize("spans", [RAGGED, [(9000, 1)]], ids=["ragged", "split"])

@@ -142,8 +142,7 @@ def bind_attention(gpu, runtime, spec, kv_dtype, length=40):
     workload = Workload(runtime, spec, [(length, 2)], dtype, kv_dtype)
     norm = Norm(torch.ones(spec.head_size), 1e-6)
     qkv = torch.zeros(2, (spec.heads + 2 * spec.kv_heads) * spec.head_size, dtype=dtype)
-    workload.bind_store(qkv, query_norm=norm, key_norm=norm)
-    workload.bind_attend()
+    workload.bind_attend().after(workload.bind_store(qkv, query_norm=norm, key_norm=norm))
 
 
 @pytest.mark.parametrize(("gpu", "kv_dtype"), eligible(DENSE_KV_DTYPES))
@@ -209,8 +208,7 @@ def test_what_gemma_adds_fits(gpu, runtime):
 def test_what_gpt_oss_adds_fits(runtime, compiled):
     spec = AttentionSpec(64, 8, 64, sinks=True)
     Workload(runtime, spec, [(40, 2)], torch.bfloat16, "bfloat16").bind_attend(sinks=torch.ones(64))
-    # Hopper's own prefill kernel has no sinks.
-    assert all("sinks" in kernel.src.fn.arg_names for kernel in compiled)
+    assert any("warp_specialize" in kernel.asm["ttgir"] for kernel in compiled)
     clamp, bias = ClampedGate(limit=7.0, alpha=1.702), torch.zeros(320)
     experts = ExpertsSpec(count=4, chosen=2, width=320, inner=320, normalized=True, clamp=clamp)
     layer, x = grouped_weight("mxfp4", 320, 320), torch.zeros(4, 320, dtype=torch.bfloat16)
@@ -258,14 +256,13 @@ def test_sampling_fits(runtime):
 
 @pytest.mark.parametrize("gpu", ["sm_90"])
 @pytest.mark.parametrize(
-    ("spec", "own"),
+    ("spec", "kv_dtype", "own"),
     [
-        (AttentionSpec(9, 3, 64), True),
-        (AttentionSpec(32, 8, 128, window=4096), True),
-        (AttentionSpec(32, 8, 128, softcap=50.0), False),
+        (AttentionSpec(9, 3, 64, window=4096), "fp8_e4m3", True),
+        (AttentionSpec(32, 8, 128, softcap=50.0), "float16", False),
     ],
 )
-def test_hopper_has_its_own_prefill_for_plain_attention(runtime, compiled, spec, own):
-    Workload(runtime, spec, [(40, 2)], torch.float16, "float16").bind_attend()
+def test_hopper_has_its_own_prefill_for_plain_attention(runtime, compiled, spec, kv_dtype, own):
+    Workload(runtime, spec, [(40, 2)], torch.float16, kv_dtype).bind_attend()
     code = next(kernel.asm["ttgir"] for kernel in compiled if kernel.name == "prefill")
     assert ("warp_specialize" in code) == own

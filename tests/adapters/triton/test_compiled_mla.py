@@ -34,8 +34,12 @@ def assert_pipelined_on_tensor_cores(kernels, name):
 
 @pytest.mark.parametrize(("gpu", "dtype", "kv_dtype"), DENSE, ids=str)
 def test_16_heads_fit(gpu, dtype, kv_dtype, runtime, compiled):  # noqa: F811
-    LatentWorkload(runtime, V2_LITE, [(1100, 2)], dtype, kv_dtype).bind_attend()
+    workload = LatentWorkload(runtime, V2_LITE, [(1100, 2)], dtype, kv_dtype)
+    attend = workload.bind_attend()
     if gpu == "sm_90":
+        attend.after(*workload.bind_stores())
+        prefill = next(kernel for kernel in compiled if kernel.name == "prefill")
+        assert "wgmma.mma_async.sync.aligned.m64n256k16" in prefill.asm["ptx"]
         assert_pipelined_on_tensor_cores(compiled, "decode")
         decode = next(kernel for kernel in compiled if kernel.name == "decode")
         assert 2 * decode.metadata.shared <= GPUS[gpu] << 10, "Two must share a processor."

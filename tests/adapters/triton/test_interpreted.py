@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hexinfer import LLM, SamplingParams
-from hexinfer.adapters.shared.triton.tuning import GemvTiles, Tuning
+from hexinfer.adapters.shared.triton.tuning import AttentionTiles, GemvTiles, Tuning
 from hexinfer.domain import AttentionSpec, EngineOptions, HexinferError, Layout
 from hexinfer.domain.requests.outputs import join_deltas
 from hexinfer.ports import InputQuantization, StepShape, Weight
@@ -31,6 +31,9 @@ class OurMatmuls(Tuning):
 
     def library_rows(self, job):
         return 17
+
+    def one_token(self, job):
+        return AttentionTiles(16, 32, warps=4, stages=2), 64
 
 
 TUNING = OurMatmuls(shared_memory=64 << 10, processors=4)
@@ -76,6 +79,20 @@ def test_a_long_context_among_short_ones_is_split_and_merged(window):
         workload.out.fill_(torch.nan)
         command.run(workload.shape)
         assert workload.worst_error() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("spec", "length"),
+    [
+        (SPEC, 1),
+        (AttentionSpec(6, 2, 24, softcap=2.0, sinks=True), 400),
+        (AttentionSpec(6, 2, 32, window=100), 333),
+    ],
+)
+def test_one_token_stores_and_attends_as_one_command(runtime, spec, length):
+    workload = Workload(runtime, spec, [(length, 1)], torch.float32, "float32")
+    sinks = {"sinks": torch.linspace(0, 5, spec.heads)} if spec.sinks else {}
+    assert workload.fused_error(normed=spec.sinks, **sinks) < 1e-5
 
 
 def test_attention_takes_heads_of_512(runtime):

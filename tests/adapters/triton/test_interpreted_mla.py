@@ -31,8 +31,8 @@ class WideTiles(LatentTuning):
     def index(self, job):
         return 512, 1
 
-    def projection(self, job):
-        return (16, 512, 2048) if job.width > 512 else (16, 32, 64)
+    def one_token(self, job):
+        return self.decode(job), 64, 4
 
 
 ADAPTER = host_adapter(Tuning(shared_memory=1 << 20, processors=5, latent=WideTiles()))
@@ -68,6 +68,14 @@ def test_every_cache_is_read(kv_dtype):
     workload.run(workload.bind_select(), workload.bind_attend_selected())
     assert workload.worst_error(sparse=True) < 2e-3
     assert workload.share_of_best_selected() >= 0.95
+
+
+@pytest.mark.parametrize("length", [5, 400])
+def test_one_token_is_stored_and_read_by_one_command(length):
+    workload = LatentWorkload(open_runtime(ADAPTER), SPEC, [(length, 1)], torch.float32, "float32")
+    workload.run(workload.bind_attend().after(workload.bind_stores()[0]))
+    assert (workload.held("latent", workload.batch.slots) == 1).all()
+    assert workload.worst_error() < 1e-5
 
 
 def test_the_indexer_takes_tokens_in_slices_that_fit_its_scratch(monkeypatch):

@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 # Triton renamed these after 3.6.
-_group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 _Ring = namedtuple("_Ring", "tiles full free")
 _GROUP_THREADS = gl.constexpr(128)
@@ -34,13 +34,19 @@ def _with_barriers(tiles, WRITERS: gl.constexpr, READERS: gl.constexpr):
 
 
 @gluon.jit
+def new_tiles(TILES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, DTYPE: gl.constexpr):
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, COLUMNS], DTYPE)
+    return gl.allocate_shared_memory(DTYPE, [TILES, ROWS, COLUMNS], LAYOUT)
+
+
+@gluon.jit
 def new_ring(
     TILES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, DTYPE: gl.constexpr,
-    READERS: gl.constexpr,
+    READERS: gl.constexpr, BY_HAND: gl.constexpr = False,
 ):  # fmt: skip
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, COLUMNS], DTYPE)
-    tiles = gl.allocate_shared_memory(DTYPE, [TILES, ROWS, COLUMNS], LAYOUT)
-    return _with_barriers(tiles, _GROUP_THREADS, READERS)
+    """Its tiles come by `fill`, or BY_HAND by stores to a `free_tile` and then `hand_over`."""
+    tiles = new_tiles(TILES, ROWS, COLUMNS, DTYPE)
+    return _with_barriers(tiles, 1 if BY_HAND else _GROUP_THREADS, READERS)
 
 
 @gluon.jit
@@ -58,7 +64,7 @@ def _place(ring, turn):
 
 
 @gluon.jit
-def _free_tile(ring, turn):
+def free_tile(ring, turn):
     """A new barrier counts the lap before its first as over, so every tile starts free."""
     tile, lap = _place(ring, turn)
     mbarrier.wait(ring.free.index(tile), lap ^ 1)
@@ -68,8 +74,15 @@ def _free_tile(ring, turn):
 @gluon.jit
 def fill(ring, turn, source, live):
     """Zeros go where `live` is false. The tile counts as full once the copies have landed."""
-    _start_copy(_free_tile(ring, turn), source, live)
+    start_copy(free_tile(ring, turn), source, live)
     async_copy.mbarrier_arrive(ring.full.index(_place(ring, turn)[0]), increment_count=False)
+
+
+@gluon.jit
+def hand_over(ring, turn):
+    """The fence for the tensor cores is in `take`. Here it would wait for loads in flight."""
+    group_barrier()
+    mbarrier.arrive(ring.full.index(_place(ring, turn)[0]))
 
 
 @gluon.jit
@@ -88,15 +101,15 @@ def tile_at(ring, turn):
 
 @gluon.jit
 def release(ring, turn):
-    _group_barrier()  # one thread speaks for the group
+    group_barrier()  # one thread speaks for the group
     mbarrier.arrive(ring.free.index(_place(ring, turn)[0]))
 
 
 @gluon.jit
 def post(mailbox, turn, number):
     """A mailbox is a ring of numbers."""
-    _free_tile(mailbox, turn).store(gl.full([1], number, gl.int32, _EVERYWHERE))
-    _group_barrier()
+    free_tile(mailbox, turn).store(gl.full([1], number, gl.int32, _EVERYWHERE))
+    group_barrier()
     mbarrier.arrive(mailbox.full.index(_place(mailbox, turn)[0]))
 
 

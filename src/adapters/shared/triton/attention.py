@@ -28,8 +28,18 @@ from .batch import batch_arguments
 from .declaration import TRITON_ATTENTION
 from .kernels.attention import decode, extend, prefill
 from .kernels.cache import rotate_and_store
-from .launch import DeviceCommand, Launch, pieces, power_of_two, within
-from .split_kv import most_split_rows, partial_results
+from .kernels.one_token import store_and_decode
+from .launch import (
+    AttendCommand,
+    DeviceCommand,
+    Launch,
+    StoreCommand,
+    pieces,
+    power_of_two,
+    taken_by,
+    within,
+)
+from .split_kv import bind_join, most_split_rows, partial_results
 from .target import Target
 from .tuning import SMALLEST_TILE, AttentionJob, AttentionTiles
 
@@ -60,7 +70,7 @@ class Heads:
 
 Prefill = Callable[[int, int], None]
 """Queues attention for a step's longer sequences, given its counts of tokens and sequences."""
-OwnPrefill = Callable[[Target, Heads, Mapping[str, Any]], Prefill | None]
+OwnPrefill = Callable[[Target, AttentionBatch, Heads, Mapping[str, Any]], Prefill | None]
 """Binds a kernel that one kind of device has, to the portable one's arguments. It may decline."""
 
 
@@ -127,7 +137,7 @@ class TritonAttention:
             if within(shape.tokens, capacity):
                 launch(shape.tokens * spec.kv_heads)
 
-        return DeviceCommand(queue)
+        return StoreCommand(queue, launch.arguments, capacity)
 
     def attend(
         self,
@@ -204,13 +214,8 @@ def bind_attend(
         "blocks": len(keys.data),
         "scale": spec.scale * keys.scale * math.log2(math.e),
     }
-    tiles = target.tuning.extend(job)
-    extend_runs = max(1, target.tuning.processors * tiles.residents // spec.kv_heads)
-    split_rows = most_split_rows(batch, heads.block_size, extend_runs, tiles.rows)
-    heads = attrs.evolve(heads, split_rows=split_rows)
-    queue_extend = _bind_extend(target, tiles, extend_runs, heads, shared) if split_rows else None
-    bound = own(target, heads, shared) if own else None
-    queue_prefill = bound or _bind_prefill(target, job, heads, shared)
+    bound = own(target, batch, heads, shared) if own else None
+    queue_prefill = bound or _bind_prefill(target, batch, job, heads, shared)
     launch_decode = Launch(
         decode,
         warps=narrow.warps,
@@ -231,23 +236,65 @@ def bind_attend(
         sequences = within(shape.sequences, most_sequences)
         if tokens > sequences > 0:
             queue_prefill(tokens, sequences)
-            if queue_extend:
-                queue_extend(tokens, sequences)
         if tokens and sequences:
             launch_decode((runs + sequences - 1) * spec.kv_heads, tokens, sequences)
 
-    return DeviceCommand(queue)
+    def fuse(store: StoreCommand) -> Command:
+        single = _bind_one_token(target, job, heads, {**store.arguments, **shared})
+        fits = min(most_tokens, most_sequences, store.capacity) > 0
+
+        def queue_both(shape: StepShape) -> None:
+            if single and shape.tokens == shape.sequences == 1 and fits:
+                single()
+            else:
+                store.run(shape)
+                queue(shape)
+
+        return DeviceCommand(queue_both)
+
+    return AttendCommand(queue, fuse)
+
+
+def _bind_one_token(
+    target: Target, job: AttentionJob, heads: Heads, shared: Mapping[str, Any]
+) -> Callable[[], None] | None:
+    choice = target.tuning.one_token(job)
+    if choice is None or heads.int8 or heads.packed or heads.group > choice[0].rows:
+        return None
+    tiles, held = choice
+    runs = max(1, target.tuning.processors * tiles.residents // heads.kv_heads)
+    programs = runs * heads.kv_heads
+    launch = Launch(
+        store_and_decode,
+        warps=tiles.warps,
+        stages=tiles.stages,
+        partial=partial_results(target, programs, heads.group, heads.width),
+        pieces=runs,
+        ROWS=tiles.rows,
+        HELD=held,
+        KEYS=tiles.keys,
+        **taken_by(store_and_decode, {**shared, "H": heads}),
+    )
+    return lambda: launch(programs)
 
 
 def _bind_prefill(
-    target: Target, job: AttentionJob, heads: Heads, shared: Mapping[str, Any]
+    target: Target,
+    batch: AttentionBatch,
+    job: AttentionJob,
+    heads: Heads,
+    shared: Mapping[str, Any],
 ) -> Prefill:
-    wide = target.tuning.prefill(job)
+    wide, split = target.tuning.prefill(job), target.tuning.extend(job)
+    runs = max(1, target.tuning.processors * split.residents // heads.kv_heads)
+    split_rows = most_split_rows(batch, heads.block_size, runs, split.rows)
+    heads = attrs.evolve(heads, split_rows=split_rows, paired=False)
+    queue_extend = _bind_extend(target, split, runs, heads, shared) if split_rows else None
     launch = Launch(
         prefill,
         warps=wide.warps,
         stages=wide.stages,
-        H=attrs.evolve(heads, paired=False),
+        H=heads,
         ROWS=wide.rows,
         KEYS=wide.keys,
         PDL=target.tuning.pdl,
@@ -257,6 +304,8 @@ def _bind_prefill(
     def queue(tokens: int, sequences: int) -> None:
         tiles = pieces(tokens * heads.group, wide.rows) + sequences - 1
         launch(tiles * heads.kv_heads, tokens, sequences)
+        if queue_extend:
+            queue_extend(tokens, sequences)
 
     return queue
 
@@ -264,20 +313,26 @@ def _bind_prefill(
 def _bind_extend(
     target: Target, tiles: AttentionTiles, runs: int, heads: Heads, shared: Mapping[str, Any]
 ) -> Prefill:
-    programs = runs * heads.kv_heads
+    programs, out = runs * heads.kv_heads, shared["out"].data
+    slots, join = bind_join(target, programs, tiles.rows, heads.width, heads.size, out)
     launch = Launch(
         extend,
         warps=tiles.warps,
         stages=tiles.stages,
-        partial=partial_results(target, programs, tiles.rows, heads.width),
+        slots=slots,
         pieces=runs,
-        H=attrs.evolve(heads, paired=False),
+        H=heads,
         ROWS=tiles.rows,
         KEYS=tiles.keys,
         PDL=target.tuning.pdl,
         **{name: value for name, value in shared.items() if name != "horizons"},
     )
-    return lambda tokens, sequences: launch(programs, tokens, sequences)
+
+    def queue(tokens: int, sequences: int) -> None:
+        launch(programs, tokens, sequences)
+        join()
+
+    return queue
 
 
 def _plane(cache: LayerCache, name: str, scale: float) -> _Plane:

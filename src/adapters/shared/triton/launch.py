@@ -34,6 +34,7 @@ class Launch:
             # The interpreter compiles nothing.
             self._kernel = kernel if compiled is None else compiled
             self._kernel[1, 1, 1]  # loads it onto the device
+        self.arguments = arguments
 
     def __call__(self, programs: int, *counts: int) -> None:
         self._kernel[programs, 1, 1](*counts, *self._arguments)
@@ -53,6 +54,26 @@ class DeviceCommand:
 
     def run(self, shape: StepShape) -> None:
         self._queue(shape)
+
+
+@attrs.frozen(eq=False)
+class StoreCommand(DeviceCommand):
+    """A cache's write. It keeps its kernel's arguments, for attention to fuse it."""
+
+    arguments: Mapping[str, Any]
+    capacity: int
+
+
+@attrs.frozen(eq=False)
+class AttendCommand(DeviceCommand):
+    _fuse: Callable[[StoreCommand], Command]
+
+    def after(self, store: Command) -> Command | None:
+        return self._fuse(store) if isinstance(store, StoreCommand) else None
+
+
+def taken_by(kernel: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in kernel.arg_names if name in arguments}
 
 
 def rows_command(steps: Sequence[Step], capacity: int, *, selects: bool = False) -> Command:

@@ -8,7 +8,7 @@ from ..op_table import create_ops
 from . import ops
 from .attention import OwnPrefill, TritonAttention
 from .declaration import MLA_SPARSE, TRITON_ATTENTION, TRITON_MLA
-from .mla.attention import TritonLatent
+from .mla.attention import OwnLatentPrefill, TritonLatent
 from .mla.indexer import TritonSparseLatent
 from .target import Target
 from .tuning import Tuning
@@ -16,7 +16,11 @@ from .turboquant import TritonPackedAttention
 
 
 def triton_kernels(
-    device: Device, facts: DeviceFacts, tuning: Tuning, own_prefill: OwnPrefill | None = None
+    device: Device,
+    facts: DeviceFacts,
+    tuning: Tuning,
+    own_prefill: OwnPrefill | None = None,
+    own_latent_prefill: OwnLatentPrefill | None = None,
 ) -> Kernels:
     """Their commands share scratch memory, so run them from one thread at a time."""
     target = Target(device, facts, tuning)
@@ -25,7 +29,7 @@ def triton_kernels(
         device=device,
         ops=create_ops(ops, target),
         latent_attention={
-            TRITON_MLA.name: TritonLatent(target, TRITON_MLA),
+            TRITON_MLA.name: TritonLatent(target, TRITON_MLA, own_latent_prefill),
             MLA_SPARSE.name: TritonSparseLatent(target, MLA_SPARSE),
         },
         attention={

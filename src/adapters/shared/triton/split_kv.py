@@ -1,12 +1,14 @@
 """What the kernels that split a sequence's keys into runs are launched with."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....ports import AttentionBatch
-from .kernels.split_kv import SHORTEST_CONTEXT
+from .kernels.split_kv import SHORTEST_CONTEXT, join_runs
+from .launch import Launch
 from .target import Target
 
 
@@ -24,6 +26,31 @@ def partial_results(target: Target, runs: int, rows: int, width: int) -> Partial
         target.scratch("run scores", (runs, rows), torch.float32),
         target.scratch("finished runs", (runs,), torch.int32),
     )
+
+
+class Slots(NamedTuple):
+    """For each run of a tile: its result, the logarithm of its weight, and where its rows go."""
+
+    data: Tensor
+    scores: Tensor
+    offsets: Tensor
+    firsts: Tensor
+    runs: Tensor
+    """With `firsts`, the slots of its tile. It is 0 unless the slot waits to be joined."""
+
+
+def bind_join(
+    target: Target, count: int, rows: int, width: int, size: int, out: Tensor
+) -> tuple[Slots, Callable[[], None]]:
+    slots = Slots(
+        *partial_results(target, count, rows, width)[:2],
+        target.scratch("slot offsets", (count, rows), torch.int64),
+        target.scratch("slot firsts", (count,), torch.int32),
+        target.scratch("slot runs", (count,), torch.int32),
+    )
+    sizes = {"ROWS": rows, "WIDTH": width, "SIZE": size}
+    launch = Launch(join_runs, warps=8, slots=slots, out=out, PDL=target.tuning.pdl, **sizes)
+    return slots, lambda: launch(count)
 
 
 def most_split_rows(batch: AttentionBatch, block_size: int, pieces: int, tile_rows: int) -> int:

@@ -125,6 +125,10 @@ class Tuning:
         """For a few queries on a long context."""
         return self.prefill(job)
 
+    def one_token(self, job: AttentionJob) -> tuple[AttentionTiles, int] | None:
+        """Also the keys that a program reads ahead. None leaves such a step to `decode`."""
+        return None
+
     def matmuls(self, job: MatmulJob) -> dict[int, MatmulTiles]:
         """Tiles by the fewest rows that they serve."""
         return {
@@ -139,6 +143,10 @@ class Tuning:
     def skinny(self, job: MatmulJob) -> dict[int, GemvTiles]:
         """Tiles for 16-bit products, by the most rows that they serve, rising."""
         return {}
+
+    def expert_gemv(self, job: MatmulJob) -> GemvTiles | None:
+        """For one token's experts, side by side."""
+        return self.gemv(job)
 
     def library_rows(self, job: MatmulJob) -> int:
         """The fewest rows at which torch's float product is the faster."""

@@ -18,7 +18,7 @@ from ....ports import (
     Norm,
     Scaling,
 )
-from ....ports.ops.attention import bind_attention
+from ....ports.ops.attention import bind_attention, fused
 from ...loading.key_bias import check_key_bias
 from ...loading.weights import WeightLoader
 from ...rope.tables import QueryScale, Rope
@@ -89,14 +89,13 @@ class Attention(CachedLayer):
             batch = step.batches[layer]
             storing = attrs.evolve(batch, positions=step.rope_rows)
             qkv, queries = binding.joined(self.inputs), binding[self.inputs[0]]
-            return [
-                *self._norm_values(binding),
-                backend.store(
-                    qkv, spec, storing, cache, rope=rope, query_norm=query_norm, key_norm=key_norm
-                ),
-                *self._scale_queries(binding, queries),
-                bind_attention(backend, queries, spec, batch, cache, binding[self], sinks),
-            ]
+            store = backend.store(
+                qkv, spec, storing, cache, rope=rope, query_norm=query_norm, key_norm=key_norm
+            )
+            between = self._scale_queries(binding, queries)
+            attend = bind_attention(backend, queries, spec, batch, cache, binding[self], sinks)
+            commands = [store, *between, attend] if between else fused(store, attend)
+            return [*self._norm_values(binding), *commands]
 
         return bind
 

@@ -12,6 +12,7 @@ from ....ports import (
     LayerCache,
     SparseLatentBackend,
 )
+from ....ports.ops.attention import fused
 from ...loading.weights import WeightLoader
 from ..binding import Bind, Binding
 from .attention import CachedLayer
@@ -47,7 +48,7 @@ class LatentAttention(CachedLayer):
             where, out = (spec, step.batches[self.place(plan)], cache), binding[self]
             store = backend.store(queries, compressed, *where, rope=rope, norm=norm)
             if not (spec.indexer and index_norm):
-                return [store, backend.attend(queries, *where, out, expansion=expansion)]
+                return fused(store, backend.attend(queries, *where, out, expansion=expansion))
             if not isinstance(backend, SparseLatentBackend):
                 raise HexinferError(
                     "The backend declares sparse MLA, and is no SparseLatentBackend."

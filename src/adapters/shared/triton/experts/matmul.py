@@ -11,7 +11,7 @@ from .....ports import Norm
 from ..arguments import gains, matrix, triton_dtype
 from ..groups.tuning import GroupsJob
 from ..kernels.experts import grouped_matmul
-from ..kernels.gemv import pair_gemv
+from ..kernels.gemv import combined_gemv, pair_gemv
 from ..kernels.groups.experts import expert_group_matmul, pair_group_gemv
 from ..launch import Launch, Step, in_turn, pieces, power_of_two
 from ..packing import Panel, Prepared, bind_prepare
@@ -19,6 +19,8 @@ from ..target import Target
 from ..tuning import MatmulJob
 
 _Arguments = dict[str, Any]
+# `combined_gemv`'s outputs, and the most bytes in a row that its registers hold.
+_COMBINED_OUTPUTS, _COMBINED_BYTES = 2, 4096
 
 
 class Routes(NamedTuple):
@@ -96,6 +98,27 @@ class ExpertLayers:
             in_turn(*before_pairs, lambda tokens: by_pair.launch(tokens * programs)),
         )
 
+    def bind_combined(self, x: Tensor, down: Panel, shares: Tensor, out: Tensor) -> Step | None:
+        """For a few tokens, adds the last layer's weighted results to `out`. It may decline."""
+        spec, depth = self._spec, power_of_two(max(self._spec.inner, 256))
+        plain = down.scales is None and down.bias is None and not down.scheme.rotated
+        if not plain or depth * down.values.itemsize > _COMBINED_BYTES:
+            return None
+        launch = Launch(
+            combined_gemv,
+            warps=min(2, depth // 256),
+            x=matrix(x),
+            weights=down.values,
+            experts=self._routes.experts,
+            shares=shares,
+            out=matrix(out),
+            R=spec,
+            OUTPUTS=_COMBINED_OUTPUTS,
+            DEPTH=depth,
+            PDL=self._target.tuning.pdl,
+        )
+        return lambda tokens: launch(tokens * pieces(spec.width, _COMBINED_OUTPUTS))
+
     def _prepared(
         self, x: Tensor, stack: Panel, pairs: int, norm: Norm | None
     ) -> tuple[Prepared, list[Step]]:
@@ -168,7 +191,7 @@ class ExpertLayers:
                 own = {"OPERAND": triton_dtype(operand), "DEPTH": tiles.depth // operand.itemsize}
                 own["LAUNCH_DEPENDENTS"] = tuning.pdl
                 tiled[fewest] = self._tiled(grouped_matmul, tiles, **own, **shared)
-        if (row := tuning.gemv(job)) is None:
+        if (row := tuning.expert_gemv(attrs.evolve(job, normed=pairs["norm"] is not None))) is None:
             return tiled, None
         depth = row.depth // stack.values.itemsize
         return tiled, self._by_pair(pair_gemv, row, DEPTH=depth, **shared | pairs)

@@ -21,7 +21,6 @@ import triton.language as tl
 from .formats import fold_cache
 from .pdl import await_inputs, let_next_start
 from .softmax import (
-    LOWEST,
     claim,
     empty_state,
     fold_sinks,
@@ -29,11 +28,11 @@ from .softmax import (
     oldest_key,
     ranges,
     row_mask,
+    row_offsets,
     row_places,
-    row_starts,
     run_length,
 )
-from .split_kv import claim_run, count_runs, join_runs, run_keys, splits_keys
+from .split_kv import claim_run, count_runs, joined, leave_run, run_keys, splits_keys
 
 _UNSPECIALISED = ["tokens", "sequences", "table_stride", "columns", "blocks"]
 
@@ -47,10 +46,15 @@ def _reach(horizons, start, rows, live, positions, H: tl.constexpr):
 
 
 @triton.jit
+def cached_keys(count, length, H: tl.constexpr):
+    """Those that a sequence's first query sees."""
+    return length - count - oldest_key(length - count, H)
+
+
+@triton.jit
 def extends(count, length, H: tl.constexpr):
-    """Whether a sequence is left to `extend`."""
-    cached = length - count - oldest_key(length - count, H)
-    return (count > 1) & splits_keys(count * H.group, cached, H.split_rows)
+    """Whether a sequence's keys are split."""
+    return (count > 1) & splits_keys(count * H.group, cached_keys(count, length, H), H.split_rows)
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
@@ -103,21 +107,25 @@ def prefill(
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
 def extend(
     tokens, sequences, queries, out, batch, table_stride, columns, keys, values, blocks, scale,
-    sinks, partial, pieces,
+    sinks, slots, pieces,
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(PDL)
-    head = tl.program_id(0) % H.kv_heads
-    _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
+    """A step may have no such sequence, so the grid is `pieces` wide, and takes runs in turns."""
+    let_next_start(PDL)
+    head, each = tl.program_id(0) % H.kv_heads, tl.arange(0, SEQUENCES)
+    _, counts, lengths = ranges(batch, each, sequences, tokens, columns, H)
     tiles = tl.where(extends(counts, lengths, H), tl.cdiv(counts * H.group, ROWS), 0)
-    splits = count_runs(tiles, lengths - oldest_key(lengths - counts, H), pieces)
+    splits = count_runs(tiles, cached_keys(counts, lengths, H), pieces)
+    if tl.program_id(0) == 0:
+        await_inputs(PDL)  # even if it has no run, for the sake of the kernels after this one
     for index in range(tl.program_id(0) // H.kv_heads, tl.sum(tiles * splits), pieces):
-        sequence, tile, run, runs, place = claim_run(tiles, splits, index)
+        sequence, tile, run, runs, slot = claim_run(each, tiles, splits, index)
         start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
         table = batch.tables + sequence.to(tl.int64) * table_stride
         rows = tile * ROWS + tl.arange(0, ROWS)
         live = rows < count * H.group
+        await_inputs(PDL)
         q, factor = load_queries(row_places(queries, start, rows, head, H), live, scale, H)
         positions = tl.minimum(length - count + rows // H.group, length - 1)
         first, end = run_keys(oldest_key(length - count, H), length, run, runs, KEYS)
@@ -136,36 +144,40 @@ def extend(
         if sinks is not None:
             mixed, top, total = fold_sinks((mixed, top, total), sinks, rows, head, run == 0, H)
         total = tl.maximum(total, 1e-30)  # a row may see none of a run's keys
-        join_runs(
-            partial, head * pieces + place, run, runs, mixed * (values.scale / total)[:, None],
-            top + tl.log2(total), row_starts(out, start, rows, head, H), live, H.size,
+        leave_run(
+            slots, head * pieces + slot, run, runs, mixed * (values.scale / total)[:, None],
+            top + tl.log2(total), out.data, row_offsets(out, start, rows, head, H), live,
+            tl.arange(0, ROWS), tl.arange(0, H.width), H.size,
         )  # fmt: skip
 
 
 @triton.jit
-def _merge(partial, first, runs, H: tl.constexpr):
-    """One KV head's runs, several at a time so that their loads overlap."""
-    GROUP: tl.constexpr = H.group_width
-    WIDTH: tl.constexpr = H.width
-    RUNS: tl.constexpr = (4095 + GROUP * WIDTH) // (GROUP * WIDTH)
-    members, dims = tl.arange(0, GROUP), tl.arange(0, WIDTH)
-    mixed = tl.zeros([RUNS, GROUP, WIDTH], tl.float32)
-    top = tl.full([RUNS, GROUP], LOWEST, tl.float32)
-    total = tl.zeros([RUNS, GROUP], tl.float32)
-    for run in range(0, runs, RUNS):
-        these = (run + tl.arange(0, RUNS))[:, None]
-        at = (first + these * H.kv_heads) * H.group + members[None, :]
-        live = (these < runs) & (members < H.group)[None, :]
-        # Other processors wrote these, so this one's own cache is bypassed.
-        score = tl.load(partial.scores + at, live, LOWEST, cache_modifier=".cg")
-        part_at = partial.data + at[:, :, None] * WIDTH + dims[None, None, :]
-        part = tl.load(part_at, live[:, :, None], 0.0, cache_modifier=".cg")
-        highest = tl.maximum(top, score)
-        decay, weight = tl.exp2(top - highest), tl.exp2(score - highest)
-        mixed = mixed * decay[:, :, None] + part * weight[:, :, None]
-        top, total = highest, total * decay + weight
-    decay = tl.exp2(top - tl.max(top, 0)[None, :])
-    return tl.sum(mixed * decay[:, :, None], 0) / tl.sum(total * decay, 0)[:, None]
+def leave_rows(state, scale, out, start, rows, live, partial, runs, H: tl.constexpr):
+    """The result of one of a token's runs. An only run's is final."""
+    mixed, top, total = state
+    program, result = tl.program_id(0), mixed * (scale / total)[:, None]
+    if runs == 1:
+        tl.store(row_places(out, start, rows, program % H.kv_heads, H), result, row_mask(live, H))
+    else:
+        at, dims = program * H.group + rows, tl.arange(0, H.width)[None, :]
+        tl.store(partial.data + at[:, None] * H.width + dims, result, live[:, None])
+        tl.store(partial.scores + at, top + tl.log2(total), live)
+
+
+@triton.jit
+def merge_if_last(out, start, sequence, partial, run, runs, H: tl.constexpr):
+    if runs > 1:
+        program, head = tl.program_id(0), tl.program_id(0) % H.kv_heads
+        finished = partial.finished + sequence * H.kv_heads + head
+        tl.debug_barrier()  # every thread has stored before one of them says so
+        if tl.atomic_add(finished, 1, sem="acq_rel") == runs - 1:
+            tl.store(finished, 0)
+            members, dims = tl.arange(0, H.group_width), tl.arange(0, H.width)[None, :]
+            rows = (program - run * H.kv_heads) * H.group + members[:, None]
+            STEP: tl.constexpr = H.kv_heads * H.group
+            merged = joined(partial, rows, runs, dims, members[:, None] < H.group, STEP, H.width, 2)
+            places = row_places(out, start, members, head, H)
+            tl.store(places, merged, row_mask(members < H.group, H))
 
 
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
@@ -197,28 +209,12 @@ def decode(
         live = rows < count * H.group
         q, factor = load_queries(row_places(queries, start, rows, head, H), live, scale, H)
         positions = tl.minimum(length - count + rows // H.group, length - 1)
-        mixed, top, total = fold_cache(
+        state = fold_cache(
             empty_state(ROWS, H), q, factor, positions, first, end,
             table, keys, values, blocks, head, H, KEYS, True,
             _reach(horizons, start, rows, live, positions, H),
         )  # fmt: skip
         if sinks is not None:
-            mixed, top, total = fold_sinks((mixed, top, total), sinks, rows, head, run == 0, H)
-        result = mixed * (values.scale / total)[:, None]
-        if runs == 1:
-            tl.store(row_places(out, start, rows, head, H), result, row_mask(live, H))
-        else:
-            at = program * H.group + rows
-            dims = tl.arange(0, H.width)[None, :]
-            tl.store(partial.data + at[:, None] * H.width + dims, result, live[:, None])
-            tl.store(partial.scores + at, top + tl.log2(total), live)
-
-    if runs > 1:
-        finished = partial.finished + sequence * H.kv_heads + head
-        tl.debug_barrier()  # every thread has stored before one of them says so
-        if tl.atomic_add(finished, 1, sem="acq_rel") == runs - 1:
-            tl.store(finished, 0)
-            members = tl.arange(0, H.group_width)
-            merged = _merge(partial, program - run * H.kv_heads, runs, H)
-            places = row_places(out, start, members, head, H)
-            tl.store(places, merged, row_mask(members < H.group, H))
+            state = fold_sinks(state, sinks, rows, head, run == 0, H)
+        leave_rows(state, values.scale, out, start, rows, live, partial, runs, H)
+    merge_if_last(out, start, sequence, partial, run, runs, H)

@@ -41,7 +41,7 @@ def saturated(x, largest: tl.constexpr):
 
 
 @triton.jit
-def _encoded(x, scale, H: tl.constexpr):
+def encoded(x, scale, H: tl.constexpr):
     if H.int8:
         x = nearest(tl.div_rn(x, scale))
     elif H.fp8:
@@ -59,8 +59,8 @@ def _write(plane, slot, head, low, high, H: tl.constexpr):
     pairs = tl.arange(0, H.width // 2)[None, :]
     at = plane.data + place(plane.strides, block, offset, head) + pairs
     stored: tl.constexpr = plane.data.dtype.element_ty
-    tl.store(at, _encoded(low, scale, H).to(stored), pairs < H.size // 2)
-    tl.store(at + H.size // 2, _encoded(high, scale, H).to(stored), pairs < H.size // 2)
+    tl.store(at, encoded(low, scale, H).to(stored), pairs < H.size // 2)
+    tl.store(at + H.size // 2, encoded(high, scale, H).to(stored), pairs < H.size // 2)
 
 
 @triton.jit(do_not_specialize=["rope_rows", "blocks"])

@@ -19,6 +19,8 @@ from .rows import row_at
 _WORDS = tl.constexpr(tl.pointer_type(tl.int32))
 # Fewer weights are read in about the time that the next kernel takes to launch.
 _FEW_BYTES = tl.constexpr(16 << 20)
+# The experts that `combined_gemv` reads before their turn.
+_AHEAD = tl.constexpr(2)
 
 
 @triton.jit
@@ -125,3 +127,32 @@ def pair_gemv(
         y *= tl.load(scales + pair // SHARED) * tl.load(weight_scales + n)[None, :]
     pairs = pair + tl.arange(0, 1)
     write_pairs(y, pairs, pairs >= 0, expert, first, bias, gate, out, N, PAIRS, GATE)
+
+
+@triton.jit
+def combined_gemv(
+    x, weights, experts, shares, out, R: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """The experts' last layer and `combine`: a turn is one expert's whole rows of float weights."""
+    across: tl.constexpr = (R.width + OUTPUTS - 1) // OUTPUTS
+    HELD: tl.constexpr = 128 // weights.dtype.element_ty.primitive_bitwidth
+    WHOLE: tl.constexpr = R.inner == DEPTH
+    token, first = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
+    n = first + tl.arange(0, OUTPUTS)
+    k = tl.arange(0, DEPTH // HELD)[:, None, None] * HELD + tl.arange(0, HELD)[None, None, :]
+    weights += tl.minimum(n, R.width - 1)[None, :, None] * R.inner
+    pair, starts, w = token * R.chosen, tl.tuple([]), tl.tuple([])
+    for choice in tl.static_range(tl.constexpr(R.chosen)):
+        starts += (expert_of(pair + choice, experts, True, PDL).to(tl.int64) * R.width * R.inner,)
+    for choice in tl.static_range(min(_AHEAD, R.chosen)):
+        w += (read_turn(weights + starts[choice], k, R.inner, WHOLE, "evict_first"),)
+    await_inputs(PDL)
+    at, sums = row_at(out, token) + n, tl.zeros([DEPTH // HELD, OUTPUTS], tl.float32)
+    before = tl.load(at, n < R.width, 0.0).to(tl.float32)
+    for choice in tl.static_range(tl.constexpr(R.chosen)):
+        a = read_turn(row_at(x, pair + choice), k, R.inner, WHOLE, "")
+        if choice + _AHEAD < R.chosen:
+            w += (read_turn(weights + starts[choice + _AHEAD], k, R.inner, WHOLE, "evict_first"),)
+        sums += _products(a, w[choice]) * tl.load(shares + pair + choice)
+    tl.store(at, before + tl.sum(sums, 0), n < R.width)

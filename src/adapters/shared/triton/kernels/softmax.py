@@ -50,14 +50,15 @@ def ranges(batch, sequence, sequences, tokens, columns, H: tl.constexpr):
 
 
 @triton.jit
-def row_starts(matrix, start, rows, head, H: tl.constexpr):
+def row_offsets(matrix, start, rows, head, H: tl.constexpr):
     tokens, heads = (start + rows // H.group).to(tl.int64), head * H.group + rows % H.group
-    return matrix.data + tokens * matrix.stride + heads * H.size
+    return tokens * matrix.stride + heads * H.size
 
 
 @triton.jit
 def row_places(matrix, start, rows, head, H: tl.constexpr):
-    return row_starts(matrix, start, rows, head, H)[:, None] + tl.arange(0, H.width)[None, :]
+    firsts = matrix.data + row_offsets(matrix, start, rows, head, H)
+    return firsts[:, None] + tl.arange(0, H.width)[None, :]
 
 
 @triton.jit
@@ -68,9 +69,13 @@ def row_mask(live, H: tl.constexpr):
 
 @triton.jit
 def load_queries(at, live, scale, H: tl.constexpr):
-    """The tile as an operand, and each row's factor from product to score."""
-    q = tl.load(at, row_mask(live, H), 0.0)
-    factor = tl.full(live.shape, 1.0, tl.float32) * scale
+    return as_operand(tl.load(at, row_mask(live, H), 0.0), scale, H)
+
+
+@triton.jit
+def as_operand(q, scale, H: tl.constexpr):
+    """With each row's factor from product to score."""
+    factor = tl.full([q.shape[0]], 1.0, tl.float32) * scale
     if q.dtype == tl.bfloat16 and H.operand == tl.float16:
         # Dividing by a power of two brings any row into float16's range, and loses no bit.
         peak = tl.maximum(tl.max(tl.abs(q.to(tl.float32)), 1), 1e-20)

@@ -1,13 +1,14 @@
 """Split-KV for a few queries on a long context, whose tiles of rows alone cannot fill the device.
 
-Each tile's keys are cut into runs, about `pieces` in all. The last of a tile's runs to finish joins
-them, in a fixed order. A step may have no such sequence, so the grid is just `pieces` wide, and its
-programs take the runs in turns.
+Each tile's keys are cut into runs, at most `pieces` in all, and each run leaves its result in a
+slot. Together they are megabytes, so `join_runs` is a launch of its own, in which each slot's
+program takes a share of the tile's rows, and joins their runs in a fixed order.
 """
 
 import triton
 import triton.language as tl
 
+from .pdl import await_inputs, let_next_start
 from .softmax import LOWEST, claim
 
 SHORTEST_CONTEXT = tl.constexpr(1024)
@@ -21,23 +22,28 @@ def splits_keys(rows, cached, MOST_ROWS: tl.constexpr):
 
 
 @triton.jit
-def count_runs(tiles, keys, pieces):
-    """For each tile of each sequence."""
-    keys = keys.to(tl.int64)
-    share = keys * pieces // tl.maximum(tl.sum(tiles * keys), 1)
-    return tl.maximum(tl.minimum(share, keys // _SHORTEST_RUN), 1).to(tl.int32)
+def shortest_run(tiles, cached, pieces):
+    """In cached keys, so that the runs of all these tiles are at most `pieces`."""
+    work = tl.sum(tiles * cached.to(tl.int64), 0)
+    return tl.maximum(tl.cdiv(work, pieces), _SHORTEST_RUN).to(tl.int32)
 
 
 @triton.jit
-def claim_run(tiles, runs, index):
-    """The sequence, tile and run, the tile's runs, and the first one's place among the partials."""
+def count_runs(tiles, cached, pieces):
+    """For each tile of each sequence. Every tile sees the cached keys, so no run is empty."""
+    return tl.where(tiles > 0, tl.maximum(cached // shortest_run(tiles, cached, pieces), 1), 1)
+
+
+@triton.jit
+def claim_run(each, tiles, runs, index):
+    """The sequence, tile and run, the tile's runs, and its first slot. Past the end, 0 runs."""
     sequence, item, _ = claim(tiles * runs, index)
-    each = tl.arange(0, tiles.shape[0])
-    across = tl.sum(tl.where(each == sequence, tiles, 0))
+    across = tl.maximum(tl.sum(tl.where(each == sequence, tiles, 0)), 1)
     own = tl.sum(tl.where(each == sequence, runs, 0))
     before = tl.sum(tl.where((each < sequence) & (runs > 1), tiles * runs, 0))
-    # Neighbours read the same keys, and so share them in the L2 cache.
-    return sequence, item % across, item // across, own, before + item % across * own
+    # Neighbours read the same keys, and so share them in the L2 cache. The latest rows go first.
+    tile = across - 1 - item % across
+    return sequence, tile, item // across, own, before + tile * own
 
 
 @triton.jit
@@ -49,38 +55,78 @@ def run_keys(first, end, run, runs, KEYS: tl.constexpr):
 
 
 @triton.jit
-def join_runs(partial, first, run, runs, mixed, score, out, live, SIZE: tl.constexpr):
-    """Takes a run's result and the logarithm of its weight. `out` has each row's address."""
-    ROWS: tl.constexpr = mixed.shape[0]
-    WIDTH: tl.constexpr = mixed.shape[1]
-    SPAN: tl.constexpr = min(WIDTH, 128)
-    rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    if runs == 1:
-        tl.store(out[:, None] + columns, mixed, live[:, None] & (columns < SIZE))
-    else:
-        own = (first + run) * ROWS + rows
-        tl.store(partial.data + own[:, None] * WIDTH + columns, mixed, live[:, None])
-        tl.store(partial.scores + own, score, live)
-        tl.debug_barrier()  # every thread has stored before one of them says so
-        if tl.atomic_add(partial.finished + first, 1, sem="acq_rel") == runs - 1:
-            tl.store(partial.finished + first, 0)
-            for column in range(0, WIDTH, SPAN):
-                span = column + tl.arange(0, SPAN)[None, :]
-                joined = _joined(partial, first * ROWS + rows, runs, span, live, WIDTH)
-                tl.store(out[:, None] + span, joined, live[:, None] & (span < SIZE))
+def fill_slot(
+    slots, first, run, runs, mixed, score, offsets, live, rows, columns, ROWS: tl.constexpr
+):
+    """With some rows of a run's result, the logarithms of their weights, and where they go."""
+    own = (first + run) * ROWS + rows
+    tl.store(slots.data + own[:, None] * mixed.shape[1] + columns[None, :], mixed, live[:, None])
+    tl.store(slots.scores + own, score, live)
+    tl.store(slots.offsets + own, tl.where(live, offsets, -1))
+    tl.store(slots.firsts + first + run, first)
+    tl.store(slots.runs + first + run, runs)
 
 
 @triton.jit
-def _joined(partial, rows, runs, span, live, WIDTH: tl.constexpr):
-    ROWS: tl.constexpr = rows.shape[0]
-    mixed = tl.zeros([ROWS, span.shape[1]], tl.float32)
-    top, total = tl.full([ROWS, 1], LOWEST, tl.float32), tl.zeros([ROWS, 1], tl.float32)
-    for run in tl.range(runs, loop_unroll_factor=2):
-        at = (rows + run * ROWS)[:, None]
-        # Other processors wrote these, so this one's own cache is bypassed.
-        score = tl.load(partial.scores + at, live[:, None], 0.0, cache_modifier=".cg")
-        part = tl.load(partial.data + at * WIDTH + span, live[:, None], 0.0, cache_modifier=".cg")
-        highest = tl.maximum(top, score)
-        decay, weight = tl.exp2(top - highest), tl.exp2(score - highest)
-        mixed, top, total = mixed * decay + part * weight, highest, total * decay + weight
+def leave_run(
+    slots, first, run, runs, mixed, score, out, offsets, live, rows, columns, SIZE: tl.constexpr
+):  # fmt: skip
+    """An only run's result goes straight to `out + offsets`."""
+    if slots is None or runs == 1:
+        at = out + offsets[:, None] + columns[None, :]
+        tl.store(at, mixed.to(out.dtype.element_ty), live[:, None] & (columns < SIZE)[None, :])
+    else:
+        ROWS: tl.constexpr = mixed.shape[0]
+        fill_slot(slots, first, run, runs, mixed, score, offsets, live, rows, columns, ROWS)
+
+
+@triton.jit
+def join_runs(
+    slots, out, ROWS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, PDL: tl.constexpr
+):  # fmt: skip
+    let_next_start(PDL)
+    await_inputs(PDL)
+    slot = tl.program_id(0)
+    first, runs = tl.load(slots.firsts + slot), tl.load(slots.runs + slot)
+    if runs == 0:
+        return
+    AT_ONCE: tl.constexpr = max(1024 // WIDTH, 1)
+    columns = tl.arange(0, WIDTH)[None, :]
+    start, end = (slot - first) * ROWS // runs, (slot - first + 1) * ROWS // runs
+    for row in range(start, end, AT_ONCE):
+        rows = (row + tl.arange(0, AT_ONCE))[:, None]
+        offsets = tl.load(slots.offsets + slot * ROWS + rows, rows < end, -1)
+        result = joined(slots, first * ROWS + rows, runs, columns, rows < end, ROWS, WIDTH, 8)
+        tl.store(out + offsets + columns, result, (offsets >= 0) & (columns < SIZE))
+    tl.debug_barrier()  # every thread has read it
+    tl.store(slots.runs + slot, 0)
+
+
+@triton.jit
+def joined(
+    partial, rows, runs, columns, live, STEP: tl.constexpr, SIZE: tl.constexpr, WARPS: tl.constexpr
+):
+    """`rows` is one row or a column of them, and the same of the next run lie STEP further on.
+
+    It reads as many runs at once as the registers of WARPS warps hold.
+    """
+    total = tl.zeros_like(rows).to(tl.float32)
+    mixed, top = total + tl.zeros(columns.shape, tl.float32), total + LOWEST
+    AT_ONCE: tl.constexpr = min(max(2048 * WARPS // mixed.numel, 1), 16)
+    for done in range(0, runs, AT_ONCE):
+        scores, parts, highest = tl.tuple([]), tl.tuple([]), top
+        for each in tl.static_range(AT_ONCE):
+            at, there = rows + (done + each) * STEP, live & (done + each < runs)
+            # Other processors wrote these, so this one's own cache is bypassed.
+            scores += (tl.load(partial.scores + at, there, float("-inf"), cache_modifier=".cg"),)
+            at, there = partial.data + at * SIZE + columns, there & (columns < SIZE)
+            parts += (tl.load(at, there, 0.0, cache_modifier=".cg"),)
+        tl.debug_barrier()  # or the assembler would put off loads, to save registers
+        for each in tl.static_range(AT_ONCE):
+            highest = tl.maximum(highest, scores[each])
+        decay = tl.exp2(top - highest)
+        mixed, top, total = mixed * decay, highest, total * decay
+        for each in tl.static_range(AT_ONCE):
+            weight = tl.exp2(scores[each] - top)
+            mixed, total = mixed + parts[each] * weight, total + weight
     return mixed / total

@@ -16,6 +16,8 @@ from ..kernels.mla.indexer import pick, score
 from ..launch import DeviceCommand, Launch, pieces, power_of_two, within
 from .arguments import cache_arguments, plane, value_scale, width_of
 from .attention import TritonLatent, for_each_token
+from .decode import bind_merge, split_keys
+from .projections import bind_projections
 from .tuning import LatentJob
 
 _SCORING_RESIDENTS = 4
@@ -123,8 +125,10 @@ class TritonSparseLatent(TritonLatent):
         expansion: Tensor,
     ) -> Command:
         check_latent_attend(queries, spec, selected, cache, out, expansion)
-        around = self._absorbed(queries, spec, cache, out, expansion)
-        split, top_k = self._split(around), selected.shape[1]
+        target, sizes = self._target, self._sizes(queries, spec, cache)
+        around = bind_projections(target, sizes, queries, spec, cache, out, expansion)
+        absorb, split, top_k = around.absorb(), split_keys(target, around), selected.shape[1]
+        merge = bind_merge(target, around, split)
         launch = Launch(
             gather,
             warps=split.tiles.warps,
@@ -142,10 +146,10 @@ class TritonSparseLatent(TritonLatent):
         def queue(shape: StepShape) -> None:
             if tokens := within(shape.tokens, min(around.capacity, len(selected))):
                 runs = max(1, min(split.pieces // tokens, top_k // _SHORTEST_RUN))
-                around.absorb(tokens)
+                absorb(tokens)
                 launch(tokens * runs * split.across, runs)
                 if runs > 1:
-                    split.merge(tokens * spec.heads)
+                    merge(tokens * spec.heads)
                 around.expand(tokens)
 
         return DeviceCommand(queue)

@@ -81,3 +81,10 @@ class LatentTuning:
     def projections(self, job: LatentJob) -> dict[int, tuple[int, int, int]]:
         """A tile's tokens, outputs and bytes of depth, by the fewest tokens that it serves."""
         return {1: (64, 64, 128)}
+
+    def one_token(self, job: LatentJob) -> tuple[LatentTiles, int, int] | None:
+        """For a step of one token. Then the outputs and warps of a program that merges and expands.
+
+        None treats it as any other.
+        """
+        return None

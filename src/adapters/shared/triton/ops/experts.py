@@ -98,7 +98,8 @@ class TritonExperts:
         launch_group = Launch(
             group, warps=4, SPAN=_SPAN, PDL=self._target.tuning.pdl, **routes._asdict()
         )
-        bind, gate, layers = ExpertLayers(self._target, spec, routes).bind, None, []
+        binder = ExpertLayers(self._target, spec, routes)
+        bind, gate, layers = binder.bind, None, []
         if len(first) == 2:
             gate = scratch("gate", inner.shape, torch.float32)
             layers.append(bind(x, first[0], gate, norm, first=True))
@@ -106,14 +107,6 @@ class TritonExperts:
             bind(x, first[-1], inner, norm, gate, first=not layers),
             bind(inner, down, results),
         ]
-        grouped = [lambda tokens: launch_group(held, tokens * spec.chosen)]
-        steps = {1: in_turn(*grouped, *(layer.grouped for layer in layers))}
-        by_pair = [layer.by_pair for layer in layers if layer.by_pair]
-        if len(by_pair) == len(layers) and held == spec.count:
-            # Up to here, few pairs have an expert in common.
-            few = max(1, spec.count // (4 * spec.chosen))
-            steps = {1: in_turn(*by_pair), few + 1: steps[1]}
-        multiply = by_rows(steps)
         launch_combine = Launch(
             combine,
             warps=4,
@@ -126,12 +119,24 @@ class TritonExperts:
             PDL=self._target.tuning.pdl,
         )
 
+        def add_up(tokens: int) -> None:
+            launch_combine(tokens * pieces(spec.width, _SPAN))
+
+        grouped = [lambda tokens: launch_group(held, tokens * spec.chosen)]
+        steps = {1: in_turn(*grouped, *(layer.grouped for layer in layers), add_up)}
+        by_pair = [layer.by_pair for layer in layers if layer.by_pair]
+        if len(by_pair) == len(layers) and held == spec.count:
+            last = binder.bind_combined(inner, down, shares, out) or in_turn(by_pair[-1], add_up)
+            # Up to here, few pairs have an expert in common.
+            few = max(1, spec.count // (4 * spec.chosen))
+            steps = {1: in_turn(*by_pair[:-1], last), few + 1: steps[1]}
+        multiply = by_rows(steps)
+
         def queue(shape: StepShape) -> None:
             if tokens := within(shape.tokens, len(x)):
                 router.run(shape)
                 launch_route(tokens)
                 multiply(tokens)
-                launch_combine(tokens * pieces(spec.width, _SPAN))
 
         return DeviceCommand(queue)
 

@@ -7,52 +7,26 @@ share each key, so a tile's rows are heads, and a tile of latents is loaded once
 `decode` is bound by memory. The keys of all sequences are cut into about `pieces` equal runs, and
 `merge` joins a token's runs in a launch of its own: a run's result is too wide for one program to
 read hundreds. `gather` does the same over each token's selected slots. `prefill` takes ROWS
-(token, head) pairs of one sequence, latest first because those see the most keys. `extend` takes
-the sequences that have only a few such tiles and a long context, by split-KV.
+(token, head) pairs of one sequence, latest first because those see the most keys. If a sequence
+has only a few such tiles and a long context, it takes one run of their keys, by split-KV.
 
 With T.turned both products are transposed. Keys and latent columns are then the long side of the
 result, which suits tensor cores that take 64 rows when there are only 16 heads.
 """
+
+from collections import namedtuple
 
 import triton
 import triton.language as tl
 
 from ..pdl import await_inputs, let_next_start
 from ..rows import row_at
-from ..softmax import LOWEST, claim, ranges, run_length
-from ..split_kv import claim_run, count_runs, join_runs, run_keys, splits_keys
+from ..softmax import LIFT, LOWEST, claim, ranges, run_length
+from ..split_kv import claim_run, count_runs, joined, leave_run, run_keys, splits_keys
 from .cache import find_keys, read_keys, read_rows
 
 _UNSPECIALISED = ["tokens", "sequences", "table_stride", "columns", "blocks"]
-# Weights are kept times 2^14. In float16, those of a long context would else round to nothing.
-_LIFT = tl.constexpr(14.0)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def project(
-    tokens, x, weights, out, P: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Each head of x times that head's own matrix."""
-    let_next_start(PDL)
-    across: tl.constexpr = (P.outputs + OUTPUTS - 1) // OUTPUTS
-    head, tile = tl.program_id(0) // across % P.heads, tl.program_id(0) // (across * P.heads)
-    rows = tile * ROWS + tl.arange(0, ROWS)
-    n = (tl.program_id(0) % across * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
-    x_at = row_at(x, rows)[:, None] + head * P.x_head
-    weights_at = weights + head.to(tl.int64) * P.weights_head + n * P.output_stride
-    sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
-    WHOLE: tl.constexpr = P.inputs <= DEPTH
-    await_inputs(PDL and not WHOLE)
-    for done in range(0, P.inputs, DEPTH):
-        k = done + tl.arange(0, DEPTH)
-        live = (k < P.inputs)[:, None] & (n < P.outputs)
-        w = tl.load(weights_at + k[:, None] * P.input_stride, live, 0.0)
-        await_inputs(PDL and WHOLE)
-        a = tl.load(x_at + k[None, :], (rows < tokens)[:, None] & (k < P.inputs)[None, :], 0.0)
-        sums = tl.dot(a, w.to(a.dtype), sums, input_precision="ieee")
-    at = row_at(out, rows)[:, None] + head * P.outputs + n
-    tl.store(at, sums, (rows < tokens)[:, None] & (n < P.outputs))
+_Piece = namedtuple("_Piece", "sequence start count length first_row first end slot run runs")
 
 
 @triton.jit
@@ -91,6 +65,18 @@ def _tile(
 
 
 @triton.jit
+def _absorbed_row(token, heads, H: tl.constexpr):
+    return (token.to(tl.int64) * H.heads + heads) * H.latent_size
+
+
+@triton.jit
+def query_places(given, token, heads, H: tl.constexpr):
+    """Where each row's absorbed part starts, and its rotary part."""
+    rotary = row_at(given.queries, token) + heads * (H.key_size + H.rotary_size) + H.key_size
+    return given.absorbed + _absorbed_row(token, heads, H), rotary
+
+
+@triton.jit
 def _attend(
     given, latents, rotaries, token, heads, live, positions, first, end, table, blocks,
     H: tl.constexpr, T: tl.constexpr, SELECTED: tl.constexpr,
@@ -103,10 +89,9 @@ def _attend(
     KEYS: tl.constexpr = T.keys
     WIDTH: tl.constexpr = H.latent_width
     ALONG: tl.constexpr = 0 if T.turned else 1
-    at = given.absorbed + (token.to(tl.int64) * H.heads + heads) * H.latent_size
+    at, rotary_at = query_places(given, token, heads, H)
     q = read_rows(at, live, H.latent_size, WIDTH)
-    at = row_at(given.queries, token) + heads * (H.key_size + H.rotary_size) + H.key_size
-    q_rotary = read_rows(at, live, H.rotary_size, H.rotary_width)
+    q_rotary = read_rows(rotary_at, live, H.rotary_size, H.rotary_width)
 
     mixed = tl.zeros([WIDTH if T.turned else ROWS, ROWS if T.turned else WIDTH], tl.float32)
     top, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
@@ -129,7 +114,7 @@ def _attend(
         else:
             visible = tl.expand_dims(seen, 1 - ALONG) <= tl.expand_dims(positions, ALONG)
         scores = tl.where(visible, scores * given.score_scale, float("-inf"))
-        highest = tl.maximum(top, tl.max(scores, ALONG) - _LIFT)
+        highest = tl.maximum(top, tl.max(scores, ALONG) - LIFT)
         weights, decay = tl.exp2(scores - tl.expand_dims(highest, ALONG)), tl.exp2(top - highest)
         top, total = highest, total * decay + tl.sum(weights, ALONG)
         mixed = _dot(weights.to(q.dtype), latent, mixed * tl.expand_dims(decay, ALONG), T)
@@ -145,7 +130,7 @@ def _attend(
 @triton.jit
 def _put(data, item, heads, live, mixed, H: tl.constexpr):
     columns = tl.arange(0, H.latent_width)[None, :]
-    firsts = data + (item.to(tl.int64) * H.heads + heads) * H.latent_size
+    firsts = data + _absorbed_row(item, heads, H)
     tl.store(firsts[:, None] + columns, mixed, live[:, None] & (columns < H.latent_size))
 
 
@@ -159,57 +144,62 @@ def _put_run(absorbed, token, partial, place, runs, heads, mixed, score, H: tl.c
 
 
 @triton.jit
-def _extends(counts, lengths, H: tl.constexpr):
-    return (counts > 1) & splits_keys(counts * H.heads, lengths - counts, H.split_rows)
+def claim_piece(each, batch, sequences, tokens, columns, pieces, H: tl.constexpr, T: tl.constexpr):
+    """This program's tile of a sequence with more than one query, and its run of keys."""
+    _, counts, lengths = ranges(batch, each, sequences, tokens, columns, H)
+    tiles = tl.where(counts > 1, tl.cdiv(counts * H.heads, T.rows), 0)
+    split = splits_keys(counts * H.heads, lengths - counts, H.split_rows)
+    splits = count_runs(tl.where(split, tiles, 0), lengths - counts, pieces)
+    sequence, tile, run, runs, slot = claim_run(each, tiles, splits, tl.program_id(0))
+    start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
+    end = tl.minimum(length - count + ((tile + 1) * T.rows - 1) // H.heads + 1, length)
+    first, end = run_keys(0, end, run, tl.maximum(runs, 1), T.keys)
+    return _Piece(sequence, start, count, length, tile * T.rows, first, end, slot, run, runs)
+
+
+@triton.jit
+def piece_rows(piece, rows, H: tl.constexpr):
+    """Each one's token and head, whether it exists, and its position."""
+    rows += piece.first_row
+    positions = tl.minimum(piece.length - piece.count + rows // H.heads, piece.length - 1)
+    return piece.start + rows // H.heads, rows % H.heads, rows < piece.count * H.heads, positions
+
+
+@triton.jit
+def leave_piece(given, slots, piece, mixed, score, rows, columns, H: tl.constexpr):
+    token, heads, live, _ = piece_rows(piece, rows, H)
+    leave_run(
+        slots, piece.slot, piece.run, piece.runs, mixed, score, given.absorbed,
+        _absorbed_row(token, heads, H), live, rows, columns, H.latent_size,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
-def extend(
-    tokens, sequences, given, latents, rotaries, batch, table_stride, columns, blocks,
-    partial, pieces, H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr,
-):  # fmt: skip
-    _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
-    tiles = tl.where(_extends(counts, lengths, H), tl.cdiv(counts * H.heads, T.rows), 0)
-    splits = count_runs(tiles, lengths, pieces)
-    for index in range(tl.program_id(0), tl.sum(tiles * splits), pieces):
-        sequence, tile, run, runs, place = claim_run(tiles, splits, index)
-        start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
-        table = batch.tables + sequence.to(tl.int64) * table_stride
-        rows = tile * T.rows + tl.arange(0, T.rows)
-        token, heads, live = start + rows // H.heads, rows % H.heads, rows < count * H.heads
-        positions = tl.minimum(length - count + rows // H.heads, length - 1)
-        first, end = run_keys(0, length, run, runs, T.keys)
-        mixed, score = _attend(
-            given, latents, rotaries, token, heads, live, positions, first, end, table, blocks,
-            H, T, False,
-        )  # fmt: skip
-        out = given.absorbed + (token.to(tl.int64) * H.heads + heads) * H.latent_size
-        join_runs(partial, place, run, runs, mixed, score, out, live, H.latent_size)
-
-
-@triton.jit(do_not_specialize=_UNSPECIALISED)
 def prefill(
     tokens, sequences, given, latents, rotaries, batch, table_stride, columns, blocks,
-    H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr,
+    slots, pieces, H: tl.constexpr, T: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The other sequences with more than one query."""
-    _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
-    taken = (counts > 1) & ~_extends(counts, lengths, H)
-    shares = tl.where(taken, tl.cdiv(counts * H.heads, T.rows), 0)
-    sequence, tile, tiles = claim(shares, tl.program_id(0))
-    if tiles == 0:
+    piece = claim_piece(tl.arange(0, SEQUENCES), batch, sequences, tokens, columns, pieces, H, T)
+    await_inputs(PDL)
+    if piece.runs == 0:
         return
-    start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
-    table = batch.tables + sequence.to(tl.int64) * table_stride
-    first_row = (tiles - 1 - tile) * T.rows
-    rows = first_row + tl.arange(0, T.rows)
-    token, heads, live = start + rows // H.heads, rows % H.heads, rows < count * H.heads
-    positions = tl.minimum(length - count + rows // H.heads, length - 1)
-    end = tl.minimum(length - count + (first_row + T.rows - 1) // H.heads + 1, length)
-    mixed, _score = _attend(
-        given, latents, rotaries, token, heads, live, positions, 0, end, table, blocks, H, T, False
-    )
-    _put(given.absorbed, token, heads, live, mixed, H)
+    table = batch.tables + piece.sequence.to(tl.int64) * table_stride
+    rows = tl.arange(0, T.rows)
+    token, heads, live, positions = piece_rows(piece, rows, H)
+    mixed, score = _attend(
+        given, latents, rotaries, token, heads, live, positions, piece.first, piece.end,
+        table, blocks, H, T, False,
+    )  # fmt: skip
+    leave_piece(given, slots, piece, mixed, score, rows, tl.arange(0, H.latent_width), H)
+
+
+@triton.jit
+def decode_runs(each, batch, sequences, tokens, columns, pieces, H: tl.constexpr, T: tl.constexpr):
+    """Each sequence's first row, and its runs."""
+    starts, counts, lengths = ranges(batch, each, sequences, tokens, columns, H)
+    sizes = tl.where(counts == 1, tl.cdiv(lengths, T.keys), 0)
+    taken = (counts == 1) | ((counts > 1) & (tokens <= sequences))
+    return starts, tl.where(taken, tl.maximum(sizes // run_length(sizes, pieces), 1), 0)
 
 
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "pieces"])
@@ -222,17 +212,14 @@ def decode(
     let_next_start(PDL)
     across: tl.constexpr = (H.heads + T.rows - 1) // T.rows
     heads, each = tl.program_id(0) % across * T.rows + tl.arange(0, T.rows), tl.arange(0, SEQUENCES)
-    starts, counts, lengths = ranges(batch, each, sequences, tokens, columns, H)
-    sizes = tl.where(counts == 1, tl.cdiv(lengths, T.keys), 0)
-    taken = (counts == 1) | ((counts > 1) & (tokens <= sequences))
-    shares = tl.where(taken, tl.maximum(sizes // run_length(sizes, pieces), 1), 0)
+    starts, shares = decode_runs(each, batch, sequences, tokens, columns, pieces, H, T)
     split = tl.where(shares > 1, shares, 0)
     firsts = tl.cumsum(split, 0) - split
     sequence, run, runs = claim(shares, tl.program_id(0) // across)
     place = tl.sum(tl.where(each == sequence, firsts, 0)) + run
     start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
-    if tl.program_id(0) == 0:
-        await_inputs(PDL)  # even if it has no run, for the sake of the kernels after this one
+    if tl.program_id(0) == tl.num_programs(0) - 1:  # the least likely to have a run
+        await_inputs(PDL)
         tl.store(partial.tokens + each, starts)
         tl.store(partial.firsts + each, firsts)
         tl.store(partial.runs + each, shares)
@@ -278,26 +265,17 @@ def gather(
 
 
 @triton.jit
-def merge(absorbed, partial, H: tl.constexpr, MOST: tl.constexpr, PDL: tl.constexpr):
-    """One head of one token, from up to MOST runs, eight at a time so that their loads overlap."""
+def merge(absorbed, partial, H: tl.constexpr, PDL: tl.constexpr):
+    """One head of one token."""
     let_next_start(PDL)
     await_inputs(PDL)
     item, head = tl.program_id(0) // H.heads, tl.program_id(0) % H.heads
-    runs = tl.load(partial.runs + item)
-    if runs < 2:
-        return
-    first, each = tl.load(partial.firsts + item) * H.heads + head, tl.arange(0, MOST)
-    scores = tl.load(partial.scores + first + each * H.heads, each < runs, float("-inf"))
-    top = tl.max(scores)
-    WIDTH: tl.constexpr = H.latent_width
-    mixed = tl.zeros([8, WIDTH], tl.float32)
-    for run in range(0, runs, 8):
-        these = run + tl.arange(0, 8)
-        at, live = first + these * H.heads, these < runs
-        weights = tl.exp2(tl.load(partial.scores + at, live, float("-inf")) - top)
-        parts = read_rows(partial.data + at * H.latent_size, live, H.latent_size, WIDTH)
-        mixed += parts * weights[:, None]
-    columns = tl.arange(0, WIDTH)
-    row = tl.load(partial.tokens + item).to(tl.int64) * H.heads + head
-    result = tl.sum(mixed, 0) / tl.sum(tl.exp2(scores - top))
-    tl.store(absorbed + row * H.latent_size + columns, result, columns < H.latent_size)
+    runs, columns = tl.load(partial.runs + item), tl.arange(0, H.latent_width)
+    first, token = tl.load(partial.firsts + item), tl.load(partial.tokens + item)
+    if runs > 1:
+        result = joined(
+            partial, first * H.heads + head, runs, columns, True, H.heads, H.latent_size, 4
+        )
+        tl.store(
+            absorbed + _absorbed_row(token, head, H) + columns, result, columns < H.latent_size
+        )
