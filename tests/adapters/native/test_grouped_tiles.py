@@ -17,7 +17,7 @@ from hexinfer.testing.contracts.groups import FORMATS, grouped_weight
 pytestmark = pytest.mark.native
 
 # Each side of the vector tiles, the matrix unit's strips and a block.
-ROWS = (1, 2, 7, 12, 13, 17, 99)
+ROWS = (1, 2, 7, 15, 16, 31, 64, 99)
 UNTOUCHED = 0.25
 
 

@@ -1,8 +1,8 @@
-// Rows times one chunk of a grouped panel, on a matrix unit.
+// Strips of 16 rows times one chunk of a grouped panel, on a matrix unit.
 //
 // Every group has its own scales, so its sums leave the tiles, and scaling them takes as long as
-// making them. The two take turns, a batch of groups for a strip of 16 rows at a time: overlapped
-// they are slower, as the vector units run at half their rate beside the tiles.
+// making them. So the groups pass through a pipeline: while one is multiplied, an earlier one is
+// stored, and a yet earlier one is scaled. Half a panel's totals stay in registers meanwhile.
 #pragma once
 
 #include "kernels/groups/tiles.h"
@@ -10,14 +10,19 @@
 namespace hexinfer {
 namespace {
 
-constexpr Index kLeastGroupMatrixRows = 13;
-constexpr int kBatchGroups = 8;
-static_assert(kCodeRun == 4 && kTileHeight <= kSpareRows);
+static_assert(kCodeRun == 4);
+
+// Groups of 16 leave the tiles twice as often, and a few strips of them are quicker on the vectors.
+constexpr Index least_matrix_rows(int group_inputs) {
+  return group_inputs == kSlice ? kTileHeight : 4 * kTileHeight;
+}
 
 // Tiles are not renamed, so each kind has several that take turns.
 constexpr int kSumTiles = 4, kFirstInputTile = 4, kFirstValueTile = 6;
+// In groups, from a product to its store, and from that to its scaling.
+constexpr int kLag = 2;
 
-// It leaves the sums zero, and so does `sum_batch`.
+// It leaves the sums zero, and so does `multiply_half`.
 template <int Inputs>
 void configure_group_tiles() {
   static constexpr TileConfig config = [] {
@@ -31,116 +36,73 @@ void configure_group_tiles() {
   configure_tiles(config);
 }
 
-// By group, and half of the panel.
-using TileSums = std::int32_t[kTileHeight][kLanes];
-using BatchSums = TileSums[kBatchGroups][2];
-
-// Each step starts one product, and stores the oldest of those under way.
-template <int Inputs, int Step>
-HEXINFER_INLINE void sum_from(const std::byte* rows, const std::uint8_t* values, BatchSums& sums) {
-  constexpr int group = Step / 2, half = Step % 2, oldest = Step - (kSumTiles - 1);
-  if constexpr (group < kBatchGroups) {
-    constexpr int inputs = kFirstInputTile + group % 2, weights = kFirstValueTile + half;
-    if (half == 0) load_tile<inputs>(rows + group * Inputs, kInt8ChunkBytes<Inputs>);
-    load_tile<weights>(values + group * Inputs * kPanel + half * kTileRowBytes, kLine);
-    multiply_unsigned_weights<Step % kSumTiles, inputs, weights>();
-  }
-  if constexpr (oldest >= 0) {
-    store_tile<oldest % kSumTiles>(sums[oldest / 2][oldest % 2], kTileRowBytes);
-    zero_tile<oldest % kSumTiles>();
-  }
-  if constexpr (oldest + 1 < 2 * kBatchGroups) sum_from<Inputs, Step + 1>(rows, values, sums);
+// Calls `body(Count<0>)` and so on, up to End.
+template <int End, int First = 0, typename Body>
+HEXINFER_INLINE void for_each_count(Body body) {
+  body(Count<First>{});
+  if constexpr (First + 1 < End) for_each_count<End, First + 1>(body);
 }
 
-// Inlined, its addresses would be spilled, and reloaded among the tiles' stores.
-template <int Inputs>
-__attribute__((noinline)) void sum_batch(const std::byte* rows, const std::uint8_t* values,
-                                         BatchSums& sums) {
-  sum_from<Inputs, 0>(rows, values, sums);
-}
-
-using BatchScales = FP32Vec16[kBatchGroups];
-
-// For 16 channels. A row's additions wait for each other, so several rows go side by side.
-template <int Rows, int Inputs, bool HasOffsets>
-HEXINFER_INLINE void add_rows(const std::int32_t* sums, const std::byte* records,
-                              const BatchScales& scales, const BatchScales& offsets, float* out) {
-  FP32Vec16 totals[Rows];
-  HEXINFER_UNROLL
-  for (int row = 0; row < Rows; ++row) totals[row] = load(out + row * kPanel);
-  HEXINFER_UNROLL
-  for (int i = 0; i < kBatchGroups; ++i, sums += kTileHeight * kPanel) {
-    HEXINFER_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const std::byte* own = records + row * kInt8ChunkBytes<Inputs>;
-      totals[row] =
-          add_group<HasOffsets>(totals[row], load(sums + row * kLanes),
-                                reinterpret_cast<const InputGroup*>(own)[i], scales[i], offsets[i]);
-    }
-    asm volatile("" ::: "memory");  // or GCC finishes one row before the next
-  }
-  HEXINFER_UNROLL
-  for (int row = 0; row < Rows; ++row) totals[row].store(out + row * kPanel);
-}
-
-// Meanwhile it brings the next strip's rows into L1, since a tile load waits for all of its rows.
+// For the 16 channels from `channel` on. It is one of the fetcher's passes, if there is one.
 template <int Inputs, bool HasOffsets>
-__attribute__((noinline)) void add_batch(const ChunkRows& strip, Index rows, Index first_group,
-                                         const BatchSums& batch, ChunkFetcher& ahead) {
-  constexpr Index kStride = kInt8ChunkBytes<Inputs>, kShare = kTileHeight * kStride / 8;
-  auto next = reinterpret_cast<std::uintptr_t>(strip.rows) + kTileHeight * kStride;
-  for (Index half = 0; half < 2; ++half) {
-    BatchScales scales, offsets;
-    HEXINFER_UNROLL
-    for (int i = 0; i < kBatchGroups; ++i) {
-      const Index place = ((first_group + i) * Inputs >> strip.group_shift) * kPanel;
-      scales[i] = load(strip.scales.scales + place + half * kLanes);
-      offsets[i] = HasOffsets ? load(strip.scales.offsets + place + half * kLanes) : scales[i];
+__attribute__((noinline)) void multiply_half(const ChunkRows strip, Index channel,
+                                             const std::uint8_t* values, ChunkFetcher* ahead) {
+  constexpr int kGroups = kChunk / Inputs;
+  constexpr Index kStride = kInt8ChunkBytes<Inputs>;
+  alignas(64) std::int32_t sums[kSumTiles][kTileHeight][kLanes];
+  FP32Vec16 totals[kTileHeight];
+  HEXINFER_UNROLL
+  for (int row = 0; row < kTileHeight; ++row)
+    totals[row] = load(strip.totals + row * kPanel + channel);
+
+  for_each_count<kGroups + 2 * kLag>([&](auto step) __attribute__((always_inline)) {
+    constexpr int made = step.value, stored = made - kLag, scaled = stored - kLag;
+    if constexpr (made < kGroups) {
+      constexpr int inputs = kFirstInputTile + made % 2, weights = kFirstValueTile + made % 2;
+      load_tile<inputs>(strip.rows + made * Inputs, kStride);
+      load_tile<weights>(values + code_place(made * Inputs, channel), kLine);
+      multiply_unsigned_weights<made % kSumTiles, inputs, weights>();
     }
-    const std::int32_t* sums = batch[0][half][0];
-    const std::byte* records = strip.rows + kChunk + first_group * Index{sizeof(InputGroup)};
-    float* totals = strip.totals + half * kLanes;
-    const auto add = [&](auto count) __attribute__((always_inline)) {
-      // Hidden from GCC, which would otherwise index them: that doubles each load's micro-ops.
-      asm("" : "+r"(sums), "+r"(records));
-      add_rows<count.value, Inputs, HasOffsets>(sums, records, scales, offsets, totals);
-      sums += count.value * kLanes, records += count.value * kStride;
-      totals += count.value * kPanel;
-    };
-    Index row = 0;
-    for (; row + 4 <= rows; row += 4, next += kShare) {
-      ahead.advance();
+    if constexpr (stored >= 0 && stored < kGroups) {
+      store_tile<stored % kSumTiles>(sums[stored % kSumTiles], kTileRowBytes);
+      zero_tile<stored % kSumTiles>();
+    }
+    if constexpr (scaled >= 0) {
+      if (scaled * Inputs % kSlice == 0 && ahead) ahead->advance();
+      const Index place = (Index{scaled} * Inputs >> strip.group_shift) * kPanel + channel;
+      const FP32Vec16 scale = load(strip.scales.scales + place);
+      const FP32Vec16 offset = HasOffsets ? load(strip.scales.offsets + place) : scale;
       HEXINFER_UNROLL
-      for (std::uintptr_t i = 0; i < kShare; i += 64)
-        __builtin_prefetch(reinterpret_cast<const void*>(next + i));
-      add(Count<4>{});
+      for (int row = 0; row < kTileHeight; ++row) {
+        const auto* records =
+            reinterpret_cast<const InputGroup*>(strip.rows + row * kStride + kChunk);
+        totals[row] = add_group<HasOffsets>(totals[row], load(sums[scaled % kSumTiles][row]),
+                                            records[scaled], scale, offset);
+      }
     }
-    for (; row < rows; ++row) add(Count<1>{});
-  }
+  });
+  HEXINFER_UNROLL
+  for (int row = 0; row < kTileHeight; ++row)
+    totals[row].store(strip.totals + row * kPanel + channel);
 }
 
-// For a whole chunk, with the tiles configured.
+// For a whole chunk. The vectors take the rows that make no whole strip.
 template <int Inputs>
 void multiply_strips(ChunkRows at, Index rows, const Chunk& chunk) {
-  constexpr Index kGroups = kChunk / Inputs;
+  // The tiles are set up and released for every panel: other libraries use them too.
+  if (chunk.number == 0) configure_group_tiles<Inputs>();
   alignas(64) std::uint8_t values[kChunkSlices * kSliceCodes];
-  alignas(64) BatchSums sums;
-  ChunkFetcher ahead(chunk, 2 * most(1, rows / kTileHeight) * kGroups / kBatchGroups);
-  unpack(chunk, nullptr, values);
-  const auto fetch_half_a_pass = [&] {
-    for (Index slice = 0; slice < kChunkSlices / 2; ++slice) ahead.advance();
-  };
-  const auto add = at.has_offsets ? add_batch<Inputs, true> : add_batch<Inputs, false>;
-  for (; rows > 0; rows -= kTileHeight) {
-    for (Index group = 0; group < kGroups; group += kBatchGroups) {
-      fetch_half_a_pass();
-      sum_batch<Inputs>(at.rows + group * Inputs, values + group * Inputs * kPanel, sums);
-      fetch_half_a_pass();
-      add(at, least(kTileHeight, rows), group, sums, ahead);
-    }
-    if (rows > kTileHeight)
-      at.rows += kTileHeight * kInt8ChunkBytes<Inputs>, at.totals += kTileHeight * kPanel;
+  // Unpacking and the first strip fetch the next chunk, so that the other strips need not count.
+  ChunkFetcher ahead(chunk, 1 + kPanel / kLanes);
+  unpack(chunk, &ahead, values);
+  const auto multiply = at.has_offsets ? multiply_half<Inputs, true> : multiply_half<Inputs, false>;
+  for (ChunkFetcher* first = &ahead; rows >= kTileHeight; rows -= kTileHeight, first = nullptr) {
+    for (Index channel = 0; channel < kPanel; channel += kLanes)
+      multiply(at, channel, values, first);
+    at.rows += kTileHeight * kInt8ChunkBytes<Inputs>, at.totals += kTileHeight * kPanel;
   }
+  multiply_tiles_of<kGroupRows, Inputs, 8>(at, rows, values, kChunkSlices, ahead);
+  if (chunk.number + 1 == chunk.layout.slices / kChunkSlices) release_tiles();
 }
 
 }  // namespace

@@ -17,13 +17,8 @@ namespace {
 template <int Inputs>
 void multiply_int8(const ChunkRows& at, Index rows, const Chunk& chunk) {
 #ifdef HEXINFER_MATRIX_UNIT
-  if (rows >= kLeastGroupMatrixRows && chunk.slices == kChunkSlices) {
-    // The tiles are set up and released in every call: other libraries use them too.
-    if (chunk.number == 0) configure_group_tiles<Inputs>();
-    multiply_strips<Inputs>(at, rows, chunk);
-    if (chunk.number + 1 == chunk.layout.slices / kChunkSlices) release_tiles();
-    return;
-  }
+  if (rows >= least_matrix_rows(Inputs) && chunk.slices == kChunkSlices)
+    return multiply_strips<Inputs>(at, rows, chunk);
 #endif
   multiply_rows<Inputs>(at, rows, chunk);
 }
