@@ -1,11 +1,12 @@
 """hexinfer beside llama.cpp, in turns, on one machine: W8A8 against Q8_0, bfloat16 against F16.
 
     python benchmarks/cpu_speed.py --peer DIR [--only WORD ...]
-    python benchmarks/cpu_speed.py --peer DIR --files A.gguf B.gguf
+    python benchmarks/cpu_speed.py --peer DIR --files A.gguf B.gguf [--depth 8192]
 
 DIR holds build/bin/llama-bench, build/bin/llama-batched-bench, and NAME-Q8_0.gguf and
 NAME-F16.gguf for each model. With --files, both sides run those instead, and decoding is also set
-beside the rate at which read_bandwidth.cpp reads as many bytes as a token's weights have.
+beside the rate at which read_bandwidth.cpp reads as many bytes as a token's weights have. With
+--depth, they prefill and decode after so many cached tokens instead.
 """
 
 import argparse
@@ -29,15 +30,19 @@ from hexinfer.domain.planning.decode_speed import decode_bytes
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 SHORT, LONG, DECODE = 512, 4096, 128
 BATCH, BATCH_PROMPT, BATCH_DECODE = 16, 8, 32
+DEEP_DECODE = 32
 CROWDED_DECODE = 16  # the peer may take a second for each
 Rate = Callable[[], float]
+Prompt = dict[str, list[int]]
 
 
 class Ours:
     """Through `LLM`, so sampling, text and scheduling are all on the clock."""
 
-    def __init__(self, model: str, threads: int, quantization: str | None) -> None:
-        self.llm = LLM(model, quantization=quantization, threads=threads)
+    def __init__(
+        self, model: str, threads: int, quantization: str | None, **options: object
+    ) -> None:
+        self.llm = LLM(model, quantization=quantization, threads=threads, **options)
         self._random = random.Random(0)
         self._context = self._prompt(LONG)
         self._seconds(1, SHORT, 8)  # touches the buffers
@@ -50,16 +55,32 @@ class Ours:
 
     def deep_decode(self) -> float:
         """Neither side counts the time that it takes to fill the context."""
-        params = SamplingParams(max_tokens=1 + DECODE, ignore_eos=True)
-        times = [time.perf_counter() for _ in self.llm.stream(self._context, params)]
-        return DECODE / (times[-1] - times[0])
+        return self.steady_decode(DECODE, self._context)
+
+    def steady_decode(self, tokens: int, context: Prompt | None = None) -> float:
+        """From the first token on."""
+        params = SamplingParams(max_tokens=1 + tokens, ignore_eos=True)
+        times = [time.perf_counter() for _ in self.llm.stream(context or self._prompt(1), params)]
+        return tokens / (times[-1] - times[0])
+
+    def at_depth(self, depth: int, rounds: int) -> tuple[list[float], list[float]]:
+        """Each round's prefill and decode. The context is filled once, and then found cached."""
+        context = self._prompt(depth)
+        self.steady_decode(1, context)
+        prefills, one_token = [], SamplingParams(max_tokens=1)
+        for _ in range(rounds):
+            ids = context["prompt_token_ids"] + self._prompt(SHORT)["prompt_token_ids"]
+            start = time.perf_counter()
+            self.llm.generate([{"prompt_token_ids": ids}], one_token, use_tqdm=False)
+            prefills.append(SHORT / (time.perf_counter() - start))
+        return prefills, [self.steady_decode(DEEP_DECODE, context) for _ in range(rounds)]
 
     def batch(self) -> float:
         # The peer reports its decode steps alone, so the prompts' step is taken off.
         whole = self._seconds(BATCH, BATCH_PROMPT, 1 + BATCH_DECODE)
         return BATCH * BATCH_DECODE / (whole - self._seconds(BATCH, BATCH_PROMPT, 1))
 
-    def _prompt(self, length: int) -> dict[str, list[int]]:
+    def _prompt(self, length: int) -> Prompt:
         ids = range(self.llm.plan.model.vocab_size)
         return {"prompt_token_ids": self._random.choices(ids, k=length)}
 
@@ -88,6 +109,12 @@ class Peer:
 
     def deep_decode(self) -> float:
         return self._bench(f"-p 0 -n {DECODE} -d {LONG} -r 1")
+
+    def at_depth(self, depth: int, rounds: int) -> tuple[list[float], list[float]]:
+        """In one run, which fills the context once and restores it for each round."""
+        workload = f"-p {SHORT} -n {DEEP_DECODE} -d {depth} -r {rounds} --no-warmup -o json"
+        prefill, decode = json.loads(self._run("llama-bench", workload))
+        return prefill["samples_ts"], decode["samples_ts"]
 
     def batch(self) -> float:
         sizes = f"-c 4096 -npp {BATCH_PROMPT} -ntg {BATCH_DECODE} -npl {BATCH}"
@@ -137,7 +164,10 @@ WORKLOADS: dict[tuple[str | None, str], Workloads] = {
 
 
 def in_turns(ours: Rate, peer: Rate, rounds: int) -> str:
-    pairs = [(ours(), peer()) for _ in range(rounds)]
+    return summary([(ours(), peer()) for _ in range(rounds)])
+
+
+def summary(pairs: list[tuple[float, float]]) -> str:
     ratios = [a / b for a, b in pairs]
     rates = " | ".join(f"{statistics.median(side):.1f}" for side in zip(*pairs, strict=True))
     return f"{rates} | {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
@@ -150,6 +180,17 @@ def reads_a_second(file: Path, size: int, threads: int) -> float:
         return float(subprocess.check_output(command)) / size
 
 
+def compare_at_depth(peer: Path, file: Path, threads: int, depth: int, rounds: int) -> None:
+    """Filling the context takes most of the time, so each side has one turn for all its rounds."""
+    longer = {"max_position_embeddings": depth + 2 * SHORT}  # than the file may have
+    ours = Ours(str(file), threads, None, hf_overrides=longer)
+    rates = [side.at_depth(depth, rounds) for side in (ours, Peer(peer, file, threads))]
+    ours.llm.close()
+    for label, *sides in zip((f"prefill, {SHORT} tokens", "decode"), *rates, strict=True):
+        figures = summary(list(zip(*sides, strict=True)))
+        print(f"| {file.name} | {label}, {depth:,} tokens deep | {figures} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, required=True)
@@ -157,10 +198,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--files", nargs="+", type=Path, default=[])
+    parser.add_argument("--depth", type=int, help="With --files.")
     parser.add_argument("--only", nargs="+", default=[""], help="Words of the workloads to run.")
     arguments = parser.parse_args()
     print("| model | workload | hexinfer, tokens/s | llama.cpp, tokens/s | median ratio (range) |")
     print("|---|---|---|---|---|")
+    if arguments.depth:
+        for file in arguments.files:
+            compare_at_depth(
+                arguments.peer, file, arguments.threads, arguments.depth, arguments.rounds
+            )
+        return
     runs = [(str(file), None, file, COMMON) for file in arguments.files] or [
         (model, quantization, arguments.peer / f"{Path(model).name}-{weights}.gguf", workloads)
         for model in arguments.models

@@ -159,8 +159,9 @@ struct Program {
 };
 
 const Kernels& kernels_named(const std::string& isa) {
-  for (const Kernels* kernels : usable_kernels())
-    if (isa == kernels->name) return *kernels;
+  for (const Kernels* usable : usable_kernels())
+    for (const Kernels* kernels : {usable, usable->bfloat16_variant})
+      if (kernels && isa == kernels->name) return *kernels;
   refuse("This processor cannot run the ", isa, " kernels.");
 }
 
@@ -283,6 +284,12 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("usable_isas", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  module.def("bfloat16_variants", [] {
+    std::map<std::string, std::string> names;
+    for (const Kernels* kernels : usable_kernels())
+      if (kernels->bfloat16_variant) names[kernels->name] = kernels->bfloat16_variant->name;
     return names;
   });
 #ifdef __riscv

@@ -100,6 +100,7 @@ def measure_limits(plan: Plan) -> Limits:
         activation_dtype=plan.activation_dtype,
         linear_backend=plan.linear_backend,
         threads=plan.threads,
+        float_weights=not plan.quantization.schemes,
     )
     runtime = open_runtime(plan.decisions["adapter"].value, settings)
     device, inputs = runtime.device, 4096

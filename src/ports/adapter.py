@@ -36,6 +36,8 @@ class KernelSettings:
     """The decode batch sizes to capture, largest first. Empty when graphs are off."""
     mixed_buckets: tuple[tuple[int, int], ...] = ()
     """Likewise the tokens and sequences of steps with a prompt, if it declares `mixed_graphs`."""
+    float_weights: bool = False
+    """No layer is quantised, so a matmul may round its input to the weights' dtype."""
 
 
 def _from_table(name: OpName[T]) -> T | None:

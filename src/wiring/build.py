@@ -279,6 +279,7 @@ def _kernel_settings(plan: Plan) -> KernelSettings:
         threads=plan.threads,
         graph_buckets=plan.limits.graph_buckets if plan.graphs else (),
         mixed_buckets=plan.mixed_buckets,
+        float_weights=not plan.quantization.schemes,
     )
 
 

@@ -1,4 +1,4 @@
-// AVX-512 VNNI, and AMX's tile instructions for matrix_linear.h and groups/matrix.h.
+// AVX-512 VNNI, and AMX's tile instructions for kernels/matrix_*.h and groups/matrix.h.
 //
 // They are in assembly because GCC's intrinsics do not tell it which memory a tile load reads.
 #pragma once
@@ -58,6 +58,25 @@ HEXINFER_INLINE void multiply_tiles() {
 template <int Sums, int Inputs, int Weights>
 HEXINFER_INLINE void multiply_unsigned_weights() {
   asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Inputs), "i"(Weights));
+}
+
+// float Sums[M][N] += bfloat16 Inputs[M][K] x bfloat16 Weights[K / 2][N][2]. Subnormals count as 0.
+template <int Sums, int Inputs, int Weights>
+HEXINFER_INLINE void multiply_bfloats() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Inputs), "i"(Weights));
+}
+
+// Rounds to nearest even, and subnormals to 0.
+HEXINFER_INLINE void store_bfloats(Vec low, Vec high, BFloat* out) {
+  __m512i both;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(low.lanes), "v"(high.lanes));
+  _mm512_storeu_si512(out, both);
+}
+
+// Lane i has the bits of even[i] and odd[i], side by side.
+HEXINFER_INLINE FP32Vec16 pair_up(const BFloat* even, const BFloat* odd) {
+  const __m512i low = _mm512_cvtepu16_epi32(load256(even));
+  return {_mm512_castsi512_ps(low | _mm512_castps_si512(FP32Vec16::load(odd).lanes))};
 }
 
 }  // namespace

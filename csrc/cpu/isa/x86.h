@@ -12,6 +12,9 @@
 
 #include "kernels/scalar.h"
 
+// For kernels/attention/direct.h, which is long to compile and has been timed only here.
+#define HEXINFER_DIRECT_ATTENTION
+
 namespace hexinfer {
 namespace {
 

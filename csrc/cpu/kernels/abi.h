@@ -23,7 +23,8 @@ struct RecurrentKernels;
 struct LoraKernels;
 
 // A panel holds its channels' weights as [inputs / group][kPanel][group], in the order they are
-// read. The group is 1 for floats, and the ISA's own for int8. groups/abi.h has the rest.
+// read. The group is the ISA's own for int8, 2 for bfloat16 that a matrix unit takes, and 1 for
+// other floats. groups/abi.h has the rest.
 struct Panels {
   std::byte* values;
   Index stride;  // bytes from one panel to the next
@@ -42,10 +43,12 @@ struct PackArgs {
   Index rotation;  // the Hadamard block, for float rows that become int8
   bool plain;      // keep a panel as [kPanel][inputs], for a library to pack
   Panels panels;
+  bool paired = false;  // bfloat16 in groups of 2
 };
 
 enum class RowFormat {
   floats,
+  bfloats,       // rounded, with zeros to the end of the last cache line
   int8,          // as the ISA's micro-kernel wants it
   biased_bytes,  // plus 128, as libraries want it
   int8_chunks,   // these two are in groups/abi.h
@@ -84,7 +87,7 @@ struct Factor {
   const RowScale* row_scales;
   const std::byte* products;  // the sums [rows, padded outputs], if a library has made them
   Index product_stride;
-  // For grouped weights, whose product [this call's rows][kPanel] is made first.
+  // For grouped weights. Their product [this call's rows][kPanel] is made first, in `totals`.
   Index chunk_stride = 0;
   const float* totals = nullptr;
   const std::int32_t* terms = nullptr;  // of this call's panel, if it is multiplied in pairs
@@ -187,7 +190,8 @@ struct SampleArgs {
 // Each takes one panel through some rows.
 struct Matmuls {
   void (*linear)(const LinearArgs&, Index panel, Index first_row, Index end_row);
-  // For `main` alone, and int8: `out` gets the bits of the int32 sums, less the input's offset.
+  // For `main` alone. With int8, `out` gets the bits of the int32 sums, less the input's offset.
+  // With paired bfloat16 it gets the sums as [this call's rows][kPanel].
   void (*sums)(const LinearArgs&, Index panel, Index first_row, Index end_row);
 };
 
@@ -208,7 +212,8 @@ struct Kernels {
 
   // work: 2 x padded inputs
   void (*pack)(const PackArgs&, Index panel, float* work);
-  void (*widen)(const std::byte* values, Type, Index count, Index step, float* out);
+  void (*read_channel)(const std::byte* values, Type, Index count, Index step, bool paired,
+                       float* out);
   // work: padded inputs
   void (*prepare)(const float* x, Index inputs, const Norm&, const InputScheme&, float* work,
                   std::byte* out, RowScale*);
@@ -250,6 +255,11 @@ struct Kernels {
 
   Index (*sample_work)(Index width);
   void (*sample)(const SampleArgs&, float* work);
+
+  // For bfloat16 weights, in any number of rows. It rounds their inputs to bfloat16 and sums in an
+  // order of its own, so a table that has one does not give the other tables' bits.
+  const MatrixUnit* bfloat16_unit = nullptr;
+  const Kernels* bfloat16_variant = nullptr;  // this table with such a unit, if the ISA has one
 };
 
 }  // namespace hexinfer

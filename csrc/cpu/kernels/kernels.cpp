@@ -15,13 +15,15 @@ extern const GroupKernels HEXINFER_GROUPS_TABLE;
 extern const EncoderKernels HEXINFER_ENCODER_TABLE;
 extern const RecurrentKernels HEXINFER_RECURRENT_TABLE;
 extern const LoraKernels HEXINFER_LORA_TABLE;
-extern const Kernels HEXINFER_ISA_TABLE;
-constinit const Kernels HEXINFER_ISA_TABLE = {
+
+namespace {
+
+constexpr Kernels kKernels = {
     .name = HEXINFER_ISA_NAME,
     .tile_rows = kTileRows,
     .int8_input_bytes = sizeof(Int8Input),
     .pack = pack,
-    .widen = widen,
+    .read_channel = read_channel,
     .prepare = prepare,
     .matmuls = {linear, linear_sums},
 #ifdef HEXINFER_MATRIX_UNIT
@@ -42,7 +44,7 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
     .sigmoid = sigmoid,
     .clamped_gate = clamped_gate,
     .store = store_token,
-    .attend_work = attend_work,
+    .attend_work = attend_work<WidenedSegment>,
     .partial_size = partial_size,
     .attend = attend,
     .merge = merge,
@@ -52,5 +54,27 @@ constinit const Kernels HEXINFER_ISA_TABLE = {
     .sample_work = sample_work,
     .sample = sample,
 };
+
+#ifdef HEXINFER_MATRIX_UNIT
+constexpr Kernels kBfloat16Variant = [] {
+  Kernels variant = kKernels;
+  variant.name = HEXINFER_ISA_NAME "_bf16";
+  variant.attend_work = attend_work<MatrixSegment>;
+  variant.attend = matrix_attend;
+  variant.bfloat16_unit = &kBfloat16Unit;
+  return variant;
+}();
+#endif
+
+}  // namespace
+
+extern const Kernels HEXINFER_ISA_TABLE;
+constinit const Kernels HEXINFER_ISA_TABLE = [] {
+  Kernels table = kKernels;
+#ifdef HEXINFER_MATRIX_UNIT
+  table.bfloat16_variant = &kBfloat16Variant;
+#endif
+  return table;
+}();
 
 }  // namespace hexinfer

@@ -6,6 +6,9 @@
 
 #include "kernels/float_tile.h"
 #include "kernels/quantize.h"
+#ifdef HEXINFER_MATRIX_UNIT
+#include "kernels/strips.h"
+#endif
 
 namespace hexinfer {
 namespace {
@@ -27,6 +30,9 @@ void prepare(const float* x, Index inputs, const Norm& norm, const InputScheme& 
   else
     __builtin_memcpy(row, x, std::size_t(inputs) * sizeof(float));
   if (scheme.format == RowFormat::floats) return;
+#ifdef HEXINFER_MATRIX_UNIT
+  if (scheme.format == RowFormat::bfloats) return round_row(row, inputs, out);
+#endif
   rotate(row, count, scheme.rotation);
   *scale = choose_scale(row, count, scheme);
   if (scheme.format == RowFormat::int8)
@@ -174,7 +180,7 @@ inline void layer_values(const Factor& factor, Index inputs, const Tile& tile, f
   if (panels.type == Type::i8) {
     prefetch_scales(panels, tile.panel);
     int8_values(factor, inputs, tile, values);
-  } else if (panels.groups) {
+  } else if (factor.totals) {
     const float* totals = factor.totals + tile.number * kTileRows * kPanel;
     for (Index i = 0; i < tile.rows * kPanel; i += kLanes) load(totals + i).store(values + i);
   } else {

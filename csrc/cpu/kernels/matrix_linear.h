@@ -1,8 +1,8 @@
-// int8 linear layers on a matrix unit: rows[M][K] x panel[K / 4][32][4], as in linear.h.
+// Linear layers on a matrix unit, with int8 or paired bfloat16 weights W, a strip of rows at a
+// time.
 //
-// A strip of 32 rows x 32 channels is 2 x 2 tiles of sums. A step takes it through 64 inputs with
-// four tile loads and four products, which is the best that eight tile registers allow. Half a
-// panel's width is a weight tile as it lies, so the vector code reads the same panels.
+// The vector code reads the same int8 panels, and gets the same sums. It could not match
+// bfloat16's, so even one row of those comes here.
 //
 // The vector units would idle meanwhile, so between steps they finish the strip before.
 #pragma once
@@ -17,118 +17,77 @@ namespace {
 constexpr Index kLeastMatrixRows = 9;
 // Half of L2. The tiles outrun L3 unless each panel that is fetched serves a hundred rows or more.
 constexpr Index kMatrixBlockBytes = 1 << 20;
+// Its rows are twice as long, so fewer of them share a panel.
+constexpr Index kBfloat16BlockBytes = 5 << 18;
 
-constexpr Index kStripRows = 2 * kTileHeight;
-constexpr Index kStepInputs = kTileRowBytes;
-constexpr Index kStepBytes = kStepInputs * kPanel;
-static_assert(Int8Input(-1) == 255 && kInt8Group == 4 && kPanel == 2 * kLanes);
-
-enum TileRegister {
-  kTopLeft,
-  kTopRight,
-  kBottomLeft,
-  kBottomRight,
-  kTopInputs,
-  kBottomInputs,
-  kLeftWeights,
-  kRightWeights,
-};
-
-// Tiles are exactly as high as the strip, so that no row past the last is read.
-constexpr TileConfig strip_config(Index rows) {
-  const Index top = least(rows, kTileHeight), bottom = rows - top;
-  const Index heights[] = {top, top, bottom, bottom, top, bottom, kTileHeight, kTileHeight};
-  TileConfig config;
-  for (int tile = kTopLeft; tile <= kRightWeights; ++tile) {
-    config.rows[tile] = std::uint8_t(heights[tile]);
-    config.row_bytes[tile] = heights[tile] ? kTileRowBytes : 0;
-  }
-  return config;
-}
-
-inline void configure_strip(Index rows) {
-  static constexpr struct Configs {
-    TileConfig of[kStripRows];
-    constexpr Configs() {
-      for (Index i = 0; i < kStripRows; ++i) of[i] = strip_config(i + 1);
-    }
-  } configs;
-  configure_tiles(configs.of[rows - 1]);
-}
-
-// Tile registers are not renamed, so they are loaded in the order that the last step freed them.
-// The rows are streamed, which lets a short panel stay in L1 from one strip to the next.
-HEXINFER_INLINE void multiply_step(const std::byte* rows, Index stride, const std::byte* weights,
-                                   bool tall) {
-  stream_tile<kTopInputs>(rows, stride);
-  load_tile<kLeftWeights>(weights, 2 * kTileRowBytes);
-  multiply_tiles<kTopLeft, kTopInputs, kLeftWeights>();
-  load_tile<kRightWeights>(weights + kTileRowBytes, 2 * kTileRowBytes);
-  multiply_tiles<kTopRight, kTopInputs, kRightWeights>();
-  if (!tall) return;
-  stream_tile<kBottomInputs>(rows + kTileHeight * stride, stride);
-  multiply_tiles<kBottomLeft, kBottomInputs, kLeftWeights>();
-  multiply_tiles<kBottomRight, kBottomInputs, kRightWeights>();
-}
-
-// sums[strip.rows][kPanel] = rows x panel, exactly. Calls `meanwhile` after each whole step.
-template <typename Meanwhile>
-HEXINFER_INLINE void multiply_strip(const Factor& factor, Index inputs, const Tile& strip,
-                                    std::int32_t* sums, Meanwhile meanwhile) {
+// sums[strip.rows][kPanel] = rows x panel. Calls `meanwhile` after each whole step. The rows are
+// streamed, which lets a short panel stay in L1 from one strip to the next.
+template <typename W, typename Sum, typename Meanwhile>
+HEXINFER_INLINE void multiply_strip(const Factor& factor, Index padded_inputs, const Tile& strip,
+                                    Sum* sums, Meanwhile meanwhile) {
+  const Index inputs = padded_inputs * Index{sizeof(W)};  // in bytes
   const bool tall = strip.rows > kTileHeight;
   const Index stride = factor.row_stride;
   const std::byte* rows = factor.rows + strip.first_row * stride;
   const std::byte* panel = factor.panels.values + strip.panel * factor.panels.stride;
-  Prefetcher ahead = prefetcher(factor.panels, inputs, 1, strip, kStepInputs);
+  Prefetcher ahead = prefetcher(factor.panels, inputs, 1, strip, kTileRowBytes);
+  // Decoding is bound by memory, and a tile load waits for the last of its lines.
+  const bool into_l1 = sizeof(W) > 1 && strip.tiles == 1;
+  if (into_l1) ahead.next += kReadAhead;
 
-  zero_tile<kTopLeft>(), zero_tile<kTopRight>();
-  if (tall) zero_tile<kBottomLeft>(), zero_tile<kBottomRight>();
+  zero_strip(tall);
   Index k = 0;
-  for (; k + kStepInputs <= inputs; k += kStepInputs) {
-    multiply_step(rows + k, stride, panel + k * kPanel, tall);
-    ahead.advance();
+  for (; k + kTileRowBytes <= inputs; k += kTileRowBytes) {
+    multiply_step<W, Kept::panel>(rows + k, stride, panel + k * kPanel, tall);
+    into_l1 ? ahead.advance<1>() : ahead.advance();
     meanwhile();
   }
   if (k < inputs) {
     // The panel ends within this step. The rows fill their cache line, and zeros cancel its rest.
     alignas(64) std::byte last[kStepBytes] = {};
     __builtin_memcpy(last, panel + k * kPanel, std::size_t((inputs - k) * kPanel));
-    multiply_step(rows + k, stride, last, tall);
+    multiply_step<W, Kept::panel>(rows + k, stride, last, tall);
   }
-
-  constexpr Index kSumStride = kPanel * sizeof(std::int32_t);
-  store_tile<kTopLeft>(sums, kSumStride);
-  store_tile<kTopRight>(sums + kLanes, kSumStride);
-  if (!tall) return;
-  store_tile<kBottomLeft>(sums + kTileHeight * kPanel, kSumStride);
-  store_tile<kBottomRight>(sums + kTileHeight * kPanel + kLanes, kSumStride);
+  store_strip(sums, kPanel, tall);
 }
 
+template <typename Sum>
 struct StripSums {
-  alignas(64) std::int32_t main[kStripRows * kPanel], up[kStripRows * kPanel];
+  alignas(64) Sum main[kStripRows * kPanel], up[kStripRows * kPanel];
 };
 
-HEXINFER_INLINE FP32Vec16 layer_value(const Factor& factor, const std::int32_t* sums, Index row,
+HEXINFER_INLINE FP32Vec16 product(const Factor& factor, const std::int32_t* sums, Index row,
+                                  Index column) {
+  return dequantize(sums, factor.row_scales[row], factor.panels, column);
+}
+
+HEXINFER_INLINE FP32Vec16 product(const Factor&, const float* sums, Index, Index) {
+  return load(sums);
+}
+
+template <typename Sum>
+HEXINFER_INLINE FP32Vec16 layer_value(const Factor& factor, const Sum* sums, Index row,
                                       Index column) {
-  const FP32Vec16 y = dequantize(sums, factor.row_scales[row], factor.panels, column);
+  const FP32Vec16 y = product(factor, sums, row, column);
   return factor.panels.bias ? y + FP32Vec16::load(factor.panels.bias + column) : y;
 }
 
 // Turns the sums of a panel's rows into outputs, in order, some time after they are made.
+template <typename Sum>
 class Finisher {
  public:
   Finisher(const LinearArgs& args, Index panel, Index first_row, Index end_row)
       : args_(args), panel_(panel), first_row_(first_row), count_(end_row - first_row) {}
 
   // Strips take turns, so that one is made while the other is finished.
-  StripSums& sums_of(Index strip) { return sums_[strip % 2]; }
+  StripSums<Sum>& sums_of(Index strip) { return sums_[strip % 2]; }
 
   // Goes on until `count` of the rows are done.
   HEXINFER_INLINE void finish(Index count) {
     const Index first_column = panel_ * kPanel;
     const Index end_column = least(args_.outputs, first_column + kPanel);
     for (; done_ < count; ++done_) {
-      const StripSums& sums = sums_of(done_ / kStripRows);
+      const StripSums<Sum>& sums = sums_of(done_ / kStripRows);
       const Index row = first_row_ + done_;
       for (Index column = first_column; column < end_column; column += kLanes) {
         const Index place = done_ % kStripRows * kPanel + column - first_column;
@@ -147,51 +106,63 @@ class Finisher {
   const LinearArgs& args_;
   const Index panel_, first_row_, count_;
   Index done_ = 0;
-  StripSums sums_[2];
+  StripSums<Sum> sums_[2];
 };
 
 // The tiles are set up and released in every call: other libraries use them on the same threads.
+template <typename W, typename Sum>
 void matrix_linear(const LinearArgs& args, Index panel, Index first_row, Index end_row) {
   const Index rows = end_row - first_row, layers = args.gated ? 2 : 1;
-  const Index steps = layers * most(1, args.padded_inputs / kStepInputs);
+  const Index steps = layers * most(1, args.padded_inputs * Index{sizeof(W)} / kTileRowBytes);
   const Index rows_per_step = (kStripRows + steps - 1) / steps;
-  prefetch_scales(args.main.panels, panel);
-  if (args.gated) prefetch_scales(args.up.panels, panel);
+  for (Index layer = 0; sizeof(W) == 1 && layer < layers; ++layer)
+    prefetch_scales((layer ? args.up : args.main).panels, panel);
   for (Index row = first_row; row < least(end_row, first_row + kStripRows); ++row)
     prefetch_outputs(args, panel, row);
 
-  Finisher finisher(args, panel, first_row, end_row);
+  Finisher<Sum> finisher(args, panel, first_row, end_row);
   Tile strip = {panel, first_row, 0, 0, (rows + kStripRows - 1) / kStripRows};
   for (; strip.first_row < end_row; strip.first_row += kStripRows, ++strip.number) {
     const Index made = strip.first_row - first_row, height = least(kStripRows, rows - made);
     if (height != strip.rows) configure_strip(height);
     strip.rows = height;
-    StripSums& sums = finisher.sums_of(strip.number);
+    StripSums<Sum>& sums = finisher.sums_of(strip.number);
     for (Index layer = 0; layer < layers; ++layer)
-      multiply_strip(layer ? args.up : args.main, args.padded_inputs, strip,
-                     layer ? sums.up : sums.main,
-                     [&] { finisher.finish(least(made, finisher.done() + rows_per_step)); });
+      multiply_strip<W>(layer ? args.up : args.main, args.padded_inputs, strip,
+                        layer ? sums.up : sums.main,
+                        [&] { finisher.finish(least(made, finisher.done() + rows_per_step)); });
     finisher.finish(made);
   }
   finisher.finish(rows);
   release_tiles();
 }
 
+template <typename W>
 void matrix_sums(const LinearArgs& args, Index panel, Index first_row, Index end_row) {
   Tile strip = {panel, first_row, 0, 0, (end_row - first_row + kStripRows - 1) / kStripRows};
   for (; strip.first_row < end_row; strip.first_row += kStripRows, ++strip.number) {
     const Index height = least(kStripRows, end_row - strip.first_row);
     if (height != strip.rows) configure_strip(height);
     strip.rows = height;
-    alignas(64) std::int32_t sums[kStripRows * kPanel];
-    multiply_strip(args.main, args.padded_inputs, strip, sums, [] {});
-    write_sums(args, strip, {sums, kPanel});
+    if constexpr (sizeof(W) == 1) {
+      alignas(64) std::int32_t sums[kStripRows * kPanel];
+      multiply_strip<W>(args.main, args.padded_inputs, strip, sums, [] {});
+      write_sums(args, strip, {sums, kPanel});
+    } else {
+      float* sums = args.out + (strip.first_row - first_row) * kPanel;
+      multiply_strip<W>(args.main, args.padded_inputs, strip, sums, [] {});
+    }
   }
   release_tiles();
 }
 
 constexpr MatrixUnit kMatrixUnit = {
-    kLeastMatrixRows, kStripRows, kMatrixBlockBytes, {matrix_linear, matrix_sums}};
+    kLeastMatrixRows,
+    kStripRows,
+    kMatrixBlockBytes,
+    {matrix_linear<std::int8_t, std::int32_t>, matrix_sums<std::int8_t>}};
+constexpr MatrixUnit kBfloat16Unit = {
+    1, kStripRows, kBfloat16BlockBytes, {matrix_linear<BFloat, float>, matrix_sums<BFloat>}};
 
 }  // namespace
 }  // namespace hexinfer

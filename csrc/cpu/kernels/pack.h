@@ -38,6 +38,15 @@ inline void pack_int8_channel(const PackArgs& args, Index channel, std::int8_t* 
     interleave<kInt8Group>(row, count, panel + channel % kPanel * kInt8Group);
 }
 
+// The reverse, for one channel of float panels that are `step` channels wide.
+void read_channel(const std::byte* values, Type type, Index count, Index step, bool paired,
+                  float* out) {
+  if (!paired) return widen(values, type, count, step, out);
+  const auto* pairs = reinterpret_cast<const BFloat*>(values);
+  for (Index k = 0; k < count; ++k)
+    out[k] = bits_as<float>(std::uint32_t(pairs[k / 2 * 2 * step + k % 2]) << 16);
+}
+
 void pack(const PackArgs& args, Index panel, float* work) {
   std::byte* values = args.panels.values + panel * args.panels.stride;
   for (Index channel = panel * kPanel; channel < least(args.outputs, (panel + 1) * kPanel);
@@ -49,6 +58,12 @@ void pack(const PackArgs& args, Index panel, float* work) {
     } else if (args.plain) {
       float* out = reinterpret_cast<float*>(values) + place * padded(args.inputs, kLanes);
       widen(row, args.row_type, args.inputs, 1, out);
+    } else if (args.paired) {
+      const auto* from = reinterpret_cast<const BFloat*>(row);
+      BFloat* pairs = reinterpret_cast<BFloat*>(values) + 2 * place;
+      const Index even = args.inputs / 2 * 2;
+      interleave<2>(from, even, pairs);
+      if (even < args.inputs) pairs[even * kPanel] = from[even];
     } else {
       with_float_type(args.row_type, [&]<typename T>(T) {
         interleave<1>(reinterpret_cast<const T*>(row), args.inputs,

@@ -36,9 +36,10 @@ struct Prefetcher {
   std::uintptr_t next = 0;  // not a pointer: it may run past the last panel
   Index lines = 0;
 
+  template <int CacheLevel = 2>
   HEXINFER_INLINE void advance() {
     for (Index line = 0; line < lines; ++line, next += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 4 - CacheLevel);
   }
 };
 

@@ -10,6 +10,7 @@ namespace {
 constexpr Index kBlockBytes = 192 << 10;
 // Grouped weights are unpacked once for each block, whose totals stay in L1.
 constexpr Index kGroupedBlockRows = 96;
+constexpr Index kGroupedStripRows = 16;
 
 auto fields(const InputScheme& s) {
   return std::tie(s.format, s.rotation, s.dynamic, s.symmetric, s.scale, s.zero_point, s.order,
@@ -30,7 +31,9 @@ Matmul::Matmul(const Kernels& isa, std::vector<Layer> layers, std::optional<Acti
     const Panels panels = layer.checked_panels();
     Part& part = parts_.emplace_back(Part{std::move(layer), panels, 0, outputs_, panels_});
     require(part.layer.inputs == inputs(), "Layers that share an input must have its width.");
-    part.input = input_for(part.layer.input_scheme(panels.type), bool(part.layer.matmul));
+    InputScheme scheme = part.layer.input_scheme(panels.type);
+    if (is_paired(isa, panels.type)) scheme.format = RowFormat::bfloats;
+    part.input = input_for(scheme, bool(part.layer.matmul));
     library_ |= bool(part.layer.matmul);
     if (is_up) continue;
     outputs_ += part.layer.outputs;
@@ -48,7 +51,8 @@ Index Matmul::block_rows(Index rows) const {
     const Index blocks = ceil_div(rows * input.stride, block_bytes);
     return std::max(round_up(ceil_div(rows, blocks), tile_rows), least_tiles * tile_rows);
   };
-  if (in_chunks(input.scheme)) return blocks_of(kGroupedBlockRows * input.stride, kSpareRows, 1);
+  if (in_chunks(input.scheme))
+    return blocks_of(kGroupedBlockRows * input.stride, kGroupedStripRows, 1);
   const MatrixUnit* unit = matrix_unit_for(input, rows);
   return unit ? blocks_of(unit->block_bytes, unit->tile_rows, 1)
               : blocks_of(kBlockBytes, kernels_.tile_rows, 4);
@@ -102,21 +106,29 @@ void Matmul::multiply(const Rows& rows, Index panel, Index first_row, Index end_
       .out_stride = out.stride,
       .residual_stride = out.residual_stride,
   };
+  const MatrixUnit* unit = matrix_unit_for(inputs_[part->input], rows.count);
+  if (gate_ && unit != matrix_unit_for(inputs_[parts_[1].input], rows.count)) unit = nullptr;
   for (Factor* each : {&args.main, &args.up}) {
-    if (!each->panels.groups) continue;
-    kernels_.groups->multiply(*each, panel, first_row, end_row - first_row, work);
+    if (each->panels.groups) {
+      kernels_.groups->multiply(*each, panel, first_row, end_row - first_row, work);
+    } else if (!unit && is_paired(kernels_, each->panels.type)) {  // gate and up differ in type
+      LinearArgs alone = args;
+      alone.main = *each, alone.out = work;
+      kernels_.bfloat16_unit->matmuls.sums(alone, panel, first_row, end_row);
+    } else {
+      continue;
+    }
     each->totals = std::exchange(work, work + (end_row - first_row) * kPanel);
   }
-  const MatrixUnit* unit = matrix_unit_for(inputs_[part->input], rows.count);
-  if (gate_ && !matrix_unit_for(inputs_[parts_[1].input], rows.count)) unit = nullptr;
   const Matmuls& matmuls = unit ? unit->matmuls : kernels_.matmuls;
   (out.sums ? matmuls.sums : matmuls.linear)(args, panel, first_row, end_row);
 }
 
 std::size_t Matmul::input_for(const InputScheme& scheme, bool dense) {
-  const Index element = scheme.format == RowFormat::floats ? kFloat
-                        : scheme.format == RowFormat::int8 ? kernels_.int8_input_bytes
-                                                           : 1;
+  const Index element = scheme.format == RowFormat::floats    ? kFloat
+                        : scheme.format == RowFormat::bfloats ? size_of(Type::bf16)
+                        : scheme.format == RowFormat::int8    ? kernels_.int8_input_bytes
+                                                              : 1;
   Index stride = round_up(inputs(), kLanes) * element;
   // An odd number of cache lines, so that a tile's rows do not compete for one set of the cache.
   if (!dense) stride = (ceil_div(stride, kCacheLine) | 1) * kCacheLine;
@@ -128,6 +140,7 @@ std::size_t Matmul::input_for(const InputScheme& scheme, bool dense) {
 }
 
 const MatrixUnit* Matmul::matrix_unit_for(const Input& input, Index rows) const {
+  if (input.scheme.format == RowFormat::bfloats) return kernels_.bfloat16_unit;
   const MatrixUnit* unit = kernels_.matrix_unit;
   const bool suits = unit && rows >= unit->least_rows && input.scheme.format == RowFormat::int8;
   return suits ? unit : nullptr;
@@ -148,7 +161,7 @@ Factor Matmul::factor(const Part& part, const Rows& rows) const {
 }
 
 Index Matmul::values_bytes(const Input& input, Index rows) const {
-  if (in_chunks(input.scheme)) rows = rows * ceil_div(inputs(), kChunk) + kSpareRows;
+  if (in_chunks(input.scheme)) rows = rows * ceil_div(inputs(), kChunk);
   return round_up(rows * input.stride, kCacheLine);
 }
 

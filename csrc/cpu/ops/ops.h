@@ -38,6 +38,11 @@ struct Layer {
   InputScheme input_scheme(Type weights) const;
 };
 
+// Whether these kernels keep panels of this type in pairs of inputs, for their matrix unit.
+inline bool is_paired(const Kernels& isa, Type panels) {
+  return isa.bfloat16_unit && panels == Type::bf16;
+}
+
 std::shared_ptr<Op> bind_pack(const Kernels&, const Tensor& rows, Layer into, bool plain);
 // The tensors are `codes`, and those that the layer's format has.
 std::shared_ptr<Op> bind_pack_groups(const Kernels&, const NamedTensors&, Layer into);

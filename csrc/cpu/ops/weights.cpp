@@ -22,6 +22,7 @@ class Pack final : public Op {
     require(fits, "The panels' dtype does not suit the weight's.");
     args_ = {rows.data,     rows.byte_stride(0), rows.type, layer_.outputs,
              layer_.inputs, layer_.rotation,     plain,     panels};
+    args_.paired = is_paired(isa, panels.type);
   }
 
   void plan(const StepShape&, Schedule& schedule) override {
@@ -101,9 +102,10 @@ class Embed final : public Op {
                              {},          groups_.get()};
       return kernels.groups->read_row(panels, token, out_[row]);
     }
+    const bool paired = panel_ > 1 && is_paired(kernels, table_.type);
     const std::byte* values = table_.data + token / panel_ * table_.byte_stride(0) +
-                              token % panel_ * size_of(table_.type);
-    kernels.widen(values, table_.type, out_.columns, panel_, out_[row]);
+                              token % panel_ * (paired ? 2 : 1) * size_of(table_.type);
+    kernels.read_channel(values, table_.type, out_.columns, panel_, paired, out_[row]);
   }
 
  private:

@@ -35,10 +35,12 @@ struct CpuidLeaf {
 // Linux kills a process that uses the tiles without asking. It refuses if it is older than 5.16,
 // or if a thread's signal stack is too small to save them on. The answer holds for every thread.
 bool may_use_amx() {
-  constexpr unsigned kTilesAndInt8 = 3 << 24;
+  constexpr unsigned kTilesInt8AndBfloat16 = 3 << 24 | 1 << 22, kAvx512Bfloat16 = 1 << 5;
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
-  static const bool granted = (CpuidLeaf(7, 0).edx & kTilesAndInt8) == kTilesAndInt8 &&
-                              syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  static const bool granted =
+      (CpuidLeaf(7, 0).edx & kTilesInt8AndBfloat16) == kTilesInt8AndBfloat16 &&
+      CpuidLeaf(7, 1).eax & kAvx512Bfloat16 &&
+      syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   return granted;
 }
 #endif

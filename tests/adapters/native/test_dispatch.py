@@ -16,7 +16,7 @@ FLAGS = set(LISTED[1].split()) if LISTED else set()
 AVX2 = {"avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512bw", "avx512dq", "avx512vl"}
 FASTEST_FIRST = {
-    "amx": AVX512 | {"avx512_vnni", "amx_tile", "amx_int8"},
+    "amx": AVX512 | {"avx512_vnni", "avx512_bf16", "amx_tile", "amx_int8", "amx_bf16"},
     "avx512_vnni": AVX512 | {"avx512_vnni"},
     "avx_vnni": AVX2 | {"avx_vnni"},
     "avx512": AVX512,

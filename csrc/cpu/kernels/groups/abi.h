@@ -13,7 +13,6 @@ namespace hexinfer {
 constexpr Index kSlice = 32;
 constexpr Index kChunkSlices = 8;
 constexpr Index kChunk = kSlice * kChunkSlices;
-constexpr Index kSpareRows = 16;  // that may be read past the last prepared one
 
 enum class Subscales { none, int8, e4m3, e8m0 };
 enum class Offsets { none, minimums, zero_points };

@@ -36,13 +36,6 @@ void configure_group_tiles() {
   configure_tiles(config);
 }
 
-// Calls `body(Count<0>)` and so on, up to End.
-template <int End, int First = 0, typename Body>
-HEXINFER_INLINE void for_each_count(Body body) {
-  body(Count<First>{});
-  if constexpr (First + 1 < End) for_each_count<End, First + 1>(body);
-}
-
 // For the 16 channels from `channel` on. It is one of the fetcher's passes, if there is one.
 template <int Inputs, bool HasOffsets>
 __attribute__((noinline)) void multiply_half(const ChunkRows strip, Index channel,
@@ -55,7 +48,7 @@ __attribute__((noinline)) void multiply_half(const ChunkRows strip, Index channe
   for (int row = 0; row < kTileHeight; ++row)
     totals[row] = load(strip.totals + row * kPanel + channel);
 
-  for_each_count<kGroups + 2 * kLag>([&](auto step) __attribute__((always_inline)) {
+  unrolled<kGroups + 2 * kLag>([&](auto step) __attribute__((always_inline)) {
     constexpr int made = step.value, stored = made - kLag, scaled = stored - kLag;
     if constexpr (made < kGroups) {
       constexpr int inputs = kFirstInputTile + made % 2, weights = kFirstValueTile + made % 2;

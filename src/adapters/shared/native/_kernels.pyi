@@ -11,6 +11,7 @@ LANES: int
 PANEL: int
 
 def usable_isas() -> list[str]: ...
+def bfloat16_variants() -> dict[str, str]: ...
 def riscv_vectors() -> tuple[int, bool]:
     """On RISC-V only: VLEN, or 0 without RVV 1.0, and whether there is the 0.7 draft instead."""
 

@@ -75,18 +75,19 @@ class NativeAdapter:
     def open(self, settings: KernelSettings) -> Kernels:
         from .runtime import native_kernels
 
-        return native_kernels(self._chosen_isa(), settings, _BACKEND.name)
+        return native_kernels(self._chosen_isa(settings.float_weights), settings, _BACKEND.name)
 
-    def _chosen_isa(self) -> str:
+    def _chosen_isa(self, float_weights: bool = False) -> str:
         if self.machines and platform.machine().lower() not in self.machines:
             raise UnavailableError(f"the processor is {platform.machine()}, not {self.machines[0]}")
-        usable = usable_isas()
-        chosen = self.isa or os.environ.get(ISA_VARIABLE) or usable[0]
-        return one_of(f"{ISA_VARIABLE}, on this processor,", chosen, usable)
+        usable, variants = usable_isas(), bfloat16_variants()
+        fastest = variants.get(usable[0], usable[0]) if float_weights else usable[0]
+        chosen = self.isa or os.environ.get(ISA_VARIABLE) or fastest
+        return one_of(f"{ISA_VARIABLE}, on this processor,", chosen, [*variants.values(), *usable])
 
 
 def usable_isas() -> list[str]:
-    """The fastest comes first."""
+    """All give the same bits. The fastest comes first."""
     # torch first: the kernels then use its OpenMP runtime, and it is not handed the system's.
     import torch  # noqa: F401
 
@@ -98,4 +99,16 @@ def usable_isas() -> list[str]:
             "headers, then reinstall hexinfer",
             hardware_present=True,
         ) from None
+    return ask()
+
+
+def bfloat16_variants() -> dict[str, str]:
+    """For each usable ISA with a matrix unit, the name under which it takes bfloat16 there too.
+
+    Those kernels round activations to bfloat16, so their bits are their own. Only a model with
+    float weights gets them unasked.
+    """
+    usable_isas()
+    from ._kernels import bfloat16_variants as ask
+
     return ask()

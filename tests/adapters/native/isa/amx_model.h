@@ -100,15 +100,21 @@ __attribute__((noinline)) void store_tile(void* first_row, Index stride) {
                      std::size_t(shape.row_bytes));
 }
 
-// It touches only the registers, and checking that would take most of the tests' time.
-template <int Sums, int Inputs, int Weights, typename Input = std::uint8_t,
-          typename Weight = std::int8_t>
-__attribute__((noinline, no_sanitize("address", "undefined"))) void multiply_tiles() {
+template <int Sums, int Inputs, int Weights>
+void check_product() {
   static_assert(Sums != Inputs && Sums != Weights && Inputs != Weights);
   const TileShape sums = shape_of(Sums), inputs = shape_of(Inputs), weights = shape_of(Weights);
   fault_unless(sums.rows == inputs.rows && sums.row_bytes == weights.row_bytes &&
                    inputs.row_bytes == 4 * weights.rows,
                "the shapes of a product do not match");
+}
+
+// It touches only the registers, and checking that would take most of the tests' time.
+template <int Sums, int Inputs, int Weights, typename Input = std::uint8_t,
+          typename Weight = std::int8_t>
+__attribute__((noinline, no_sanitize("address", "undefined"))) void multiply_tiles() {
+  check_product<Sums, Inputs, Weights>();
+  const TileShape sums = shape_of(Sums), inputs = shape_of(Inputs);
   auto& bytes = tiles.bytes;
   for (Index row = 0; row < sums.rows; ++row) {
     for (Index word = 0; word < sums.row_bytes; word += 4) {
@@ -125,6 +131,52 @@ __attribute__((noinline, no_sanitize("address", "undefined"))) void multiply_til
 template <int Sums, int Inputs, int Weights>
 void multiply_unsigned_weights() {
   multiply_tiles<Sums, Inputs, Weights, std::int8_t, std::uint8_t>();
+}
+
+// A row of a tile. The compiler's own vectors stay quick in a build that is hardly optimised.
+using Words = std::uint32_t __attribute__((vector_size(kTileRowBytes), may_alias, aligned(1)));
+using Floats = float __attribute__((vector_size(kTileRowBytes)));
+
+#define HEXINFER_FLUSHED(x) Floats(Words(x) & (Words((Words(x) & 0x7f800000) != 0) | 1u << 31))
+
+// Even and odd inputs are summed apart, from 0, and then added to each other and to the tile. The
+// processor fuses each multiply with its addition, which is the same unless it leaves the range.
+template <int Sums, int Inputs, int Weights>
+__attribute__((noinline, no_sanitize("address", "undefined"))) void multiply_bfloats() {
+  check_product<Sums, Inputs, Weights>();
+  const Index rows = shape_of(Sums).rows, pairs = shape_of(Weights).rows;
+  auto* registers = reinterpret_cast<Words(*)[kTileHeight]>(tiles.bytes);
+  for (Index row = 0; row < rows; ++row) {
+    Floats even = {}, odd = {};
+    for (Index k = 0; k < pairs; ++k) {
+      const Words input = Words{} + registers[Inputs][row][k], weights = registers[Weights][k];
+      even += HEXINFER_FLUSHED(input << 16) * HEXINFER_FLUSHED(weights << 16);
+      odd += HEXINFER_FLUSHED(input & 0xffff0000) * HEXINFER_FLUSHED(weights & 0xffff0000);
+      even = HEXINFER_FLUSHED(even), odd = HEXINFER_FLUSHED(odd);
+    }
+    const Floats sum = HEXINFER_FLUSHED(registers[Sums][row]) + HEXINFER_FLUSHED(even + odd);
+    registers[Sums][row] = Words(HEXINFER_FLUSHED(sum));
+  }
+}
+
+#undef HEXINFER_FLUSHED
+
+inline void store_bfloats(const FP32Vec16& low, const FP32Vec16& high, BFloat* out) {
+  std::uint16_t rounded[2 * kLanes];
+  for (Index i = 0; i < 2 * kLanes; ++i) {
+    const auto bits = bits_as<std::uint32_t>((i < kLanes ? low : high).lanes[i % kLanes]);
+    const std::uint32_t size = bits & 0x7fffffff;
+    const std::uint32_t kept = size < 0x800000     ? bits & 1u << 31
+                               : size > 0x7f800000 ? bits | 1 << 22
+                                                   : bits + 0x7fff + (bits >> 16 & 1);
+    rounded[i] = std::uint16_t(kept >> 16);
+  }
+  __builtin_memcpy(out, rounded, sizeof rounded);
+}
+
+inline FP32Vec16 pair_up(const BFloat* even, const BFloat* odd) {
+  return FP32Vec16::of(
+      [&](int i) { return bits_as<float>(std::uint32_t(even[i]) | std::uint32_t(odd[i]) << 16); });
 }
 
 }  // namespace
