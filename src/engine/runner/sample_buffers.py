@@ -1,4 +1,7 @@
-"""The sampling op's settings, masks and results, on their way to and from the device."""
+"""The sampling op's settings, masks and results, on their way to and from the device.
+
+Each buffer skips what it has sent already. It forgets that while it writes, as Ctrl-C may cut in.
+"""
 
 import functools
 import itertools
@@ -15,6 +18,7 @@ from ..requests.logit_edits import LogitEdits
 from ..requests.lookahead import Constraints
 
 _Results = tuple[list[int], Sequence[TokenLogprobs | None]]
+_NO_EDITS: tuple[Mapping[int, int], bytes] = ({}, b"")
 
 
 class SettingRows:
@@ -23,14 +27,15 @@ class SettingRows:
     def __init__(self, device: Device, rows: int, fields: int, dtype: DType) -> None:
         self._mirror = device.mirror(fields, rows, dtype)
         self._by_row = self._mirror.host.T
-        self._sent: Sequence[tuple[float, ...]] = [()] * rows
+        self._sent: Sequence[tuple[float, ...]] | None = None
         self.tensor = self._mirror.tensor
 
     def write(self, settings: Sequence[tuple[float, ...]]) -> None:
         if settings == self._sent:
             return
+        sent, self._sent = self._sent, None
         self._by_row[: len(settings)] = settings
-        if len(settings) < len(self._sent):  # a graph also runs the rows that pad it
+        if sent is None or len(settings) < len(sent):  # a graph also runs the rows that pad it
             self._by_row[len(settings) :] = 0
         self._mirror.upload()
         self._sent = settings
@@ -47,11 +52,11 @@ class EditLists:
         self.starts, self.counts, _ = self._mirror.tensor[:, :rows]
         self.tokens, *values = self._mirror.tensor[:, rows:]
         self.penalties, self.biases = (each.view(torch.float32) for each in values)
-        self._sent: tuple[Mapping[int, int], bytes] = ({}, b"")
+        self._sent: tuple[Mapping[int, int], bytes] | None = _NO_EDITS
 
     def write(self, edits: Mapping[int, LogitEdits]) -> None:
         """By row, for those that have any."""
-        if not (edits or self._sent[0]):
+        if not edits and self._sent == _NO_EDITS:
             return
         lists = edits.values()
         parts = [each.tokens for each in lists], [each.penalties for each in lists]
@@ -59,7 +64,7 @@ class EditLists:
         sizes = dict(zip(edits, map(len, parts[0]), strict=True))
         if (sizes, packed) == self._sent:
             return
-        self._sent = (sizes, packed)
+        self._sent = None
         host, words = self._mirror.host, np.frombuffer(packed, np.int32).reshape(3, -1)
         starts, counts, _ = host[:, : self._rows]
         counts[:] = 0
@@ -68,6 +73,7 @@ class EditLists:
         end = self._rows + words.shape[1]
         host[:, self._rows : end] = words
         self._mirror.upload(columns=end)
+        self._sent = (sizes, packed)
 
 
 class MaskRows:
@@ -81,7 +87,7 @@ class MaskRows:
         self.tensor = self._mirror.tensor
 
     def write(self, index: int, constraints: Constraints) -> bool:
-        """Returns whether there is a mask. Rows go in rising order."""
+        """Returns whether there is a mask."""
         row, mask = self._bytes[index], None
         packed = constraints.packed_mask()
         if packed is None:
@@ -89,12 +95,13 @@ class MaskRows:
             if mask is None or mask == self._held[index]:
                 return mask is not None
             packed = mask.to_bytes(-(-mask.bit_length() // 8), "little")
+        self._held[index], self._changed = None, max(self._changed, index + 1)
         # A tokenizer's size, a model's and its draft's may all differ.
         if (size := len(packed)) >= len(row):
             row[:] = packed[: len(row)]
         else:
             row[:size], row[size:] = packed, bytes(len(row) - size)
-        self._held[index], self._changed = mask, index + 1
+        self._held[index] = mask
         return True
 
     def upload(self) -> None:

@@ -109,14 +109,16 @@ class StepInputs:
                 self._by_token[row] = (token, start, slot, source)
             ranges.append((row, end - start, end))
             row += end - start
-        self._by_sequence[: len(ranges)] = ranges
         used_tokens, used_sequences = self._used
+        # If Ctrl-C cuts in, the device may have either step's rows.
+        self._used = (max(row, used_tokens), max(len(ranges), used_sequences))
+        self._by_sequence[: len(ranges)] = ranges
         if used_tokens > row or used_sequences > len(ranges):
             self._by_token[row:used_tokens] = _PADDING
             self._by_sequence[len(ranges) : used_sequences] = 0
-        self._used = (row, len(ranges))
         self._write_extras(chunks)
-        self._mirror.upload(columns=max(row, used_tokens))
+        self._mirror.upload(columns=self._used[0])
+        self._used = (row, len(ranges))
         self._tables.write(chunks, self._positions[:row])
         if self._states:
             self._states.write(chunks)
