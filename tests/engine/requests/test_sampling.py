@@ -1,13 +1,16 @@
+import copy
+import json
 import math
 import pickle
 import struct
 from collections import Counter
 
+import attrs
 import pytest
 import torch
 
 from hexinfer import LLM, SamplingParams
-from hexinfer.domain.requests.outputs import Logprob, PackedLogprobs
+from hexinfer.domain.requests.outputs import CompletionOutput, Logprob, PackedLogprobs
 from hexinfer.domain.requests.sampling import uniform
 from hexinfer.engine.requests.draws import Draws
 from support.models import TINY_VOCABULARY, edit_json, oracle_logprobs, random_prompt
@@ -163,3 +166,5 @@ def test_a_positions_logprobs_read_and_pickle_as_a_dict_does():
     expected = {7: Logprob(-2, 2, "7"), 4: Logprob(-1, 1, "4"), 9: Logprob(-3, 3, "9")}
     assert position == expected == pickle.loads(pickle.dumps(position))
     assert [*position] == [7, 4, 9] and len(position) == 3 and position.get(5) is None
+    plain = attrs.asdict(copy.deepcopy(CompletionOutput(0, logprobs=[position])))
+    assert json.loads(json.dumps(plain))["logprobs"][0]["4"] == attrs.asdict(expected[4])
