@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from hexinfer import EngineOptions, HexinferError, RequestError, SamplingParams
-from hexinfer.domain.requests.sampling import uniform
 
 
 @pytest.mark.parametrize(
@@ -55,15 +54,6 @@ def test_sampling_settings_take_numpy_numbers_and_keep_their_own_copies():
     params = SamplingParams(temperature=np.float32(0.5), max_tokens=np.int64(3), stop=stops)
     stops.append("b")
     assert (params.temperature, params.max_tokens, params.stop) == (0.5, 3, ("a",))
-
-
-def test_draws_are_uniform_and_differ_by_seed_choice_and_position():
-    draws = [
-        uniform(seed, choice, at) for seed in range(20) for choice in range(20) for at in range(50)
-    ]
-    counts, _ = np.histogram(draws, bins=10, range=(0, 1))
-    assert len(set(draws)) > 0.99 * len(draws)
-    assert np.abs(counts - 2000).max() < 4 * math.sqrt(2000)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import copy
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 import attrs
 
@@ -14,7 +14,6 @@ from .structured import StructuredOutputsParams
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 16_384
-_MASK64 = (1 << 64) - 1
 
 
 class RequestOutputKind(enum.Enum):
@@ -142,7 +141,7 @@ _OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "thinking_toke
 _WHOLE_RANGES = (
     ("n", 1, MAX_CHOICES),
     ("top_k", -1, None),
-    ("seed", -(1 << 63), _MASK64),
+    ("seed", -(1 << 63), (1 << 64) - 1),
     ("max_tokens", 1, None),
     ("min_tokens", 0, None),
     ("logprobs", 0, MAX_LOGPROBS),
@@ -157,23 +156,6 @@ _REAL_RANGES = (
     ("frequency_penalty", -2, 2),
     ("repetition_penalty", 1e-6, 1e6),
 )
-
-
-def uniform(seed: int, choice: int, position: Any) -> Any:
-    """The draw in [0, 1) for one token. It is a hash, so batching and preemption cannot move it.
-
-    An array of uint64 positions gives an array of draws.
-    """
-    state = _mix(((_mix(seed & _MASK64) + (choice << 32)) & _MASK64) + position)
-    return (state >> 40) / (1 << 24)  # 24 bits survive float32
-
-
-def _mix(state: Any) -> Any:
-    # SplitMix64's step.
-    state = (state + 0x9E3779B97F4A7C15) & _MASK64
-    state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK64
-    state = ((state ^ (state >> 27)) * 0x94D049BB133111EB) & _MASK64
-    return state ^ (state >> 31)
 
 
 def _strings(name: str, value: object) -> tuple[str, ...]:

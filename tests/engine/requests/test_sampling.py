@@ -6,12 +6,12 @@ import struct
 from collections import Counter
 
 import attrs
+import numpy as np
 import pytest
 import torch
 
 from hexinfer import LLM, SamplingParams
 from hexinfer.domain.requests.outputs import CompletionOutput, Logprob, PackedLogprobs
-from hexinfer.domain.requests.sampling import uniform
 from hexinfer.engine.requests.draws import Draws
 from support.models import TINY_VOCABULARY, edit_json, oracle_logprobs, random_prompt
 
@@ -155,10 +155,25 @@ def test_an_answer_ends_where_the_context_does(tiny_model):
     assert (len(answer.token_ids), answer.finish_reason) == (5, "length")
 
 
-@pytest.mark.parametrize("seed", [0, -1, 2**63, 2**70 + 5])
-def test_draws_that_are_hashed_together_are_those_hashed_alone(seed):
-    draws, positions = Draws(seed, 3), [*range(40, 300), 7]
-    assert [draws[at] for at in positions] == [uniform(seed, 3, at) for at in positions]
+@pytest.mark.parametrize(
+    ("seed", "released"),
+    [
+        (0, [10181379, 649331, 14302190, 10382649]),
+        (-1, [9830681, 12892072, 16507824, 12525484]),
+        (9223372036854775808, [14093206, 2717026, 4821090, 13843578]),
+    ],
+)
+def test_a_seed_keeps_its_draws(seed, released):
+    draws = Draws(seed, 3)
+    assert [draws[at] * 2**24 for at in (40, 167, 168, 7)] == released
+
+
+def test_draws_are_uniform_and_differ_by_seed_choice_and_position():
+    answers = [Draws(seed, choice) for seed in range(20) for choice in range(20)]
+    draws = [answer[at] for answer in answers for at in range(50)]
+    counts, _ = np.histogram(draws, bins=10, range=(0, 1))
+    assert len(set(draws)) > 0.99 * len(draws)
+    assert np.abs(counts - 2000).max() < 4 * 2000**0.5
 
 
 def test_a_positions_logprobs_read_and_pickle_as_a_dict_does():
