@@ -12,9 +12,10 @@ from ..adapters.io.progress import terminal_progress
 from ..domain import DType, HexinferError, Plan, SamplingParams
 from ..domain.units import GIB
 from ..llm import LLM
-from ..ports import KernelSettings, StepShape, Weight
+from ..ports import StepShape, Weight
 from ..ports.tensors import torch_dtype
 from ..wiring import open_runtime
+from ..wiring.build import kernel_settings
 
 _DECODE_PROMPT = 8
 
@@ -96,12 +97,7 @@ def limit_dtype(plan: Plan) -> DType:
 
 def measure_limits(plan: Plan) -> Limits:
     """Times one large product at one row, which only reads memory, and at many, which computes."""
-    settings = KernelSettings(
-        activation_dtype=plan.activation_dtype,
-        linear_backend=plan.linear_backend,
-        threads=plan.threads,
-        float_weights=not plan.quantization.schemes,
-    )
+    settings = attrs.evolve(kernel_settings(plan), graph_buckets=(), mixed_buckets=())
     runtime = open_runtime(plan.decisions["adapter"].value, settings)
     device, inputs = runtime.device, 4096
     int8 = limit_dtype(plan) is DType.INT8

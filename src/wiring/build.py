@@ -265,14 +265,14 @@ def _pooling_engine(
     source, plan = choice.source, choice.plan
     with _ordinary_tensors():
         runtime, tokenizer = (
-            _open(choice.selection.adapter, _kernel_settings(plan)),
+            _open(choice.selection.adapter, kernel_settings(plan)),
             source.tokenizer(),
         )
         checkpoint = open_checkpoint(source, plan.options)
         return start_pooling_engine(architecture, plan, runtime, tokenizer, checkpoint, progress)
 
 
-def _kernel_settings(plan: Plan) -> KernelSettings:
+def kernel_settings(plan: Plan) -> KernelSettings:
     return KernelSettings(
         activation_dtype=plan.activation_dtype,
         linear_backend=plan.linear_backend,
@@ -292,7 +292,7 @@ def _startup(
     return Startup(
         architecture=choice.architecture,
         source=source,
-        runtime=_open(choice.selection.adapter, _kernel_settings(plan)),
+        runtime=_open(choice.selection.adapter, kernel_settings(plan)),
         plan=plan,
         checkpoint=functools.partial(open_checkpoint, source, plan.options),
         replan=lambda measured: choice.planner(plan.options, measured=measured),

@@ -325,7 +325,7 @@ def _bind_extend(
         ROWS=tiles.rows,
         KEYS=tiles.keys,
         PDL=target.tuning.pdl,
-        **{name: value for name, value in shared.items() if name != "horizons"},
+        **taken_by(extend, shared),
     )
 
     def queue(tokens: int, sequences: int) -> None:
