@@ -44,7 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         config = CONFIG | LARGER | {"max_position_embeddings": 2 * LONG}
         Path(folder, "config.json").write_text(json.dumps(config))
-        options = {"load_format": "dummy", "device": "cpu", "kv_cache_memory_bytes": 1 << 30}
+        options = {"load_format": "dummy", "kv_cache_memory_bytes": 1 << 30}
         load = partial(Ours, folder, given.threads, **options)
         floats, int8 = load(None), load("w8a8")
         print_head(host_facts().name, "workload", "first", "second", "ratio (range)", "target")

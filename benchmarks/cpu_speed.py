@@ -42,7 +42,7 @@ class Ours:
     def __init__(
         self, model: str, threads: int, quantization: str | None, **options: object
     ) -> None:
-        self.llm = LLM(model, quantization=quantization, threads=threads, **options)
+        self.llm = LLM(model, device="cpu", quantization=quantization, threads=threads, **options)
         self._random = random.Random(0)
         self._context = self._prompt(LONG)
         self._seconds(1, SHORT, 8)  # touches the buffers
