@@ -162,7 +162,7 @@ class SampleContract:
         logits, sampler = _logits(harness, 17_000), Sampler.of(harness, 17_000)
         # A kernel that strides by a power of two finds several of them in one lane.
         top = [16_391, 7, 9, 8199, 4103]
-        logits[top] = harness.put(torch.tensor([22.0, 21, 21, 21, 20]))
+        logits[top] = torch.tensor([22.0, 21, 21, 21, 20])
         sampler.run(logits, [Row(temperature=0, logprobs=_LISTED)])
         assert_close("top_tokens", sampler.results.top_tokens[0], torch.tensor(top))
 
