@@ -225,5 +225,5 @@ def test_the_longest_unused_cached_block_is_evicted_first():
 def test_a_sequence_names_its_blocks_alike_singly_and_in_turn(keys, long_rope):
     sequence = TokenSequence(list(range(11)), 20, keys=keys, long_rope=long_rope)
     for size in (1, 4, 16):
-        singly = [sequence.block_tokens(index, size) for index in range(11 // size)]
-        assert list(sequence.tokens_by_block(size)) == singly
+        singly = [sequence.block_key(index, size) for index in range(11 // size)]
+        assert list(sequence.block_keys(size)) == singly

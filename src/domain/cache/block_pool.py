@@ -3,21 +3,14 @@
 import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+
+from .keys import BlockKey
 
 ROOT = 0
 """The prefix that comes before a sequence's first block."""
 
-CacheKey = int | bytes
-"""A token's id, or a digest where more than its id decides its keys and values."""
-
-_Content = tuple[int, tuple[CacheKey, ...]]
-
-
-class _CachedBlock(NamedTuple):
-    block: int
-    prefix: int
-    """Stands for every token up to this block's end. It is never reused, so nothing collides."""
+# A prefix stands for every token up to a block's end. It is never reused, so nothing collides.
+_Content = tuple[int, BlockKey]
 
 
 class BlockPool:
@@ -25,27 +18,28 @@ class BlockPool:
 
     def __init__(self, blocks: int, held: Iterable[int] = ()) -> None:
         self.total = blocks
-        self._references: dict[int, int] = dict(Counter(held))
-        self._untouched = max(self._references, default=-1) + 1
-        self._empty = [block for block in range(self._untouched) if block not in self._references]
+        counts = Counter(held)
+        # It ends with the last block that was ever used.
+        self._references = [counts[block] for block in range(max(counts, default=-1) + 1)]
+        self._empty = [block for block, count in enumerate(self._references) if not count]
         self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._by_content: dict[_Content, _CachedBlock] = {}
+        self._by_content: dict[_Content, tuple[int, int]] = {}  # the block, and its prefix
         self._contents: dict[int, _Content] = {}
         self._prefixes = itertools.count(ROOT + 1)
 
     @property
     def free(self) -> int:
-        return self.total - len(self._references)
+        return self.total - len(self._references) + len(self._empty) + len(self._evictable)
 
     def references(self, block: int) -> int:
-        return self._references.get(block, 0)
+        return self._references[block] if block < len(self._references) else 0
 
     def allocate(self) -> int:
         """Takes a free block: an empty one if there is any, else the longest unused."""
         if self._empty:
             block = self._empty.pop()
-        elif self._untouched < self.total:
-            block, self._untouched = self._untouched, self._untouched + 1
+        elif (block := len(self._references)) < self.total:
+            self._references.append(0)
         else:
             block, _ = self._evictable.popitem(last=False)
             del self._by_content[self._contents.pop(block)]
@@ -53,44 +47,43 @@ class BlockPool:
         return block
 
     def in_use(self, blocks: Iterable[int]) -> int:
-        return sum(map(self._references.__contains__, blocks))
+        return sum(self._references[block] > 0 for block in blocks)
 
     # These take many blocks in a call, since a long prompt's first token waits for thousands.
 
     def share(self, blocks: Iterable[int]) -> None:
-        references = self._references
+        references, evictable = self._references, self._evictable
         for block in blocks:
-            if block in references:
-                references[block] += 1
-            else:
-                references[block] = 1
-                del self._evictable[block]
+            if not references[block]:
+                del evictable[block]
+            references[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
         """The last goes first, so that a prefix outlives what follows it."""
-        references = self._references
+        references, evictable = self._references, self._evictable
         for block in reversed(blocks):
-            if left := references.pop(block) - 1:
-                references[block] = left
-            elif block in self._contents:
-                self._evictable[block] = None
+            references[block] -= 1
+            if references[block]:
+                continue
+            if block in self._contents:
+                evictable[block] = None
             else:
                 self._empty.append(block)
 
-    def find(self, tokens: Iterable[tuple[CacheKey, ...]]) -> tuple[list[int], int]:
+    def find(self, keys: Iterable[BlockKey]) -> tuple[list[int], int]:
         """The cached blocks that a sequence starts with, and the prefix that ends with them."""
         blocks, prefix, cached = [], ROOT, self._by_content.get
-        for each in tokens:
-            if (hit := cached((prefix, each))) is None:
+        for key in keys:
+            if (hit := cached((prefix, key))) is None:
                 break
-            blocks.append(hit.block)
-            prefix = hit.prefix
+            block, prefix = hit
+            blocks.append(block)
         return blocks, prefix
 
-    def publish(self, block: int, prefix: int, tokens: tuple[CacheKey, ...]) -> int:
+    def publish(self, block: int, prefix: int, key: BlockKey) -> int:
         """Offers a full block for reuse, and returns the prefix that ends with it."""
-        content = (prefix, tokens)
+        content = (prefix, key)
         if content not in self._by_content:
-            self._by_content[content] = _CachedBlock(block, next(self._prefixes))
+            self._by_content[content] = (block, next(self._prefixes))
             self._contents[block] = content
-        return self._by_content[content].prefix
+        return self._by_content[content][1]

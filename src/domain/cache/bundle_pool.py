@@ -9,15 +9,15 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from .block_pool import CacheKey
 from .eviction import EvictionQueue
+from .keys import BlockKey
 
 
 @attrs.define(eq=False)
 class Prefix:
     """Every token up to a block's end."""
 
-    key: "tuple[Prefix | None, tuple[CacheKey, ...]]"
+    key: "tuple[Prefix | None, BlockKey]"
     bundles: "list[Bundle | None]"
     """By kind of layer: the last block's keys and values, or a snapshot, if they are cached."""
     users: int = 0
@@ -54,7 +54,7 @@ class BundlePool:
         self._untouched = max(taken, default=-1) + 1
         self._empty = [block for block in range(self._untouched) if block not in taken]
         self._cached: EvictionQueue[Bundle] = EvictionQueue()
-        self._prefixes: dict[tuple[Prefix | None, tuple[CacheKey, ...]], Prefix] = {}
+        self._prefixes: dict[tuple[Prefix | None, BlockKey], Prefix] = {}
 
     @property
     def prefixes(self) -> int:
@@ -106,12 +106,12 @@ class BundlePool:
         bundle.worth = 0
         self.want(bundle, worth)
 
-    def find(self, before: Prefix | None, tokens: tuple[CacheKey, ...]) -> Prefix | None:
-        return self._prefixes.get((before, tokens))
+    def find(self, before: Prefix | None, last: BlockKey) -> Prefix | None:
+        return self._prefixes.get((before, last))
 
-    def extend(self, before: Prefix | None, tokens: tuple[CacheKey, ...]) -> Prefix:
+    def extend(self, before: Prefix | None, last: BlockKey) -> Prefix:
         """The prefix that is a block longer. The caller now uses it in place of `before`."""
-        key = (before, tokens)
+        key = (before, last)
         if (prefix := self._prefixes.get(key)) is None:
             prefix = self._prefixes[key] = Prefix(key, [None] * len(self._widths))
         elif before:

@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 
-from ..cache.block_pool import CacheKey
+from ..cache.keys import CacheKey
 from ..errors import RequestError
 
 

@@ -2,13 +2,13 @@
 
 import bisect
 from array import array
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Collection, Hashable, Sequence
 
 import attrs
 
-from ..cache.block_pool import ROOT, CacheKey
+from ..cache.block_pool import ROOT
 from ..cache.bundle_pool import Bundle, Prefix
+from ..cache.keys import BlockKey, CacheKey, block_key, block_keys
 
 
 @attrs.define(eq=False)
@@ -120,19 +120,23 @@ class TokenSequence:
         index = bisect.bisect_left(self.ranges, (cut,)) - 1
         return self.ranges[index] if index >= 0 and cut < self.ranges[index][1] else (cut, cut)
 
-    def block_tokens(self, index: int, block_size: int) -> tuple[CacheKey, ...]:
+    def block_key(self, index: int, block_size: int) -> BlockKey:
         """What the prefix cache knows a full block by."""
-        start, end = index * block_size, (index + 1) * block_size
-        keys = self.keys[start:end]
-        mark = (b"long rope",) if self.long_rope and not index else ()
-        return (*mark, *keys, *self.tokens[start + len(keys) : end])
+        keys = self._cache_keys(index * block_size, (index + 1) * block_size)
+        return block_key((b"long rope", *keys) if self.long_rope and not index else keys)
 
-    def tokens_by_block(self, block_size: int) -> Iterator[tuple[CacheKey, ...]]:
-        """`block_tokens` of each full block in turn, in a fraction of the time."""
-        keys = chain(self.keys, islice(self.tokens, len(self.keys), None))
-        blocks = zip(*[keys] * block_size, strict=False)
-        return chain([self.block_tokens(0, block_size)] if next(blocks, None) else [], blocks)
+    def block_keys(self, block_size: int) -> Sequence[BlockKey]:
+        """`block_key` of each full block in turn, in a fraction of the time."""
+        if len(self.tokens) < block_size:
+            return ()
+        later = block_keys(self._cache_keys(block_size, len(self.tokens)), block_size)
+        return (self.block_key(0, block_size), *later)  # the first apart, as a salt is a digest
 
     def reusable_blocks(self, block_size: int) -> int:
         # The last token always runs: its logits are not in the cache.
         return (len(self.tokens) - 1 if self.reusable is None else self.reusable) // block_size
+
+    def _cache_keys(self, start: int, end: int) -> Sequence[CacheKey]:
+        keys = self.keys[start:end]
+        later = self.tokens[start + len(keys) : end]
+        return [*keys, *later] if later else keys

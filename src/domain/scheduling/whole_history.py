@@ -17,8 +17,7 @@ class WholeHistory:
 
     def look_up(self, sequence: TokenSequence) -> Hit:
         size = self._block_size
-        reusable = itertools.islice(sequence.tokens_by_block(size), sequence.reusable_blocks(size))
-        hits, prefix = self.pool.find(reusable)
+        hits, prefix = self.pool.find(sequence.block_keys(size)[: sequence.reusable_blocks(size)])
         return Hit(len(hits), functools.partial(self._admit, sequence, hits, prefix))
 
     def grow(self, sequence: TokenSequence) -> bool:
@@ -35,8 +34,8 @@ class WholeHistory:
         return min(end, len(blocks) * self._block_size)
 
     def publish(self, sequence: TokenSequence, index: int) -> None:
-        tokens = sequence.block_tokens(index, self._block_size)
-        sequence.prefix = self.pool.publish(sequence.blocks[index], sequence.prefix, tokens)
+        key = sequence.block_key(index, self._block_size)
+        sequence.prefix = self.pool.publish(sequence.blocks[index], sequence.prefix, key)
 
     def release(self, sequence: TokenSequence) -> None:
         self.pool.release(sequence.blocks)

@@ -64,8 +64,8 @@ class Windows:
         return end
 
     def publish(self, sequence: TokenSequence, index: int) -> None:
-        path, tokens = sequence.prefixes, sequence.block_tokens(index, self._block_size)
-        path.append(self.pool.extend(path[-1] if path else None, tokens))
+        path, key = sequence.prefixes, sequence.block_key(index, self._block_size)
+        path.append(self.pool.extend(path[-1] if path else None, key))
         for tables in sequence.tables:
             if index >= max(tables.first, tables.whole_from):
                 self.pool.publish(tables.held[index - tables.first], path[index])
@@ -114,8 +114,8 @@ class Windows:
         path: list[Prefix] = []
         hits, unbroken_from = 0, [0] * len(self._windows)
         for index in range(sequence.reusable_blocks(self._block_size)):
-            tokens = sequence.block_tokens(index, self._block_size)
-            if (prefix := self.pool.find(path[-1] if path else None, tokens)) is None:
+            key = sequence.block_key(index, self._block_size)
+            if (prefix := self.pool.find(path[-1] if path else None, key)) is None:
                 break
             path.append(prefix)
             for kind in range(len(unbroken_from)):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import attrs
 import numpy as np
 
-from ...domain.cache.block_pool import CacheKey
+from ...domain.cache.keys import CacheKey
 from ...domain.dtypes import DType
 from ...models.vision.encoder import VisionEncoder
 from ...models.vision.vision import Floats

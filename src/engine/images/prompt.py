@@ -6,7 +6,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from ...domain.cache.block_pool import CacheKey
+from ...domain.cache.keys import CacheKey
 from ...domain.chat.images import IMAGE_MARK
 from ...domain.checks import brief
 from ...domain.dtypes import DType

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import attrs
 import numpy as np
 
-from ...domain.cache.block_pool import CacheKey
+from ...domain.cache.keys import CacheKey
 from ...domain.checks import as_list, brief, whole_number
 from ...domain.errors import RequestError
 from ...domain.requests.context import ContextLengthError

@@ -11,7 +11,7 @@ from typing import Protocol, cast
 import attrs
 import numpy as np
 
-from ...domain.cache.block_pool import CacheKey
+from ...domain.cache.keys import CacheKey
 from ...domain.cache.resume import message_ends
 from ...domain.chat.parser import ReplyParser
 from ...domain.chat.reply import Phase, Reply

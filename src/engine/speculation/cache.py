@@ -3,9 +3,9 @@
 So it can fall behind its target at no cost, whatever that keeps: windows, state or fetched blocks.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Sequence
 
-from ...domain.cache.block_pool import CacheKey
+from ...domain.cache.keys import BlockKey
 from ...domain.planning.plan import Plan
 from ...domain.scheduling.sequence import TokenSequence
 from ...domain.scheduling.whole_history import WholeHistory
@@ -22,12 +22,12 @@ class DraftSequence(TokenSequence):
         self.skipped = 0
         """The target's positions that it has no rows for. With any, its blocks are not shared."""
 
-    def block_tokens(self, index: int, block_size: int) -> tuple[CacheKey, ...]:
+    def block_key(self, index: int, block_size: int) -> BlockKey:
         """The target's, so that a salt or an API key keeps these blocks apart too."""
-        return self.completion.block_tokens(index, block_size)
+        return self.completion.block_key(index, block_size)
 
-    def tokens_by_block(self, block_size: int) -> Iterator[tuple[CacheKey, ...]]:
-        return self.completion.tokens_by_block(block_size)
+    def block_keys(self, block_size: int) -> Sequence[BlockKey]:
+        return self.completion.block_keys(block_size)
 
 
 class DraftCache:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...domain import Plan
-from ...domain.cache.block_pool import CacheKey
+from ...domain.cache.keys import CacheKey
 from ...domain.cache.resume import SNAPSHOT_INTERVAL
 from ...domain.chat.messages import as_text
 from ...engine import Request
