@@ -14,6 +14,19 @@ def nearest(x):
 
 
 @triton.jit
+def int8_code(x, zero):
+    """`nearest(x) + zero`, saturated. The sum's lowest byte saves a slow conversion."""
+    whole = tl.clamp(x, -128.0 - zero, 127.0 - zero) + _WHOLE
+    return (whole.to(tl.int32, bitcast=True) + tl.cast(zero, tl.int32)).to(tl.int8)
+
+
+@triton.jit
+def peak(x):
+    """The largest magnitude, or NaN if there is one. A warp finds it in one instruction."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def step_size(span, steps: tl.constexpr):
     """A quantisation scale. Plain division is only approximate on a GPU."""
     scale = tl.div_rn(span, steps)

@@ -7,7 +7,7 @@ Where nothing depends on the whole row, several programs may share it.
 import triton
 import triton.language as tl
 
-from .numbers import clamp_index, gated, inverse_rms, nearest, step_size
+from .numbers import clamp_index, gated, int8_code, inverse_rms, nearest, peak, step_size
 from .pdl import await_inputs
 
 
@@ -59,8 +59,8 @@ def prepare(
     if ROUNDS > 0:
         y = _rotate(y, PADDED, ROUNDS)
     if SCHEME == "fp8":
-        scale = step_size(tl.max(tl.abs(y)), 448.0)
-        tl.store(scales + row, scale + tl.sum(tl.where(y == y, 0.0, y)))
+        scale = step_size(peak(y), 448.0)
+        tl.store(scales + row, scale)
         # As a grouped layer's codes are: padded to 32, with the halves of each 16 interleaved.
         y = tl.reshape(tl.permute(tl.reshape(y, [PADDED // 16, 2, 8]), (0, 2, 1)), [PADDED])
         y, live = y * tl.div_rn(1.0, scale), columns < (WIDTH + 31) // 32 * 32
@@ -68,17 +68,17 @@ def prepare(
         if SCHEME == "static":
             scale, zero = fixed_scale, fixed_zero * 1.0
         elif SCHEME == "symmetric":
-            scale, zero = step_size(tl.max(tl.abs(y)), 127.0), 0.0
+            scale, zero = step_size(peak(y), 127.0), 0.0
         else:
             low = tl.minimum(tl.min(y), 0.0)
             scale = step_size(tl.maximum(tl.max(y), 0.0) - low, 255.0)
             zero = tl.clamp(nearest(-128.0 - tl.div_rn(low, scale)), -128.0, 127.0)
         # An int8 cannot hold NaN, so the scale carries it to the output.
-        tl.store(scales + row, scale + tl.sum(tl.where(y == y, 0.0, y)))
+        nan = 0.0 if SCHEME == "symmetric" else tl.sum(tl.where(y == y, 0.0, y))
+        tl.store(scales + row, scale + nan)
         tl.store(zeros + row, tl.cast(zero, tl.int32))
         # A checkpoint's scheme is defined by division, which is slow.
-        y = y * tl.div_rn(1.0, scale) if ROUNDS > 0 else tl.div_rn(y, scale)
-        y = tl.clamp(nearest(y) + zero, -128.0, 127.0)
+        y = int8_code(y * tl.div_rn(1.0, scale) if ROUNDS > 0 else tl.div_rn(y, scale), zero)
     tl.store(row_at(out, row) + columns, y, live)
 
 
