@@ -3,6 +3,7 @@
 import attrs
 import torch
 
+from ...domain.units import MIB
 from ..shared.triton.launch import power_of_two
 from ..shared.triton.recurrent.tuning import ChunkTiles, RecurrentTuning
 from ..shared.triton.tuning import (
@@ -22,6 +23,7 @@ _ADA = (8, 9)
 _HOPPER = 9
 # What a warp reads in one load.
 _WARP_BYTES = 512
+_ROUTER_OUTPUTS = 256
 # With 64 rows, Hopper's operands of two widths take turns at one address, and ptxas 12.8 then
 # leaves a descriptor unset.
 _RECURRENT = RecurrentTuning(
@@ -67,7 +69,7 @@ class TensorCoreTuning(Tuning):
         if job.operand_bytes == 4:
             # A router has few outputs, and wider tiles would leave most processors idle.
             narrow = {1: MatmulTiles(16, 16, 256, warps=4, stages=3)}
-            return narrow if job.outputs <= 256 else super().matmuls(job)
+            return narrow if job.outputs <= _ROUTER_OUTPUTS else super().matmuls(job)
         square = MatmulTiles(128, 128, 128, warps=4, stages=3)
         # With few rows, the widest tile that still gives most processors a program.
         if self._fills(job, 128):
@@ -82,10 +84,15 @@ class TensorCoreTuning(Tuning):
     def gemv(self, job: MatmulJob) -> GemvTiles | None:
         if not self.hopper or job.inputs % 16:
             return None
+        row_bytes, router = job.inputs * job.operand_bytes, job.outputs <= _ROUTER_OUTPUTS
         outputs = 8 if job.operand_bytes == 1 else 4
         # Gains take registers, and with fewer programs resident, less is read ahead.
         deepest = 2048 if job.operand_bytes == 1 or job.normed else 4096
-        depth = min(max(power_of_two(job.inputs * job.operand_bytes), _WARP_BYTES), deepest)
+        small = deepest == 4096 and job.outputs * row_bytes <= 16 * MIB
+        if row_bytes > 4096 and (router or small):
+            # A short kernel's time is mostly its turns, and the first is read ahead.
+            return GemvTiles(2 if router else outputs, 8192, warps=8)
+        depth = min(max(power_of_two(row_bytes), _WARP_BYTES), deepest)
         return GemvTiles(outputs, depth, warps=min(4, depth // _WARP_BYTES))
 
     def expert_gemv(self, job: MatmulJob) -> GemvTiles | None:
