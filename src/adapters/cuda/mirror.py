@@ -13,7 +13,7 @@ from ..shared.triton.launch import Launch, pieces
 from .kernels.copy import SPAN, copy_corner
 
 # Above this the copy engine is the faster.
-_MOST_WORDS = 16 << 10
+_MOST_WORDS = 64 << 10
 _PAGES = 2
 
 Wait = Callable[[], None]
