@@ -39,6 +39,21 @@ def hold_attention(workload, **sinks):
         assert workload.out.equal(first), "The result depends on which program finishes first."
 
 
+def hold_chain(links, shape, state, start):
+    """Each reads what the one before wrote, so their graph must equal them run one by one."""
+    state.copy_(start)
+    for link in links:
+        link.run(shape)
+        torch.cuda.synchronize()
+    expected, graph = state.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for link in links:
+            link.run(shape)
+    state.copy_(start)
+    graph.replay()
+    assert state.equal(expected)
+
+
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8_e4m3", "fp8_e5m2", "int8_per_token_head"])
 def test_a_ragged_batch_matches_float64(runtime, kv_dtype):
     require(torch.bfloat16, kv_dtype)
@@ -130,7 +145,6 @@ def test_prompts_that_do_not_fit_the_step_are_skipped(runtime, spoiled, count):
 
 @pytest.mark.parametrize("quantize", [False, True])
 def test_products_that_start_early_wait_for_their_inputs(runtime, quantize):
-    """Each reads what the one before wrote, so a chain must equal its links run one by one."""
     torch.manual_seed(0)
     weight = runtime.linear.pack(
         [Weight(values=torch.randn(4112, 4112).half() / 64, quantize=quantize)]
@@ -139,17 +153,21 @@ def test_products_that_start_early_wait_for_their_inputs(runtime, quantize):
     a, b, norm = start.clone(), start.clone(), Norm(torch.ones(4112, device="cuda"), 1e-6)
     links = [runtime.linear.bind(a, weight, b), runtime.linear.bind(b, weight, a, norm=norm)] * 20
     for shape in (StepShape(1, 1, 1), StepShape(8, 8, 8)):
-        a.copy_(start)
-        for link in links:
-            link.run(shape)
-            torch.cuda.synchronize()
-        expected, graph = a.clone(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for link in links:
-                link.run(shape)
-        a.copy_(start)
-        graph.replay()
-        assert a.equal(expected)
+        hold_chain(links, shape, a, start)
+
+
+@pytest.mark.parametrize("prompt", [(4000, 4000), (20_000, 32)])
+@pytest.mark.parametrize("spec", [LLAMA, AttentionSpec(32, 8, 128, softcap=30.0)])
+def test_decoding_beside_a_prompt_follows_the_store_and_precedes_the_product(runtime, spec, prompt):
+    spans = [prompt, (9000, 1), *((n, 1) for n in range(1, 30))]
+    workload = Workload(runtime, spec, spans, torch.float16, "float16")
+    start = torch.randn(workload.shape.tokens, 6144, device="cuda").half()
+    qkv, norm = start.clone(), Norm(torch.ones(4096, device="cuda"), 1e-6)
+    workload.queries = qkv[:, :4096]
+    weight = runtime.linear.pack([Weight(values=torch.randn(6144, 4096).half() / 64)])
+    product = runtime.linear.bind(workload.out, weight, qkv, norm=norm)
+    links = [workload.bind_store(qkv), workload.bind_attend(), product]
+    hold_chain(links * 10, workload.shape, qkv, start)
 
 
 @pytest.mark.parametrize("sink", [False, True])
@@ -222,7 +240,9 @@ def test_each_head_size_attends_within_a_window(runtime, size, kv_dtype):
     hold_attention(Workload(runtime, spec, spans, torch.bfloat16, kv_dtype, Layout.HND))
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(3000, 2064), (2040, 8208), (16_390, 1040)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(3000, 2064), (2040, 8208), (16_390, 1040), (201, 7168)]
+)
 def test_few_rows_sum_exactly_in_each_layer_s_tiles(runtime, outputs, inputs):
     torch.manual_seed(0)
     x, weights = (torch.randint(-4, 5, (rows, inputs)).half().cuda() for rows in (18, outputs))

@@ -21,9 +21,10 @@ class Partial(NamedTuple):
 
 
 def partial_results(target: Target, runs: int, rows: int, width: int) -> Partial:
+    """Apart from the slots, since `decode` runs beside the kernels that fill those."""
     return Partial(
-        target.scratch("run values", (runs, rows, width), torch.float32),
-        target.scratch("run scores", (runs, rows), torch.float32),
+        target.scratch("decode values", (runs, rows, width), torch.float32),
+        target.scratch("decode scores", (runs, rows), torch.float32),
         target.scratch("finished runs", (runs,), torch.int32),
     )
 
@@ -43,7 +44,8 @@ def bind_join(
     target: Target, count: int, rows: int, width: int, size: int, out: Tensor
 ) -> tuple[Slots, Callable[[], None]]:
     slots = Slots(
-        *partial_results(target, count, rows, width)[:2],
+        target.scratch("run values", (count, rows, width), torch.float32),
+        target.scratch("run scores", (count, rows), torch.float32),
         target.scratch("slot offsets", (count, rows), torch.int64),
         target.scratch("slot firsts", (count,), torch.int32),
         target.scratch("slot runs", (count,), torch.int32),

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from .formats import fold_cache
-from .pdl import await_inputs, let_next_start
+from .pdl import await_inputs, let_next_start, share_inputs
 from .softmax import (
     claim,
     empty_state,
@@ -187,7 +187,10 @@ def decode(
     H: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """The sequences with one query, and all of them in a step that `prefill` is spared."""
+    """The sequences with one query, and all of them in a step that `prefill` is spared.
+
+    A short prompt leaves most processors idle, so it runs beside `prefill`.
+    """
     let_next_start(PDL)
     program, head = tl.program_id(0), tl.program_id(0) % H.kv_heads
     _, counts, lengths = ranges(batch, tl.arange(0, SEQUENCES), sequences, tokens, columns, H)
@@ -202,7 +205,10 @@ def decode(
     start, count, length = ranges(batch, sequence, sequences, tokens, columns, H)
     table = batch.tables + sequence.to(tl.int64) * table_stride
     first, end = run_keys(oldest_key(length - count, H), length, run, runs, KEYS)
-    await_inputs(PDL)
+    if tokens > sequences:
+        share_inputs(PDL)
+    else:
+        await_inputs(PDL)
 
     for first_row in range(0, count * H.group, ROWS):
         rows = first_row + tl.arange(0, ROWS)
@@ -218,3 +224,5 @@ def decode(
             state = fold_sinks(state, sinks, rows, head, run == 0, H)
         leave_rows(state, values.scale, out, start, rows, live, partial, runs, H)
     merge_if_last(out, start, sequence, partial, run, runs, H)
+    if program == 0:
+        await_inputs(PDL)

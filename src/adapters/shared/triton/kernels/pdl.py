@@ -32,3 +32,13 @@ def await_inputs(PDL: tl.constexpr):
     if PDL:
         _control("griddepcontrol.wait;")
     let_next_start(PDL)
+
+
+@triton.jit
+def share_inputs(PDL: tl.constexpr):
+    """In place of `await_inputs`, after a kernel that let this one start once it had them too.
+
+    The two then run side by side. One program must still call `await_inputs` before it returns.
+    """
+    if PDL:
+        _control("fence.acq_rel.gpu;")
