@@ -98,6 +98,8 @@ def traffic(llm: LLM) -> tuple[float, float, float]:
         arrivals.append(idle > 0)
         idle = sum(delta.finished for delta in deltas)
         done, tokens = done + idle, tokens + len(deltas)
+    while engine.unfinished:  # or they would slow the next row
+        engine.step()
     rate = tokens / sum(seconds)
     # The first two calls hold every client's prompt at once.
     arrivals, seconds = arrivals[2:], seconds[2:]
