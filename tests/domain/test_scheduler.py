@@ -10,6 +10,7 @@ from hexinfer.domain import StepLimits
 from hexinfer.domain.cache.block_pool import ROOT, BlockPool
 from hexinfer.domain.scheduling.scheduler import Scheduler
 from hexinfer.domain.scheduling.sequence import TokenSequence
+from hexinfer.domain.scheduling.whole_history import WholeHistory
 from hexinfer.engine.requests.prompt_embeds import cache_keys
 
 
@@ -222,8 +223,28 @@ def test_the_longest_unused_cached_block_is_evicted_first():
 
 @pytest.mark.parametrize("long_rope", [False, True])
 @pytest.mark.parametrize("keys", [(), (b"salt", 1, 2, 3, b"image", 5), tuple(range(100, 111))])
-def test_a_sequence_names_its_blocks_alike_singly_and_in_turn(keys, long_rope):
-    sequence = TokenSequence(list(range(11)), 20, keys=keys, long_rope=long_rope)
+@pytest.mark.parametrize("length", [11, 516, 2071])
+def test_a_sequence_names_its_blocks_alike_singly_and_in_turn(keys, long_rope, length):
+    sequence = TokenSequence(list(range(length)), 4096, keys=keys, long_rope=long_rope)
     for size in (1, 4, 16):
-        singly = [sequence.block_key(index, size) for index in range(11 // size)]
+        singly = [sequence.block_key(index, size) for index in range(length // size)]
         assert list(sequence.block_keys(size)) == singly
+
+
+def test_a_lookup_that_misses_leaves_the_rest_of_a_long_prompt_unread():
+    """It is repeated at each step for which the prompt waits behind another's prefill."""
+    ends = []
+
+    class Watched(list):
+        def __getitem__(self, span):
+            ends.append(span.stop)
+            return super().__getitem__(span)
+
+    allocator = WholeHistory(8192, 16)
+    opening = TokenSequence(list(range(64)), 100)
+    assert allocator.grow(opening)
+    for index in range(4):
+        allocator.publish(opening, index)
+    hits, *_ = allocator.look_up(TokenSequence(Watched(range(100_000)), 100_001))
+    assert hits == 4
+    assert max(ends) < 5000

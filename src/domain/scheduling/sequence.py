@@ -2,13 +2,17 @@
 
 import bisect
 from array import array
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from itertools import chain
 
 import attrs
 
 from ..cache.block_pool import ROOT
 from ..cache.bundle_pool import Bundle, Prefix
 from ..cache.keys import BlockKey, CacheKey, block_key, block_keys
+
+# A lookup stops at its first miss, and a digest slows the packing of only this many blocks.
+_BLOCKS_AT_ONCE = 128
 
 
 @attrs.define(eq=False)
@@ -125,12 +129,16 @@ class TokenSequence:
         keys = self._cache_keys(index * block_size, (index + 1) * block_size)
         return block_key((b"long rope", *keys) if self.long_rope and not index else keys)
 
-    def block_keys(self, block_size: int) -> Sequence[BlockKey]:
+    def block_keys(self, block_size: int) -> Iterator[BlockKey]:
         """`block_key` of each full block in turn, in a fraction of the time."""
-        if len(self.tokens) < block_size:
-            return ()
-        later = block_keys(self._cache_keys(block_size, len(self.tokens)), block_size)
-        return (self.block_key(0, block_size), *later)  # the first apart, as a salt is a digest
+        span, length = _BLOCKS_AT_ONCE * block_size, len(self.tokens)
+        # The first apart, as a salt is a digest.
+        first = [self.block_key(0, block_size)] if length >= block_size else []
+        later = (
+            block_keys(self._cache_keys(start, start + span), block_size)
+            for start in range(block_size, length, span)
+        )
+        return chain(first, chain.from_iterable(later))
 
     def reusable_blocks(self, block_size: int) -> int:
         # The last token always runs: its logits are not in the cache.

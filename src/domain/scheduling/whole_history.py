@@ -17,7 +17,8 @@ class WholeHistory:
 
     def look_up(self, sequence: TokenSequence) -> Hit:
         size = self._block_size
-        hits, prefix = self.pool.find(sequence.block_keys(size)[: sequence.reusable_blocks(size)])
+        reusable = itertools.islice(sequence.block_keys(size), sequence.reusable_blocks(size))
+        hits, prefix = self.pool.find(reusable)
         return Hit(len(hits), functools.partial(self._admit, sequence, hits, prefix))
 
     def grow(self, sequence: TokenSequence) -> bool:

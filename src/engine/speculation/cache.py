@@ -3,7 +3,7 @@
 So it can fall behind its target at no cost, whatever that keeps: windows, state or fetched blocks.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator
 
 from ...domain.cache.keys import BlockKey
 from ...domain.planning.plan import Plan
@@ -26,7 +26,7 @@ class DraftSequence(TokenSequence):
         """The target's, so that a salt or an API key keeps these blocks apart too."""
         return self.completion.block_key(index, block_size)
 
-    def block_keys(self, block_size: int) -> Sequence[BlockKey]:
+    def block_keys(self, block_size: int) -> Iterator[BlockKey]:
         return self.completion.block_keys(block_size)
 
 
