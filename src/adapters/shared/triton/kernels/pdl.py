@@ -2,8 +2,8 @@
 
 A decode step is hundreds of short kernels, and memory would idle between them. A kernel with a
 PDL argument that is set is launched ahead of its inputs, and may read weights meanwhile, and what
-the host wrote. Each of its programs must call `await_inputs` before it reads anything else, writes
-anything or returns.
+the host wrote. Each of its programs must call `await_inputs`, or `share_inputs`, before it reads
+anything else, writes anything or returns.
 
 A kernel too short to hide the next one's launch calls `let_next_start` at once, so several may be
 waiting in a row. One that streams weights leaves that to `await_inputs`: if all ran ahead, their
@@ -38,7 +38,8 @@ def await_inputs(PDL: tl.constexpr):
 def share_inputs(PDL: tl.constexpr):
     """In place of `await_inputs`, after a kernel that let this one start once it had them too.
 
-    The two then run side by side. One program must still call `await_inputs` before it returns.
+    Others may lie between the two, and all then run side by side. One program must still call
+    `await_inputs` before it returns.
     """
     if PDL:
         _control("fence.acq_rel.gpu;")
