@@ -208,6 +208,15 @@ def test_the_newest_sequence_is_preempted_and_keeps_its_place_in_the_queue():
     world.drain()
 
 
+def test_a_free_block_cannot_be_released_again():
+    pool = BlockPool(2)
+    block = pool.allocate()
+    pool.release([block])
+    with pytest.raises(AssertionError, match="already free"):
+        pool.release([block])
+    assert (pool.references(block), pool.free) == (0, 2)
+
+
 def test_the_longest_unused_cached_block_is_evicted_first():
     pool = BlockPool(2)
     blocks = [pool.allocate(), pool.allocate()]

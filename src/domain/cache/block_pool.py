@@ -62,6 +62,7 @@ class BlockPool:
         """The last goes first, so that a prefix outlives what follows it."""
         references, evictable = self._references, self._evictable
         for block in reversed(blocks):
+            assert references[block], "The block is already free."
             references[block] -= 1
             if references[block]:
                 continue
