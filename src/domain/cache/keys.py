@@ -9,7 +9,7 @@ CacheKey = int | bytes
 """A token's id, or a digest where more than its id decides its keys and values."""
 
 BlockKey = bytes | tuple[CacheKey, ...]
-"""A block's ids, packed so that they hash and compare quickly; or its keys, if one is a digest."""
+"""A block's ids, packed to hash and compare quickly; or its keys, if one does not pack."""
 
 
 def block_key(keys: Sequence[CacheKey]) -> BlockKey:
@@ -27,5 +27,5 @@ def block_keys(keys: Sequence[CacheKey], block_size: int) -> Sequence[BlockKey]:
 def _packed(keys: Sequence[CacheKey]) -> bytes | None:
     try:
         return array("I", cast(Sequence[int], keys)).tobytes()
-    except TypeError:
+    except (TypeError, OverflowError):
         return None

@@ -3,7 +3,7 @@
 import bisect
 from array import array
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 import attrs
 
@@ -143,6 +143,9 @@ class TokenSequence:
     def reusable_blocks(self, block_size: int) -> int:
         # The last token always runs: its logits are not in the cache.
         return (len(self.tokens) - 1 if self.reusable is None else self.reusable) // block_size
+
+    def reusable_keys(self, block_size: int) -> Iterator[BlockKey]:
+        return islice(self.block_keys(block_size), self.reusable_blocks(block_size))
 
     def _cache_keys(self, start: int, end: int) -> Sequence[CacheKey]:
         keys = self.keys[start:end]

@@ -16,9 +16,7 @@ class WholeHistory:
         self._holds: dict[int, Sequence[int]] = {}
 
     def look_up(self, sequence: TokenSequence) -> Hit:
-        size = self._block_size
-        reusable = itertools.islice(sequence.block_keys(size), sequence.reusable_blocks(size))
-        hits, prefix = self.pool.find(reusable)
+        hits, prefix = self.pool.find(sequence.reusable_keys(self._block_size))
         return Hit(len(hits), functools.partial(self._admit, sequence, hits, prefix))
 
     def grow(self, sequence: TokenSequence) -> bool:

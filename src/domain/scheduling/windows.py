@@ -113,8 +113,7 @@ class Windows:
         """Its known prefixes, and the longest for which every kind has what the next token sees."""
         path: list[Prefix] = []
         hits, unbroken_from = 0, [0] * len(self._windows)
-        for index in range(sequence.reusable_blocks(self._block_size)):
-            key = sequence.block_key(index, self._block_size)
+        for key in sequence.reusable_keys(self._block_size):
             if (prefix := self.pool.find(path[-1] if path else None, key)) is None:
                 break
             path.append(prefix)
